@@ -1,0 +1,34 @@
+"""Self-conditioned flow map language models (Yoo et al., arXiv:2607.00714) in JAX.
+
+Names load on first use, so the maths costs only jax and chex to import.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "core.flow": ("interpolate", "velocity", "jump", "semigroup_weight", "semigroup_target"),
+    "core.times": ("logit_normal", "time_grid"),
+    "core.solvers": ("picard", "anderson", "fixed_point", "Solution"),
+    "core.sampling": ("sample_flow", "sample_flow_map", "Sample"),
+    "objectives.self_conditioned": ("self_conditioned_loss",),
+    "objectives.decoder": ("decoder_loss",),
+    "objectives.regression": ("regression_loss",),
+    "objectives.cdeq": ("cdeq_loss",),
+    "objectives.flow_map": ("flow_map_loss",),
+    "runs.run": ("load_run", "Run"),
+    "runs.foreign": ("import_checkpoint",),
+    "runs.generation": ("generate",),
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""The maths of fixed-point flows, on arrays and plain callables."""

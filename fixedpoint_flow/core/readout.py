@@ -1,0 +1,58 @@
+"""Token logits in factored form, so that `[B, L, V]` never has to exist at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.types import Array
+
+CHUNK_LOGITS = 2**25
+
+
+class Readout(NamedTuple):
+    """The logits `features @ kernel + bias`, with features `[B, L, d]` and a kernel `[d, V]`."""
+
+    features: Array
+    kernel: Array
+    bias: Array | float = 0.0
+
+    def logits(self) -> Array:
+        """All the logits, in float32."""
+        kernel = self.kernel.astype(self.features.dtype)
+        return jnp.dot(self.features, kernel, preferred_element_type=jnp.float32) + self.bias
+
+
+def reduce_logits(reduce: Callable[..., Array], logits: Readout | Array, *extras: Array) -> Array:
+    """`reduce(logits, *extras)` for a function of single positions, a few positions at a time."""
+    if not isinstance(logits, Readout):
+        return reduce(logits, *extras)
+    rows, length, _ = logits.features.shape
+    positions = max(1, CHUNK_LOGITS // (rows * logits.kernel.shape[1]))
+    if positions >= length:
+        return reduce(logits.logits(), *extras)
+
+    @jax.checkpoint
+    def one_position(inputs: Any) -> Array:
+        return reduce(logits._replace(features=inputs[0]).logits(), *inputs[1:])
+
+    by_position = [jnp.swapaxes(a, 0, 1) for a in (logits.features, *extras)]
+    return jax.lax.map(one_position, by_position, batch_size=positions).swapaxes(0, 1)
+
+
+def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
+    """The negative log-likelihood of each token, `[B, L]`."""
+    chex.assert_rank(tokens, 2)
+
+    def nll(chunk: Array, targets: Array) -> Array:
+        chosen = jnp.take_along_axis(chunk, targets[..., None], axis=-1)[..., 0]
+        return jax.nn.logsumexp(chunk, axis=-1) - chosen
+
+    return reduce_logits(nll, logits, tokens)
+
+
+def argmax(logits: Readout | Array) -> Array:
+    """The likeliest token at each position, `[B, L]`."""
+    return reduce_logits(lambda chunk: jnp.argmax(chunk, axis=-1), logits)

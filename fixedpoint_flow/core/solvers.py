@@ -1,0 +1,167 @@
+"""Fixed-point iteration: one loop, and solvers that only propose its next input."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.flow import per_row, row_sum
+from fixedpoint_flow.core.types import Array, Record
+
+
+class Solver(Protocol):
+    """Any object with these two methods. It must treat each row of the batch on its own."""
+
+    def init(self, z: Array) -> Any:
+        """The solver's state, a tree of arrays, before the first call at `z`."""
+
+    def update(self, state: Any, z: Array, fz: Array) -> tuple[Array, Any]:
+        """The next input and state, given that `f(z) = fz`."""
+
+
+class Solution(NamedTuple):
+    """The result of `fixed_point`.
+
+    Attributes:
+      value: the last output of f.
+      residual: `|f(z) - z| / |f(z)|` at the last call, `[B]`.
+      num_evals: the calls that each row needed, `[B]`.
+      converged: whether each row's residual reached `tol`, `[B]`; False without a `tol`.
+      trace: None, or `record` of z0 and of each output, stacked as `[max_evals + 1, ...]`.
+    """
+
+    value: Array
+    residual: Array
+    num_evals: Array
+    converged: Array
+    trace: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Picard:
+    damping: float
+
+    def init(self, z: Array) -> None:
+        return None
+
+    def update(self, state: None, z: Array, fz: Array) -> tuple[Array, None]:
+        return self.damping * z + (1 - self.damping) * fz, None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Anderson:
+    history: int
+    mixing: float
+    ridge: float
+
+    def init(self, z: Array) -> tuple[Array, Array, Array]:
+        empty = jnp.zeros((len(z), self.history, z.size // len(z)), jnp.result_type(z, "float32"))
+        return jnp.zeros((), jnp.int32), empty, empty
+
+    def update(self, state: Any, z: Array, fz: Array) -> tuple[Array, Any]:
+        count, residuals, proposals = state
+        slot = count % self.history
+        residual = (fz - z).reshape(len(z), -1).astype(residuals.dtype)
+        residuals = residuals.at[:, slot].set(residual)
+        proposals = proposals.at[:, slot].set(z.reshape(len(z), -1) + self.mixing * residual)
+
+        filled = (jnp.arange(self.history) <= count).astype(residuals.dtype)
+        gram = jnp.einsum("bin,bjn->bij", residuals, residuals, precision="highest")
+        # The ridge is absolute and vanishes beside a large sum of squares. A few units in the last
+        # place keep parallel residuals solvable; what still fails takes the newest pair alone.
+        eye = jnp.eye(self.history, dtype=gram.dtype)
+        gram += eye * (self.ridge + 4 * jnp.finfo(gram.dtype).eps * gram + 1 - filled)
+        weights = jax.vmap(jnp.linalg.solve, (0, None))(gram, filled)
+        weights /= weights.sum(-1, keepdims=True)
+        weights = jnp.where(jnp.isfinite(weights).all(-1, keepdims=True), weights, eye[slot])
+        mixed = jnp.sum(weights[..., None] * proposals, axis=1)
+        return mixed.reshape(z.shape).astype(z.dtype), (count + 1, residuals, proposals)
+
+
+def picard(*, damping: float = 0.0) -> Solver:
+    """Plain iteration, `z ← damping · z + (1 - damping) f(z)`."""
+    return _Picard(damping)
+
+
+def anderson(*, history: int = 3, mixing: float = 0.9, ridge: float = 1e-4) -> Solver:
+    """Anderson acceleration over each row's last `history` pairs `(zᵢ, fᵢ)`.
+
+    With the residuals `fᵢ - zᵢ` as the rows of R, it solves `(R Rᵀ + ridge I) α = 1`, scales α to
+    sum to 1, and proposes `Σ αᵢ (mixing · fᵢ + (1 - mixing) zᵢ)`.
+    """
+    if history < 1:
+        raise ValueError(f"history must be at least 1, not {history}")
+    return _Anderson(history, mixing, ridge)
+
+
+def relative_distance(a: Array, b: Array) -> Array:
+    """`|a - b| / |b|` for each row; 0 where both are zero."""
+    a, b = (v.astype(jnp.result_type(v, "float32")) for v in (a, b))
+    return jnp.sqrt(row_sum((a - b) ** 2)) / jnp.maximum(jnp.sqrt(row_sum(b**2)), 1e-12)
+
+
+def fixed_point(
+    f: Callable[[Array], Array],
+    z0: Array,
+    *,
+    max_evals: int,
+    solver: Solver = picard(),
+    tol: float | None = None,
+    record: Record | None = None,
+) -> Solution:
+    """Iterates towards `z = f(z)` in one `lax.while_loop`. No gradient flows through it.
+
+    Args:
+      f: maps a batch `[B, ...]` to one of the same shape, each row on its own.
+      z0: the first input.
+      max_evals: the most calls of f; exactly this many when `tol` is None.
+      solver: proposes each next input.
+      tol: a row whose relative residual is at most this freezes; the loop ends when all have.
+      record: what to keep of each iterate. After an early end the trace repeats the last entry.
+
+    >>> solution = fixed_point(lambda z: z / 2 + 1, jnp.zeros(1), max_evals=3, record=lambda z: z)
+    >>> solution.trace[:, 0].tolist()
+    [0.0, 1.0, 1.5, 1.75]
+    """
+    if max_evals < 1:
+        raise ValueError(f"max_evals must be at least 1, not {max_evals}")
+    z0 = jax.lax.stop_gradient(jnp.asarray(z0, jnp.result_type(z0, float)))
+    rows = z0.shape[:1]
+
+    def keep(z: Array) -> Any:
+        return None if record is None else jax.lax.stop_gradient(record(z))
+
+    def unfinished(carry: Any) -> Array:
+        calls, _, _, last = carry
+        return calls < max_evals if tol is None else (calls < max_evals) & ~last.converged.all()
+
+    def iterate(carry: Any) -> Any:
+        calls, z, state, last = carry
+        value = jax.lax.stop_gradient(f(z)).astype(z.dtype)
+        chex.assert_equal_shape([value, z])
+        residual, converged = relative_distance(z, value), last.converged
+        z_next, state = jax.lax.stop_gradient(solver.update(state, z, value))
+        if tol is not None:
+            frozen = per_row(last.converged, z)
+            value, z_next = jnp.where(frozen, last.value, value), jnp.where(frozen, z, z_next)
+            residual = jnp.where(last.converged, last.residual, residual)
+            converged = residual <= tol
+        trace = jax.tree.map(lambda log, new: log.at[calls + 1].set(new), last.trace, keep(value))
+        solution = Solution(value, residual, last.num_evals + ~last.converged, converged, trace)
+        return calls + 1, z_next.astype(z.dtype), state, solution
+
+    start = Solution(
+        value=z0,
+        residual=jnp.full(rows, jnp.inf, jnp.result_type(z0, "float32")),
+        num_evals=jnp.zeros(rows, jnp.int32),
+        converged=jnp.zeros(rows, bool),
+        trace=jax.tree.map(lambda a: jnp.broadcast_to(a, (max_evals + 1, *a.shape)), keep(z0)),
+    )
+    calls, _, _, solution = jax.lax.while_loop(unfinished, iterate, (0, z0, solver.init(z0), start))
+    if tol is None:
+        return solution
+    reached = jnp.minimum(jnp.arange(max_evals + 1), calls)
+    return solution._replace(trace=jax.tree.map(lambda log: log[reached], solution.trace))

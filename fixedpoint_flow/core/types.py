@@ -1,0 +1,25 @@
+"""The callables that a researcher brings. Arrays are `[B, ...]` and times arrive as `[B]`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+Array = jax.Array
+Time = jax.Array | float
+Cond = dict[str, jax.Array] | None
+
+Denoise = Callable[[Array, Array, Array, Cond], Array]
+"""`denoise(x, t, z, cond)`: the estimate of the data from state x and an earlier estimate z."""
+
+TwoTime = Callable[[Array, Array, Array, Cond], Array]
+"""`two_time(x, s, t, cond)`: the two-time denoiser that carries x from time s to time t."""
+
+Decode = Callable[[Array, Cond], Any]
+"""`decode(x, cond)`: token logits `[B, L, V]`, as an array or as a `Readout`."""
+
+Quantile = Callable[[Array], Array]
+"""An increasing map from probabilities to times, with 0 to 0 and 1 to 1."""
+
+Record = Callable[[Array], Any]
+"""What to keep of each iterate: any tree of arrays."""

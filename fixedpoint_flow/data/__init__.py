@@ -1,0 +1,1 @@
+"""From text to token stores, rows and latents."""

@@ -1,0 +1,97 @@
+"""What `data.source` can name, resolved to a stream of documents."""
+
+import dataclasses
+import importlib.metadata
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fixedpoint_flow.data import documents, markov, sotu
+from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
+from fixedpoint_flow.errors import UserError, brief
+
+_SOTU = {"sotu": sotu.paragraphs, "sotu-common": sotu.common_passages}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A corpus. `stamp` is a JSON value that changes whenever the corpus may have."""
+
+    name: str
+    stamp: Any
+    documents: Callable[[], Iterator[str]]
+    tokenizer: Callable[[], Tokenizer]
+
+
+def _file_stamps(files: Iterable[Path]) -> list[Any]:
+    stats = ((file, file.stat()) for file in files)
+    return [(str(f.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats]
+
+
+def _column_of(records: Callable[[], Iterable[Any]], name: str, column: str) -> Iterator[str]:
+    try:
+        for number, record in enumerate(records(), 1):
+            value = record[documents.pick_column(record, column, name)]
+            yield documents.as_text(value, f"{name}, record {number}")
+    except UserError:
+        raise
+    except Exception as error:  # Both data set libraries raise many unrelated types.
+        raise UserError(f"cannot read {name}: {brief(error)}") from error
+
+
+def _tfds_records(name: str) -> Iterable[Any]:
+    import tensorflow_datasets as tfds
+
+    records: Iterable[Any]
+    if Path(name).is_dir():
+        records = tfds.builder_from_directory(name).as_data_source(split="train")
+    else:
+        records = tfds.data_source(name, split="train")
+    return records
+
+
+def _hub_records(name: str) -> Iterable[Any]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise UserError("Hugging Face data sets need the extra: pip install '.[hf]'") from error
+    path, _, subset = name.partition(":")
+    records: Iterable[Any] = datasets.load_dataset(
+        path, subset or None, split="train", streaming=True
+    )
+    return records
+
+
+def _local_stamp(folder: Path) -> list[Any]:
+    return _file_stamps(sorted(f for f in folder.rglob("*") if f.is_file()))
+
+
+def resolve(name: str, column: str = "text", unit: str = "line", tokenizer: str = GPT2) -> Source:
+    """Finds a corpus without reading it. A missing file is an error here."""
+
+    def source(stamp: Any, read: Callable[[], Iterator[str]]) -> Source:
+        stamp = [stamp, column, unit, tokenizer]
+        return Source(name, stamp, read, lambda: Tokenizer.load(tokenizer))
+
+    def data_set(records: Callable[[str], Iterable[Any]], path: str, folder: Path) -> Source:
+        stamp = [name, _local_stamp(folder)]
+        return source(stamp, lambda: _column_of(lambda: records(path), name, column))
+
+    if not name:
+        raise UserError("name the text to train on: --config.data.source=PATH_OR_NAME")
+    if name == markov.NAME:
+        return Source(name, name, markov.documents, markov.tokenizer)
+    if name in _SOTU:
+        return source([name, importlib.metadata.version("sotu")], _SOTU[name])
+    if name.startswith("hf:"):
+        return data_set(_hub_records, name[3:], Path(name[3:]))
+    path = name.removeprefix("tfds:")
+    if (Path(path) / "dataset_info.json").is_file():
+        return data_set(_tfds_records, path, Path(path))
+    prepared = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+    prepared /= path.partition(":")[0]
+    if path != name or (not Path(name).exists() and prepared.is_dir()):
+        return data_set(_tfds_records, path, prepared)
+    files = documents.find_files(name)
+    return source(_file_stamps(files), lambda: documents.read_files(files, column, unit))

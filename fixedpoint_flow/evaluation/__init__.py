@@ -1,0 +1,1 @@
+"""Scores for text, and the pages that show them."""

@@ -1,0 +1,100 @@
+"""Judges: models that say how likely a text is."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow import devices, hub
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.data import markov
+from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.networks import gpt2
+
+DEFAULT = "distilbert/distilgpt2"
+_TOKENS_A_BATCH = 1024
+
+
+class Judge(Protocol):
+    """Reads at most `context` tokens of a text. `knows_end` says if it can score end-of-text."""
+
+    name: str
+    tokenizer: Tokenizer
+    context: int
+    knows_end: bool
+
+    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's total negative log-likelihood from its second token on, and its features."""
+
+
+@jax.jit
+def _read(model: gpt2.Pretrained, batch: tuple[Array, Array]) -> tuple[Array, Array]:
+    tokens, lengths = batch
+    with jax.default_matmul_precision("highest"):
+        hidden = model.hidden(tokens)
+        nll = model.nll(hidden, tokens)
+    real = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
+    return jnp.where(real, nll, 0).sum(axis=1), hidden[jnp.arange(len(tokens)), lengths - 1]
+
+
+def _padded_length(length: int, context: int) -> int:
+    """One of a few lengths, so that few shapes are compiled. It allows for one added token."""
+    step = max(16, 2 ** (length.bit_length() - 2))
+    return min(context, -(-(length - 2) // step) * step + 2)
+
+
+class LanguageModel:
+    """A GPT-2 in float32. Making one downloads its files; the weights are read on first use."""
+
+    knows_end = True
+
+    def __init__(self, name: str):
+        self.name = name
+        self.context = min(1024, gpt2.architecture(name).context)
+        self.tokenizer = Tokenizer.load(name)
+        hub.model_file(name, "model.safetensors")
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        return jax.device_put(gpt2.load(self.name), devices.along(devices.make_mesh(), None))
+
+    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        lengths = np.array([len(row) for row in rows])
+        widths = np.array([_padded_length(max(len(row), 19), self.context) for row in rows])
+        nll, features = np.zeros(len(rows)), np.zeros((len(rows), self._model.network.width))
+        for width in np.unique(widths):
+            members = np.flatnonzero(widths == width)
+            batch_size = max(1, _TOKENS_A_BATCH // (2 * width))
+            # Whole batches, even of padding, keep to one compiled shape for each width.
+            whole = batch_size * jax.local_device_count()
+            filled = np.resize(members, -(-len(members) // whole) * whole)
+            tokens = np.array([np.pad(rows[i], (0, width - lengths[i])) for i in filled], np.int32)
+            batch = tokens, lengths[filled]
+            nll[filled], features[filled] = devices.map_rows(_read, self._model, batch, batch_size)
+        return nll, features
+
+
+class TrueChain:
+    """The Markov chain itself, which gives its own text's exact likelihood."""
+
+    name, context, knows_end = markov.NAME, 1024, False
+
+    def __init__(self) -> None:
+        self.tokenizer, self._chain = markov.tokenizer(), markov.chain()
+
+    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        size = len(markov.WORDS)
+        if any(self.tokenizer.end in row for row in rows):
+            raise UserError("the markov judge reads only the markov source's words")
+        nll = [self._chain.nll(np.array(row)).sum() for row in rows]
+        return np.array(nll), np.array([np.bincount(r, minlength=size) / len(r) for r in rows])
+
+
+@functools.lru_cache(maxsize=1)
+def load_judge(name: str) -> Judge:
+    """A GPT-2 from the Hub or a folder, or "markov"."""
+    return TrueChain() if name == markov.NAME else LanguageModel(name)

@@ -1,0 +1,62 @@
+"""Writing files and folders so that a crash leaves the old version or the new, never a part."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fixedpoint_flow.errors import UserError, brief
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a temporary path for a file or folder, which becomes `path` if nothing goes wrong."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def require_vacant(path: Path) -> None:
+    """Refuses a place for a new folder that already holds something."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists; choose a new folder")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces the file in one step."""
+    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replaces the file in one step."""
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object whose `format` is one that this release can open."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+        found = record["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {brief(error)}") from error
+    if found != version:
+        raise UserError(f"{path} has format {found}, and this release reads {version}; upgrade")
+    return record
+
+
+def fingerprint(value: Any) -> str:
+    """A short hash of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

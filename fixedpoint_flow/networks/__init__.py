@@ -1,0 +1,1 @@
+"""Flax networks: ELF, LangFlow and GPT-2."""

@@ -1,0 +1,152 @@
+"""ELF: a bidirectional transformer that is told its times by prefix tokens."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow.core.readout import Readout
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks.layers import Linear
+
+SIZES = {
+    "XXS": {"depth": 1, "width": 32, "heads": 2},
+    "XS": {"depth": 3, "width": 96, "heads": 3},
+    "S": {"depth": 6, "width": 384, "heads": 6},
+    "B": {"depth": 12, "width": 768, "heads": 12},
+    "M": {"depth": 24, "width": 1056, "heads": 16},
+    "L": {"depth": 32, "width": 1280, "heads": 16},
+}
+
+
+class Block(nn.Module):
+    """Attention with normalised, rotated queries and keys; then SwiGLU."""
+
+    heads: int
+    mlp_width: int
+    prefix: int
+
+    @nn.compact
+    def __call__(self, h: Array) -> Array:
+        def norm(name: str, x: Array) -> Array:
+            return nn.RMSNorm(epsilon=1e-6, dtype=h.dtype, name=name)(x)
+
+        width = h.shape[-1]
+        positions = np.maximum(np.arange(h.shape[1]) - self.prefix, 0)
+        q, k, v = layers.split_heads(Linear(3 * width, name="qkv")(norm("norm1", h)), self.heads)
+        q = layers.rotate(norm("q_norm", q), positions, interleaved=True)
+        k = layers.rotate(norm("k_norm", k), positions, interleaved=True)
+        h += Linear(width, name="attention_out")(layers.attend(q, k, v))
+        gate, value = jnp.split(Linear(2 * self.mlp_width, name="mlp_in")(norm("norm2", h)), 2, -1)
+        return h + Linear(width, name="mlp_out")(nn.silu(gate) * value)
+
+
+class Inlet(nn.Module):
+    """Three linear maps from `[x; z]` to the width. The first two are folded into one."""
+
+    bottleneck: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Array, z: Array | None) -> Array:
+        dim = x.shape[-1]
+        merge = self.param("merge_kernel", layers.XAVIER, (2 * dim, dim))
+        bias = self.param("merge_bias", layers.ZEROS, (dim,))
+        narrow = self.param("narrow_kernel", layers.XAVIER, (dim, self.bottleneck))
+        h = x @ (merge[:dim] @ narrow).astype(x.dtype) + (bias @ narrow).astype(x.dtype)
+        if z is not None:
+            h += z.astype(x.dtype) @ (merge[dim:] @ narrow).astype(x.dtype)
+        return Linear(self.width, name="widen")(h)
+
+
+class ELF(nn.Module):
+    """The denoiser, two-time denoiser and decoder, on one trunk. The defaults are ELF-B.
+
+    Attributes:
+      mlp_width: SwiGLU's width; 0 means `floor(8 width / 3)`.
+      phase_tokens: above 0 only in ELF* and in the students made from it.
+      time_scale: multiplies times before their sinusoids.
+      embed_std: the deviation of the embedders' initial weights.
+      decoder: "head" is the paper's. "tied" adds a learned correction to the latent and scores it
+        against the embedding table. "nearest" has no weights and makes no pass.
+      remat: recompute each block in the backward pass.
+      dtype: the precision of the computation. Weights and outputs are float32.
+    """
+
+    latent_dim: int = 1280
+    vocab_size: int = 50257
+    depth: int = 12
+    width: int = 768
+    heads: int = 12
+    mlp_width: int = 0
+    bottleneck: int = 128
+    time_tokens: int = 4
+    guidance_tokens: int = 4
+    mode_tokens: int = 4
+    phase_tokens: int = 0
+    time_scale: float = 1.0
+    embed_std: float = 0.02
+    decoder: str = "head"
+    remat: bool = False
+    dtype: Any = jnp.float32
+
+    def _prefix(self, s: Array, t: Array, guidance: Array, phase: Array, decoding: bool) -> Array:
+        def tokens(name: str, count: int, init: Any = nn.initializers.normal(0.02)) -> Array:
+            return self.param(f"{name}_tokens", init, (1, count, self.width))
+
+        embed_time = layers.ScalarEmbedder(self.width, self.embed_std, name="time_embedder")
+        carries_t = (np.arange(self.time_tokens) < self.time_tokens // 2)[:, None]
+        end, start = (embed_time(self.time_scale * time)[:, None] for time in (t, s))
+        parts = [tokens("time", self.time_tokens) + jnp.where(carries_t, end, start)]
+        embed = layers.ScalarEmbedder(self.width, self.embed_std, name="guidance_embedder")
+        parts.append(tokens("guidance", self.guidance_tokens) + embed(guidance)[:, None])
+        if self.phase_tokens:
+            embed = layers.ScalarEmbedder(self.width, self.embed_std, True, name="phase_embedder")
+            parts.append(tokens("phase", self.phase_tokens, layers.ZEROS) + embed(phase)[:, None])
+        if self.mode_tokens:
+            parts.append(jnp.repeat(tokens("mode", self.mode_tokens) * decoding, len(t), axis=0))
+        return jnp.concatenate(parts, axis=1)
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Array,
+        z: Array | None,
+        s: Array,
+        t: Array,
+        guidance: Array,
+        phase: Array,
+        *,
+        decoding: bool = False,
+        table: Array | None = None,
+    ) -> tuple[Array, Readout | None]:
+        """The estimate of the data, and the decoder's logits. `z=None` stands for zero."""
+        chex.assert_shape(x, (None, None, self.latent_dim))
+        chex.assert_shape([s, t, guidance, phase], x.shape[:1])
+        prefix = self._prefix(s, t, guidance, phase, decoding).astype(self.dtype)
+        text = Inlet(self.bottleneck, self.width, name="inlet")(x.astype(self.dtype), z)
+        h = jnp.concatenate([prefix, text], axis=1)
+        block = nn.remat(Block) if self.remat else Block
+        mlp_width = self.mlp_width or 8 * self.width // 3
+        for i in range(self.depth):
+            h = block(self.heads, mlp_width, prefix.shape[1], name=f"block_{i}")(h)
+        h = h[:, prefix.shape[1] :]
+
+        normed = nn.RMSNorm(epsilon=1e-6, dtype=self.dtype, name="final_norm")(h)
+        estimate = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser")(normed)
+        return estimate.astype(jnp.float32), self._readout(x, h, table)
+
+    def _readout(self, x: Array, h: Array, table: Array | None) -> Readout | None:
+        if self.decoder == "nearest":
+            return None
+        bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))
+        if self.decoder == "tied":
+            assert table is not None
+            change = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="decoder")(h)
+            return Readout(x + change, table.T, bias)
+        kernel = self.param("unembed_kernel", layers.XAVIER, (self.latent_dim, self.vocab_size))
+        features = nn.gelu(Linear(self.latent_dim, name="decoder")(h), approximate=False)
+        return Readout(features, kernel, bias)

@@ -1,0 +1,98 @@
+"""LangFlow (arXiv:2604.11748): a diffusion transformer that predicts tokens."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow.core.readout import Readout
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks.layers import Linear
+
+_JUMP_TIME_SCALE = 30.0
+
+
+def unit_rms(table: Array) -> Array:
+    """Each row scaled to length √width."""
+    return table * jax.lax.rsqrt(jnp.mean(table**2, axis=-1, keepdims=True))
+
+
+def _modulated_norm(name: str, h: Array, shift: Array, scale: Array) -> Array:
+    normed = nn.LayerNorm(epsilon=1e-5, use_bias=False, dtype=h.dtype, name=name)(h)
+    return normed * (1 + scale) + shift
+
+
+class Block(nn.Module):
+    """Attention and an MLP, each shifted, scaled and gated by the noise level."""
+
+    heads: int
+
+    @nn.compact
+    def __call__(self, h: Array, level: Array) -> Array:
+        width = h.shape[-1]
+        modulation = Linear(6 * width, kernel_init=layers.ZEROS, name="modulation")(level)
+        shift1, scale1, gate1, shift2, scale2, gate2 = jnp.split(modulation[:, None], 6, axis=-1)
+        qkv = Linear(3 * width, False, name="qkv")(_modulated_norm("norm1", h, shift1, scale1))
+        q, k, v = layers.split_heads(qkv, self.heads)
+        q, k = (layers.rotate(a, np.arange(h.shape[1]), interleaved=False) for a in (q, k))
+        h += gate1 * Linear(width, False, name="attention_out")(layers.attend(q, k, v))
+        hidden = Linear(4 * width, name="mlp_in")(_modulated_norm("norm2", h, shift2, scale2))
+        return h + gate2 * Linear(width, name="mlp_out")(nn.gelu(hidden))
+
+
+class LangFlow(nn.Module):
+    """Token logits from `y = α E[token] + σ ε` at the noise level `g = log(σ² / α²)`.
+
+    Attributes:
+      jumps: a flow-map student. It gains an embedder for the length of its jump, which starts at
+        zero, and its table stays the teacher's.
+      remat: recompute each block in the backward pass.
+      dtype: the precision of the blocks.
+    """
+
+    vocab_size: int = 50257
+    depth: int = 12
+    width: int = 768
+    heads: int = 12
+    cond_width: int = 128
+    jumps: bool = False
+    remat: bool = False
+    dtype: Any = jnp.float32
+
+    @property
+    def latent_dim(self) -> int:
+        """The table is as wide as the network."""
+        return self.width
+
+    @nn.compact
+    def __call__(self, y: Array, z: Array, g: Array, span: Array) -> tuple[Readout, Array]:
+        """The logits, and the table E. `span` is `t - s` for a jump, and zero otherwise."""
+        chex.assert_shape([y, z], (None, None, self.width))
+        chex.assert_shape([g, span], y.shape[:1])
+        shape = (self.vocab_size, self.width)
+        table = unit_rms(self.param("embedding", nn.initializers.normal(self.width**-0.5), shape))
+        level = layers.ScalarEmbedder(self.cond_width, name="level_embedder")(g)
+        if self.jumps:
+            table = jax.lax.stop_gradient(table)
+            embed = layers.ScalarEmbedder(self.cond_width, 0.12, True, name="span_embedder")
+            level += embed(_JUMP_TIME_SCALE * span)
+        level = nn.silu(level).astype(self.dtype)
+
+        merge = Linear(self.width, False, layers.ZEROS, name="merge")
+        h = (y + merge(jnp.concatenate([y, z], axis=-1))).astype(self.dtype)
+        block = nn.remat(Block) if self.remat else Block
+        for i in range(self.depth):
+            h = block(self.heads, name=f"block_{i}")(h, level)
+        modulation = Linear(2 * self.width, kernel_init=layers.ZEROS, name="modulation")(level)
+        h = _modulated_norm("final_norm", h, *jnp.split(modulation[:, None], 2, axis=-1))
+
+        kernel = self.param("unembed_kernel", layers.ZEROS, shape[::-1])
+        bias = self.param("unembed_bias", layers.ZEROS, shape[:1])
+        # The likelihood of y under each token, (α / σ²) y Eᵀ, joins the head in one product.
+        evidence = (jnp.sqrt(nn.sigmoid(-g)) / nn.sigmoid(g))[:, None, None] * y
+        features = jnp.concatenate([h.astype(y.dtype), evidence], axis=-1)
+        return Readout(features, jnp.concatenate([kernel, table.T]), bias), table

@@ -1,0 +1,121 @@
+"""Fixed-point distillation by consistency along the teacher's iterates (CDEQ)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.flow import per_row, row_sum
+from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point
+from fixedpoint_flow.core.types import Array, Denoise, Quantile
+from fixedpoint_flow.objectives import rows
+
+FIRST_PHASE, LAST_PHASE, PHASE_RATE = 0.002, 5.0, 0.3
+_UNSNAPPED_TAIL = 3
+
+
+class Draw(NamedTuple):
+    """For each row its noising, the index j of its iterate, and whether it snaps to z*."""
+
+    noising: rows.Noising
+    index: Array
+    snap: Array
+
+
+def cdeq_loss(
+    key: Array,
+    student: Denoise,
+    teacher: Denoise,
+    batch: rows.Batch,
+    *,
+    noise_scale: float = rows.NOISE_SCALE,
+    quantile: Quantile = rows.QUANTILE,
+    guidance: rows.GuidanceRange = rows.GUIDANCE,
+    max_evals: int = 20,
+    solver: Solver = anderson(),
+    cold_share: float = 0.25,
+    snap_share: float = 0.1,
+    local_weight: float = 0.2,
+) -> rows.Loss:
+    """Teaches the student to reach the teacher's fixed point z* from any of its iterates zʲ.
+
+    Let `cⱼ = 1 - exp(-0.3 j)`, and fⱼ the student's output at zʲ, told its place in the iteration
+    by `cond["phase"] = 0.002 + 4.998 cⱼ`. With Pⱼ the two-point Anderson combination of fⱼ and
+    fⱼ₋₁, and `gⱼ = cⱼ zʲ + (1 - cⱼ) Pⱼ`, the loss is
+    `(1 - local_weight) mse(gⱼ, z*) + local_weight · mse(gⱼ, sg gⱼ₋₁)`.
+
+    A row has j = 0 with probability `cold_share`, and otherwise j uniform on 2..`max_evals`. With
+    probability `snap_share`, a row with `1 ≤ j ≤ max_evals - 3` has its iterates replaced by z*.
+    The other options are those of `regression_loss`.
+    """
+    if max_evals < 2:
+        raise ValueError(f"CDEQ needs max_evals of at least 2, not {max_evals}")
+    x1 = batch["x1"]
+    noising_key, cold_key, index_key, snap_key = jax.random.split(key, 4)
+    index = jax.random.randint(index_key, x1.shape[:1], 2, max_evals + 1)
+    index = jnp.where(jax.random.bernoulli(cold_key, cold_share, index.shape), 0, index)
+    may_snap = (index >= 1) & (index <= max_evals - _UNSNAPPED_TAIL)
+    draw = Draw(
+        rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance),
+        index,
+        may_snap & jax.random.bernoulli(snap_key, snap_share, index.shape),
+    )
+    return evaluate(
+        student, teacher, x1, draw, max_evals=max_evals, solver=solver, local_weight=local_weight
+    )
+
+
+class _Point(NamedTuple):
+    z: Array
+    output: Array
+    skip: Array
+
+
+def _combine(newer: _Point, older: _Point) -> Array:
+    """gⱼ from the student's outputs at iterates j and j - 1."""
+    residual = older.output - older.z
+    change = newer.output - newer.z - residual
+    weight = per_row(-row_sum(residual * change) / (row_sum(change**2) + 1e-9), change)
+    mixed = older.output + weight * (newer.output - older.output)
+    return newer.skip * newer.z + (1 - newer.skip) * mixed
+
+
+def evaluate(
+    student: Denoise,
+    teacher: Denoise,
+    x1: Array,
+    draw: Draw,
+    *,
+    max_evals: int = 20,
+    solver: Solver = anderson(),
+    local_weight: float = 0.2,
+) -> rows.Loss:
+    """The loss for one draw. gⱼ and gⱼ₋₁ share a call, so the student runs three times."""
+    x, t, cond = draw.noising.state(x1), draw.noising.t, draw.noising.cond
+    solution = fixed_point(
+        lambda z: teacher(x, t, z, cond),
+        jnp.zeros_like(x),
+        max_evals=max_evals,
+        solver=solver,
+        record=lambda z: z,
+    )
+
+    def point(back: int) -> _Point:
+        j = jnp.maximum(draw.index - back, 0)
+        z = solution.trace[jnp.where(draw.snap, max_evals, j), jnp.arange(len(x))]
+        skip = 1 - jnp.exp(-PHASE_RATE * j)
+        phase = FIRST_PHASE + skip * (LAST_PHASE - FIRST_PHASE)
+        return _Point(z, student(x, t, z, {**(cond or {}), "phase": phase}), per_row(skip, x))
+
+    newest, middle, oldest = point(0), point(1), point(2)
+    # At j = 0 the points coincide. Rounding between separate calls must not be read as a direction.
+    cold = per_row(draw.index == 0, x)
+    estimate = jnp.where(cold, newest.output, _combine(newest, middle))
+    earlier = jax.lax.stop_gradient(jnp.where(cold, estimate, _combine(middle, oldest)))
+    to_target, to_earlier = (rows.mse(estimate, v).mean() for v in (solution.value, earlier))
+    metrics = {
+        "global": to_target,
+        "local": to_earlier,
+        "teacher_residual": solution.residual.mean(),
+    }
+    return (1 - local_weight) * to_target + local_weight * to_earlier, metrics

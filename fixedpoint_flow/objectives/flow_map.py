@@ -1,0 +1,97 @@
+"""Flow-map distillation: match the teacher's fixed point, and agree with your own two jumps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.flow import semigroup_target
+from fixedpoint_flow.core.solvers import Solver, fixed_point, picard
+from fixedpoint_flow.core.types import Array, Denoise, Quantile, TwoTime
+from fixedpoint_flow.objectives import rows
+
+
+class Draw(NamedTuple):
+    """The noising at each row's start s, and the middle u and end t of its jump."""
+
+    start: rows.Noising
+    u: Array
+    t: Array
+
+
+def flow_map_loss(
+    key: Array,
+    two_time: TwoTime,
+    teacher: Denoise,
+    batch: rows.Batch,
+    *,
+    noise_scale: float = rows.NOISE_SCALE,
+    quantile: Quantile = rows.QUANTILE,
+    guidance: rows.GuidanceRange = rows.GUIDANCE,
+    max_evals: int = 8,
+    solver: Solver = picard(),
+    tol: float | None = None,
+    diagonal_share: float = 0.5,
+    full_jump_share: float = 1 / 32,
+) -> rows.Loss:
+    """`mse(δ_{t,t}, z*)` over the diagonal rows plus `mse(δ_{s,t}, sg T(δ))` over the others.
+
+    z* is `max_evals` calls of the teacher from a cold start, and T the `semigroup_target`. The
+    online route passes ELF and 8 calls; the offline route passes ELF* and 1.
+
+    `diagonal_share` of the rows have s = t. Each other row draws a width p and a start q, uniform
+    on (0, 1) and (0, 1 - p), and takes `(s, u, t) = Q(q, q + p/2, q + p)`; with probability
+    `full_jump_share` it jumps from 0 to 1. The other options are those of `regression_loss`.
+    """
+    x1 = batch["x1"]
+    diagonal = rows.count_rows(diagonal_share, len(x1))
+    noising_key, times_key = jax.random.split(key)
+    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share))
+    start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
+    draw = Draw(start, u, t)
+    return evaluate(
+        two_time, teacher, x1, draw, diagonal, max_evals=max_evals, solver=solver, tol=tol
+    )
+
+
+def draw_levels(key: Array, count: int, diagonal: int, full_jump_share: float) -> Array:
+    """The quantile levels `[3, count]` of s, u and t. The first `diagonal` rows have no width."""
+    width, start, coin = jax.random.uniform(key, (3, count))
+    width = jnp.where(coin < full_jump_share, 1.0, width)
+    width = jnp.where(jnp.arange(count) < diagonal, 0.0, width)
+    start *= 1 - width
+    return jnp.minimum(jnp.stack([start, start + width / 2, start + width]), 1.0)
+
+
+def evaluate(
+    two_time: TwoTime,
+    teacher: Denoise,
+    x1: Array,
+    draw: Draw,
+    diagonal: int,
+    *,
+    max_evals: int = 8,
+    solver: Solver = picard(),
+    tol: float | None = None,
+) -> rows.Loss:
+    """The loss for one draw, whose first `diagonal` rows have s = t."""
+    x, s, cond = draw.start.state(x1), draw.start.t, draw.start.cond
+    prediction = two_time(x, s, draw.t, cond)
+    on, off = rows.split_rows((prediction, x, s, draw.u, draw.t, cond), diagonal)
+    metrics = {"diagonal": jnp.zeros(()), "semigroup": jnp.zeros(())}
+    if diagonal > 0:
+        delta, x, s, _, _, cond = on
+        solution = fixed_point(
+            lambda z: teacher(x, s, z, cond),
+            jnp.zeros_like(x),
+            max_evals=max_evals,
+            solver=solver,
+            tol=tol,
+        )
+        metrics["diagonal"] = rows.mse(delta, solution.value).mean()
+        metrics["teacher_residual"] = solution.residual.mean()
+    if diagonal < len(x1):
+        delta, x, s, u, t, cond = off
+        target = jax.lax.stop_gradient(semigroup_target(two_time, x, s, u, t, cond=cond))
+        metrics["semigroup"] = rows.mse(delta, target).mean()
+    return metrics["diagonal"] + metrics["semigroup"], metrics

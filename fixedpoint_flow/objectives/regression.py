@@ -1,0 +1,39 @@
+"""Fixed-point distillation by plain regression (the paper's Eq. 18)."""
+
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point
+from fixedpoint_flow.core.types import Array, Denoise, Quantile
+from fixedpoint_flow.objectives import rows
+
+
+def regression_loss(
+    key: Array,
+    student: Denoise,
+    teacher: Denoise,
+    batch: rows.Batch,
+    *,
+    noise_scale: float = rows.NOISE_SCALE,
+    quantile: Quantile = rows.QUANTILE,
+    guidance: rows.GuidanceRange = rows.GUIDANCE,
+    max_evals: int = 20,
+    solver: Solver = anderson(),
+    tol: float | None = None,
+) -> rows.Loss:
+    """`mse(student(I_t, t, 0), z*)`, with z* the teacher's fixed point from a cold start.
+
+    `max_evals`, `solver` and `tol` go to `fixed_point`. The other options are those of
+    `self_conditioned_loss`.
+    """
+    draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance)
+    x = draw.state(batch["x1"])
+    cold = jnp.zeros_like(x)
+    solution = fixed_point(
+        lambda z: teacher(x, draw.t, z, draw.cond),
+        cold,
+        max_evals=max_evals,
+        solver=solver,
+        tol=tol,
+    )
+    loss = rows.mse(student(x, draw.t, cold, draw.cond), solution.value).mean()
+    return loss, {"teacher_residual": solution.residual.mean()}

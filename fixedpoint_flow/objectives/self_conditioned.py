@@ -1,0 +1,73 @@
+"""The teacher's loss: predict the data, then correct that prediction."""
+
+import jax
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.flow import per_row
+from fixedpoint_flow.core.types import Array, Denoise, Quantile
+from fixedpoint_flow.objectives import rows
+
+
+def self_conditioned_loss(
+    key: Array,
+    denoise: Denoise,
+    batch: rows.Batch,
+    *,
+    noise_scale: float = rows.NOISE_SCALE,
+    quantile: Quantile = rows.QUANTILE,
+    guidance: rows.GuidanceRange = rows.GUIDANCE,
+    self_cond_share: float = 0.5,
+    min_gap: float = 0.05,
+    plain: bool = False,
+) -> rows.Loss:
+    """Trains a self-conditioned denoiser D, with guidance trained in.
+
+    With `x = I_t`, `z1 = sg D(x, t, 0)`, `z2 = sg D(x, t, z1)` and m = 1 on self-conditioned rows,
+    it is the mean of `mse(D(x, t, m z1), x1 + m (1 - 1/w)(z2 - z1)) / max(1 - t, min_gap)²`.
+
+    Args:
+      key: draws t, the noise and w.
+      denoise: the network in training.
+      batch: holds `x1`.
+      noise_scale: the deviation of x0.
+      quantile: the distribution of t.
+      guidance: the range of the log-uniform w, passed as `cond["guidance"]`. With None, w is 1 and
+        `cond` is None.
+      self_cond_share: the share of rows with m = 1. At 0 the model has no self-conditioning.
+      min_gap: the floor under `1 - t`.
+      plain: use the paper's Eq. 7, `(mse(D(x, t, 0), x1) + mse(D(x, t, z1), x1)) / 2`.
+
+    Returns:
+      The loss and a dict of metrics.
+    """
+    x1 = batch["x1"]
+    draw = rows.draw_noising(key, x1, noise_scale, quantile, guidance)
+    if plain:
+        return evaluate_plain(denoise, x1, draw)
+    return evaluate(denoise, x1, draw, rows.count_rows(self_cond_share, len(x1)), min_gap=min_gap)
+
+
+def evaluate(
+    denoise: Denoise, x1: Array, draw: rows.Noising, conditioned: int, *, min_gap: float = 0.05
+) -> rows.Loss:
+    """The loss for one draw, whose first `conditioned` rows have m = 1."""
+    x, z, target = draw.state(x1), jnp.zeros_like(x1), x1
+    if conditioned:
+        (x_m, t_m, z0, cond), _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
+        z1 = jax.lax.stop_gradient(denoise(x_m, t_m, z0, cond))
+        z = jnp.concatenate([z1, z[conditioned:]])
+        if cond is not None:
+            z2 = jax.lax.stop_gradient(denoise(x_m, t_m, z1, cond))
+            push = per_row(1 - 1 / cond["guidance"], z1) * (z2 - z1)
+            target = jnp.concatenate([x1[:conditioned] + push, x1[conditioned:]])
+    error = rows.mse(denoise(x, draw.t, z, draw.cond), target)
+    return jnp.mean(error / jnp.maximum(1 - draw.t, min_gap) ** 2), {"mse": error.mean()}
+
+
+def evaluate_plain(denoise: Denoise, x1: Array, draw: rows.Noising) -> rows.Loss:
+    """Eq. 7 for one draw."""
+    x = draw.state(x1)
+    z1 = denoise(x, draw.t, jnp.zeros_like(x), draw.cond)
+    z2 = denoise(x, draw.t, jax.lax.stop_gradient(z1), draw.cond)
+    first, second = rows.mse(z1, x1).mean(), rows.mse(z2, x1).mean()
+    return (first + second) / 2, {"first": first, "second": second}

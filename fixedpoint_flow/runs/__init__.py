@@ -1,0 +1,1 @@
+"""Settings, stored runs, foreign weights, and generating from a run."""

@@ -1,0 +1,138 @@
+"""Orbax folders: a run's final weights, and the checkpoints that training resumes from."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from fixedpoint_flow.errors import UserError, brief
+
+FOLDER = "checkpoints"
+_log = logging.getLogger(__name__)
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return brief(error)
+
+
+@contextlib.contextmanager
+def _reported(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and tensorstore raise many unrelated types.
+        raise UserError(f"cannot {action}: {_root_cause(error)}") from error
+
+
+def save_weights(folder: Path, params: Any) -> None:
+    """Stores weights with no record of the devices that held them."""
+    with _reported(f"write {folder}"), ocp.StandardCheckpointer() as writer:
+        writer.save(folder.absolute(), jax.tree.map(np.asarray, params), force=True)
+
+
+def load_weights(folder: Path, shapes: Any) -> Any:
+    """Weights as NumPy arrays."""
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+    with _reported(f"read {folder}"), ocp.PyTreeCheckpointer() as reader:
+        return reader.restore(folder.absolute(), ocp.args.PyTreeRestore(shapes, as_numpy))
+
+
+def saved_steps(run: Path) -> list[int]:
+    """The steps of a run's complete checkpoints, newest first."""
+    names = (entry.name for entry in (run / FOLDER).glob("*"))
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def latest_ema(run: Path, shapes: Any) -> tuple[int, Any]:
+    """The step and the EMA weights of a run's newest checkpoint."""
+    if not (steps := saved_steps(run)):
+        raise UserError(f"{run} has no weights yet: its training has saved no checkpoint")
+    return steps[0], load_weights(run / FOLDER / str(steps[0]) / "ema", shapes)
+
+
+@jax.jit
+def _checksum(tree: Any) -> jax.Array:
+    """The sum of all the 32-bit words, which does not depend on how they are sharded."""
+    words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
+    return jnp.stack([jnp.sum(w, dtype=jnp.uint32) for w in words]).sum(dtype=jnp.uint32)
+
+
+class Checkpoints:
+    """The two newest checkpoints of a run. Each holds `ema`, the rest of the state, and notes."""
+
+    def __init__(self, run: Path):
+        self._run = run
+        self._manager: Any = None
+
+    def _open(self) -> Any:
+        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        return ocp.CheckpointManager((self._run / FOLDER).absolute(), options=options)
+
+    def _read(self, manager: Any, step: int, target: dict[str, Any]) -> tuple[Any, Any]:
+        request = {name: ocp.args.StandardRestore(part) for name, part in target.items()}
+        found = manager.restore(
+            step, args=ocp.args.Composite(**request, notes=ocp.args.JsonRestore())
+        )
+        parts, notes = {name: found[name] for name in target}, dict(found["notes"])
+        if int(_checksum(parts)) != notes.pop("checksum"):
+            raise ValueError("its checksum is wrong")
+        return parts, notes
+
+    def restore(self, target: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """The newest sound checkpoint, sharded like `target`, and its notes; None for a new run."""
+        steps = saved_steps(self._run)
+        for tried, step in enumerate(steps):
+            try:
+                with self._open() as manager:
+                    restored = self._read(manager, step, target)
+            except Exception as error:  # Damage shows as any of many types.
+                problem = _root_cause(error)
+                if step != steps[-1]:
+                    _log.warning(
+                        "checkpoint %d is damaged (%s): falling back to the one before",
+                        step,
+                        problem,
+                    )
+                continue
+            self._set_aside(steps[:tried])
+            return restored
+        if steps:
+            raise UserError(
+                f"every checkpoint in {self._run} is damaged ({problem}); "
+                f"delete its {FOLDER} folder to train from the start"
+            )
+        return None
+
+    def _set_aside(self, steps: list[int]) -> None:
+        multihost_utils.sync_global_devices("checkpoint read")
+        for step in steps if jax.process_index() == 0 else ():
+            (self._run / FOLDER / str(step)).rename(self._run / f"damaged-{step}-{time.time_ns()}")
+        multihost_utils.sync_global_devices("checkpoints set aside")
+
+    def _saving(self) -> contextlib.AbstractContextManager[None]:
+        return _reported(f"save a checkpoint in {self._run} (the earlier ones are intact)")
+
+    def save(self, step: int, parts: dict[str, Any], notes: dict[str, Any]) -> None:
+        """Copies the state to the host, and writes it while training goes on."""
+        request = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
+        notes = {**notes, "checksum": int(_checksum(parts))}
+        with self._saving():
+            self._manager = self._manager or self._open()
+            self._manager.save(
+                step, args=ocp.args.Composite(**request, notes=ocp.args.JsonSave(notes)), force=True
+            )
+
+    def close(self) -> None:
+        """Waits for the save in flight."""
+        if self._manager is not None:
+            with self._saving():
+                self._manager.close()

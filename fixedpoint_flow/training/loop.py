@@ -1,0 +1,120 @@
+"""The one training loop."""
+
+import concurrent.futures
+import contextlib
+import copy
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fixedpoint_flow import devices
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.runs.checkpoints import Checkpoints
+from fixedpoint_flow.training.progress import Progress
+from fixedpoint_flow.training.step import Frozen, State, Update
+
+_log = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """Training saved its state and stopped because of a signal."""
+
+    def __init__(self, step: int, number: int):
+        super().__init__(f"stopped and saved at step {step}; the same command resumes")
+        self.exit_code = 128 + number
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Collects the first SIGTERM or Ctrl-C. A second Ctrl-C interrupts at once."""
+    heard: list[int] = []
+
+    def hear(number: int, frame: Any) -> None:
+        if heard and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        heard.append(number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = {number: signal.signal(number, hear) for number in numbers}
+    try:
+        yield heard
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _prefetched(load: Callable[[int], Any], steps: range) -> Iterator[tuple[int, Any]]:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(load, steps.start)
+        for step in steps:
+            current, ahead = ahead, pool.submit(load, step + 1)
+            yield step, current.result()
+
+
+def _parts(state: State) -> dict[str, Any]:
+    return {"ema": state.ema, "state": {"params": state.params, "optimizer": state.optimizer}}
+
+
+def train(
+    folder: Path,
+    update: Update,
+    frozen: Frozen,
+    start: Callable[[], State],
+    load: Callable[[int], jax.Array],
+    *,
+    seed: int,
+    steps: int,
+    compute: Mapping[str, Any],
+) -> tuple[State, dict[str, Any]]:
+    """Trains from the folder's newest checkpoint, or from `start()`, up to `steps`.
+
+    `load(step)` gives a step's token ids. Returns the last state and the progress notes.
+    """
+    checkpoints = Checkpoints(folder)
+    if restored := checkpoints.restore(_parts(update.state_shapes)):
+        parts, notes = restored
+        state = State(ema=parts["ema"], **parts["state"])
+        _log.info("resuming %s at step %d", folder.name, notes["step"])
+    else:
+        state, notes = start(), None
+    progress = Progress(folder, steps, compute["log_every"], load(0).size, notes)
+    sharding = devices.along(update.mesh, 0)
+    flags = {
+        raised: jax.make_array_from_callback(
+            (update.mesh.size,), sharding, lambda _, raised=raised: np.full(1, raised)
+        )
+        for raised in (False, True)
+    }
+
+    def record(metrics: Any) -> bool:
+        values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        stop, finite = bool(values.pop("stop")), bool(values.pop("finite"))
+        progress.record(values, finite)
+        if progress.notes["streak"] >= compute["max_skipped"]:
+            raise UserError(
+                f"the loss was not finite for {progress.notes['streak']} steps in a row, up to "
+                f"step {progress.notes['step']}; the checkpoints in {folder} are intact"
+            )
+        return stop
+
+    with _signals() as heard, contextlib.closing(checkpoints), contextlib.closing(progress):
+        unread = None
+        for step, ids in _prefetched(load, range(progress.notes["step"], steps)):
+            state, metrics = update.apply(state, frozen, seed, step, ids, flags[bool(heard)])
+            # Reading the step before keeps one update queued, so that the devices never wait.
+            stop = unread is not None and record(unread)
+            unread, done = metrics, step + 1
+            if stop or done == steps or done % compute["checkpoint_every"] == 0:
+                stop, unread = record(metrics) or stop, None
+                if stop or done == steps or not progress.notes["streak"]:
+                    checkpoints.save(done, _parts(state), copy.deepcopy(progress.notes))
+            if stop:
+                raise Stopped(done, heard[0] if heard else signal.SIGTERM)
+    return state, progress.notes

@@ -1,0 +1,77 @@
+"""Muon for the matrices and Adam for the rest, as the paper trains."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from fixedpoint_flow import devices
+
+_UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
+
+
+def route(params: Any) -> Any:
+    """"muon" or "adam" for each weight. An embedding table is rows, not a map, so it gets Adam."""
+    return jax.tree.map_with_path(
+        lambda path, p: "muon" if p.ndim == 2 and path[-1].key != "embedding" else "adam", params
+    )
+
+
+def _orthogonalise(mesh: Mesh) -> optax.GradientTransformation:
+    """Five Newton-Schulz steps, then the factor `sqrt(max(1, out / in))`.
+
+    Matrices of one shape are stacked and shared out, so that no device repeats another's work.
+    """
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=stacked)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        named, structure = jax.tree.flatten_with_path(updates)
+        by_shape = collections.defaultdict(list)
+        for i, (_, matrix) in enumerate(named):
+            by_shape[matrix.shape].append(i)
+        results = {}
+        for (fan_in, fan_out), members in by_shape.items():
+            stack = jnp.stack([named[i][1] for i in members])
+            if len(members) > 1:
+                stack = jnp.pad(stack, [(0, -len(members) % mesh.size), (0, 0), (0, 0)])
+                stack = jax.lax.with_sharding_constraint(stack, devices.along(mesh, 0))
+            stack, _ = muon.update(stack, muon.init(stack))
+            stack = jax.lax.with_sharding_constraint(stack, devices.along(mesh, None))
+            for place, i in enumerate(members):
+                unscaled = jax.tree_util.keystr(named[i][0]) in _UNSCALED
+                results[i] = stack[place] * (1 if unscaled else max(1, fan_out / fan_in) ** 0.5)
+        return structure.unflatten([results[i] for i in range(len(named))]), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
+
+
+def schedule(stage: Mapping[str, Any], peak: float) -> optax.Schedule:
+    """A linear rise over `warmup_share` of the steps, and a linear fall over `decay_share`."""
+    steps = stage["steps"]
+    warmup, decay = (int(stage[name] * steps) for name in ("warmup_share", "decay_share"))
+
+    def rate(step: Any) -> jax.Array:
+        rise = jnp.minimum(step / warmup, 1.0) if warmup else 1.0
+        fall = jnp.minimum((steps - step) / decay, 1.0) if decay else 1.0
+        return jnp.asarray(peak * rise * fall)
+
+    return rate
+
+
+def make_optimizer(stage: Mapping[str, Any], mesh: Mesh) -> optax.GradientTransformation:
+    """The optimiser that a stage's settings describe."""
+    muon = optax.chain(
+        optax.trace(0.95, nesterov=True),
+        _orthogonalise(mesh),
+        optax.scale_by_learning_rate(schedule(stage, stage["muon_rate"])),
+    )
+    adam = optax.adam(schedule(stage, stage["adam_rate"]), b1=0.9, b2=0.95)
+    return optax.chain(
+        optax.clip_by_global_norm(stage["clip_norm"]),
+        optax.partition({"muon": muon, "adam": adam}, route),
+    )
