@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row
+from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
 
@@ -54,11 +55,15 @@ def evaluate(
     x, z, target = draw.state(x1), jnp.zeros_like(x1), x1
     if conditioned:
         (x_m, t_m, z0, cond), _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
-        z1 = jax.lax.stop_gradient(denoise(x_m, t_m, z0, cond))
-        z = jnp.concatenate([z1, z[conditioned:]])
+        iterates = fixed_point(
+            lambda estimate: denoise(x_m, t_m, estimate, cond),
+            z0,
+            max_evals=1 if cond is None else 2,
+            record=lambda estimate: estimate,
+        ).trace
+        z = jnp.concatenate([iterates[1], z[conditioned:]])
         if cond is not None:
-            z2 = jax.lax.stop_gradient(denoise(x_m, t_m, z1, cond))
-            push = per_row(1 - 1 / cond["guidance"], z1) * (z2 - z1)
+            push = per_row(1 - 1 / cond["guidance"], z0) * (iterates[2] - iterates[1])
             target = jnp.concatenate([x1[:conditioned] + push, x1[conditioned:]])
     error = rows.mse(denoise(x, draw.t, z, draw.cond), target)
     return jnp.mean(error / jnp.maximum(1 - draw.t, min_gap) ** 2), {"mse": error.mean()}

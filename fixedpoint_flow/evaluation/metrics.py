@@ -1,0 +1,90 @@
+"""Statistics of token sequences that need no judge."""
+
+import collections
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+Tokens = Sequence[int]
+SHARED_RUN, COPIED_RUN, INDEXED_TOKENS = 8, 12, 2**25
+
+
+def entropy(tokens: Tokens) -> float:
+    """The entropy of one sample's token counts, in nats."""
+    shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
+    return float(shares @ np.log(1 / shares))
+
+
+def _grams(tokens: Tokens, n: int) -> list[tuple[int, ...]]:
+    return list(zip(*(tokens[i:] for i in range(n)), strict=False))
+
+
+def repetition(tokens: Tokens, n: int = 4) -> float:
+    """rep-n: one minus the share of a sample's n-grams that are distinct."""
+    grams = _grams(tokens, n)
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def _precisions(samples: Sequence[Tokens], n: int) -> np.ndarray:
+    """Each sample's clipped n-gram precision against the others. A shorter one is taken whole."""
+    counts = [collections.Counter(_grams(tokens, n) or [tuple(tokens)]) for tokens in samples]
+    top: dict[tuple[int, ...], tuple[int, int]] = {}
+    for sample in counts:
+        for gram, count in sample.items():
+            first, second = top.get(gram, (0, 0))
+            top[gram] = (count, first) if count > first else (first, max(count, second))
+    matched = [sum(min(count, top[gram][1]) for gram, count in c.items()) for c in counts]
+    return np.array(matched) / [sample.total() for sample in counts]
+
+
+def self_bleu(samples: Sequence[Tokens]) -> float:
+    """The mean over samples of the geometric mean of their 1- to 4-gram precisions."""
+    return float(np.mean(np.prod([_precisions(samples, n) for n in range(1, 5)], axis=0) ** 0.25))
+
+
+def shared(samples: Sequence[Tokens]) -> float:
+    """The mean share of a sample's 8-grams that another sample has too."""
+    return float(_precisions(samples, SHARED_RUN).mean())
+
+
+def _hashed_runs(tokens: Tokens | np.ndarray) -> np.ndarray:
+    stream = np.asarray(tokens, np.uint64)
+    hashes = np.zeros(max(len(stream) - COPIED_RUN + 1, 0), np.uint64)
+    for offset in range(COPIED_RUN):
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes += stream[offset : offset + len(hashes)]
+    return hashes
+
+
+class CopyIndex:
+    """The 12-grams of a training stream's first 2²⁵ tokens."""
+
+    def __init__(self, stream: Tokens | np.ndarray):
+        self._hashes = np.sort(_hashed_runs(stream[:INDEXED_TOKENS]))
+
+    def copied(self, samples: Iterable[Tokens]) -> float:
+        """The share of the samples' 12-grams that the stream holds."""
+        runs = np.concatenate([_hashed_runs(tokens) for tokens in samples])
+        left, right = self._hashes.searchsorted(runs), self._hashes.searchsorted(runs, "right")
+        return float(np.mean(right > left)) if len(runs) else 0.0
+
+
+def bootstrap(totals: np.ndarray, weights: np.ndarray, draws: int = 1000) -> np.ndarray:
+    """A 95% interval for `sum(totals) / sum(weights)`, by resampling whole samples."""
+    random = np.random.RandomState(0)
+    picks = (random.randint(len(totals), size=len(totals)) for _ in range(draws))
+    ratios = [totals[pick].sum() / weights[pick].sum() for pick in picks if weights[pick].any()]
+    return np.quantile(ratios, [0.025, 0.975])
+
+
+def at_entropy(points: Iterable[tuple[float, float]], target: float) -> tuple[float, float]:
+    """The (entropy, gPPL) at `target`, with log gPPL interpolated between its two neighbours.
+
+    Where no two points bracket the target, the nearest point itself.
+    """
+    points = sorted(points)
+    if not points[0][0] <= target <= points[-1][0]:
+        return min(points, key=lambda point: abs(point[0] - target))
+    entropies, gppls = zip(*points, strict=True)
+    return target, math.exp(np.interp(target, entropies, np.log(gppls)))
