@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 AXIS = "data"
@@ -29,12 +30,27 @@ def compute_dtype(precision: str = "auto") -> Any:
     return jnp.dtype(precision)
 
 
+def rows_at_a_time(length: int, tokens: int = 1024) -> int:
+    """The rows that make about `tokens` on a CPU, where caches count, and 32 times that elsewhere."""
+    return max(1, tokens * (1 if jax.default_backend() == "cpu" else 32) // length)
+
+
 def map_rows(function: Callable[..., Any], shared: Any, rows: Any, batch_size: int) -> Any:
-    """`function(shared, batch)` over the first axis of `rows`, on this process's devices.
+    """`function(shared, batch)` over the first axis of `rows`, on the devices of all processes.
 
     `function` is compiled and treats rows independently. Batches are of one size, at most
     `batch_size` rows a device, and the results come back joined, as NumPy arrays.
     """
+    if jax.process_count() == 1:
+        return _map_here(function, shared, rows, batch_size)
+    count = len(jax.tree.leaves(rows)[0])
+    share = math.ceil(count / jax.process_count())
+    mine = np.minimum(jax.process_index() * share + np.arange(share), count - 1)
+    results = _map_here(function, shared, jax.tree.map(lambda a: a[mine], rows), batch_size)
+    return jax.tree.map(lambda a: a[:count], multihost_utils.process_allgather(results, tiled=True))
+
+
+def _map_here(function: Callable[..., Any], shared: Any, rows: Any, batch_size: int) -> Any:
     count = len(jax.tree.leaves(rows)[0])
     mesh = make_mesh(jax.local_devices()[:count])
     batches = math.ceil(count / (batch_size * mesh.size))

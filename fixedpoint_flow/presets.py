@@ -74,6 +74,16 @@ def experiment(
     )
 
 
+def study(
+    preset: str, name: str, *builders: Callable[[str], ConfigDict], **settings: Any
+) -> ConfigDict:
+    """An experiment that ends in the study `name`, whose `settings` stand under `study`."""
+    config = experiment(preset, *builders, study=ConfigDict({"name": name, **settings}))
+    config.eval.num_samples = chooser(preset)(16, 128, 256, 256)
+    config.eval.match_entropy = True
+    return config
+
+
 def _stage(preset: str, kind: str, parent: str, objective: Any, **settings: Any) -> ConfigDict:
     by = chooser(preset)
     slower = 0.5 if parent else 1.0

@@ -134,6 +134,8 @@ def _parquet_documents(path: Path, column: str) -> Iterator[str]:
 
 def read_files(files: Iterable[Path], column: str = "text", unit: str = "line") -> Iterator[str]:
     """Streams documents: a record's `column`, or each `unit` of a text file that is not blank."""
+    if unit not in UNITS:
+        raise UserError(f"unit must be one of {', '.join(UNITS)}, not {unit!r}")
     for path in files:
         try:
             if _suffix(path) in _JSON:

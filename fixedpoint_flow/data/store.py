@@ -157,12 +157,23 @@ def prepare(source: sources.Source, output: Path) -> Store:
     return open_store(output)
 
 
-def obtain(name: str, cache: Path, **options: str) -> Store:
-    """The store that `name` is, or the one made from it, kept under `cache`."""
+def _place(source: sources.Source, cache: Path) -> Path:
+    return cache / files.fingerprint([FORMAT, source.stamp])
+
+
+def find(name: str, cache: Path, **options: str) -> Store | None:
+    """The store that `name` is, or the one made from it under `cache`; None if there is none."""
     if name and (Path(name) / INDEX).is_file():
         return open_store(Path(name))
-    source = sources.resolve(name, **options)
-    path = cache / files.fingerprint([FORMAT, source.stamp])
+    path = _place(sources.resolve(name, **options), cache)
+    return open_store(path) if (path / INDEX).is_file() else None
+
+
+def obtain(name: str, cache: Path, **options: str) -> Store:
+    """As `find`, but prepares the text where that has not been done."""
+    if store := find(name, cache, **options):
+        return store
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(cache / ".lock"):
-        return open_store(path) if (path / INDEX).is_file() else prepare(source, path)
+        source = sources.resolve(name, **options)
+        return find(name, cache, **options) or prepare(source, _place(source, cache))

@@ -22,7 +22,9 @@ def control_rows(name: str, corpus: Corpus, count: int, seed: int) -> np.ndarray
         firsts, seconds = stream[pairs].astype(np.int32), stream[pairs + 1]
         for i in range(1, corpus.length):
             # Follow a random occurrence of the last token. One with no successor starts afresh.
-            low, high = (np.searchsorted(firsts, rows[:, i - 1], side) for side in ("left", "right"))
+            low, high = (
+                np.searchsorted(firsts, rows[:, i - 1], side) for side in ("left", "right")
+            )
             seen = high > low
             rows[seen, i] = seconds[random.randint(low[seen], high[seen])]
     return rows

@@ -70,7 +70,7 @@ class LanguageModel:
             members = np.flatnonzero(widths == width)
             batch_size = max(1, _TOKENS_A_BATCH // (2 * width))
             # Whole batches, even of padding, keep to one compiled shape for each width.
-            whole = batch_size * jax.local_device_count()
+            whole = batch_size * jax.device_count()
             filled = np.resize(members, -(-len(members) // whole) * whole)
             tokens = np.array([np.pad(rows[i], (0, width - lengths[i])) for i in filled], np.int32)
             batch = tokens, lengths[filled]

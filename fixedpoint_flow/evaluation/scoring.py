@@ -27,6 +27,10 @@ _EXCESSES = {
 _ENTROPY_BELOW_DATA, _ENTROPY_BELOW_PROSE = 0.2, 0.45
 
 
+class NothingToScore(UserError):
+    """No sample has a token that the judge could charge."""
+
+
 def _prose_entropy(lengths: np.ndarray) -> float:
     """A curve through the entropy of English in GPT-2 tokens: 3.3 at 32 tokens, 5.44 at 1024."""
     return float(np.mean(np.log(lengths) - 0.0045 * np.log(lengths) ** 3))
@@ -44,10 +48,10 @@ def _warnings(scores: Scores, data: Scores | None, lengths: np.ndarray) -> list[
     return found
 
 
-def require_mauve() -> None:
-    """Refuses early if MAUVE's package is not installed."""
-    if importlib.util.find_spec("mauve") is None:
-        raise UserError("MAUVE needs the extra: pip install '.[mauve]'")
+def at_data_entropy(frontier: Sequence[Scores], target: float) -> Scores:
+    """gPPL at the entropy `target`. Where no two points bracket it, the nearest, marked as such."""
+    entropy, gppl = metrics.at_entropy(((p["entropy"], p["gppl"]) for p in frontier), target)
+    return {"matched_gppl": gppl, "matched_entropy": entropy, "matched": entropy == target}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +72,10 @@ class Scorer:
     training: tuple[Tokenizer, np.ndarray] | None = None
     mauve: bool = False
 
+    def __post_init__(self) -> None:
+        if self.mauve and importlib.util.find_spec("mauve") is None:
+            raise UserError("MAUVE needs the extra: pip install '.[mauve]'")
+
     @functools.cached_property
     def _copy_index(self) -> metrics.CopyIndex:
         assert self.training
@@ -84,7 +92,7 @@ class Scorer:
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
         if not (filled := [text for text in texts if text.strip()]):
-            raise UserError("there is nothing to score: every sample is empty")
+            raise NothingToScore("there is nothing to score: every sample is empty")
         return self.judge.tokenizer.encode(filled)
 
     def entropy(self, texts: Sequence[str]) -> float:
@@ -120,7 +128,7 @@ class Scorer:
             rows = [row + [self.judge.tokenizer.end] * (len(row) < longest) for row in rows]
         counts = np.array([len(row) - 1 for row in rows])
         if not counts.any():
-            raise UserError("there is nothing to score: no sample has a second token")
+            raise NothingToScore("there is nothing to score: no sample has a second token")
         nll, features = self.judge.read(rows)
         return nll, counts, features
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import chex
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -77,6 +78,17 @@ def architecture(name: str, dtype: Any = jnp.float32) -> GPT2:
     return GPT2(
         c.vocab_size, c.n_positions, c.n_layer, c.n_embd, c.n_head, c.layer_norm_epsilon, dtype
     )
+
+
+def outline(name: str, dtype: Any) -> Pretrained:
+    """What `load` would give, as shapes only."""
+    network = architecture(name, dtype)
+    shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, 1), int))["params"]
+
+    def as_loaded(path: Any, leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf.shape, dtype if ".c_" in path[0].key else leaf.dtype)
+
+    return Pretrained(jax.tree.map_with_path(as_loaded, shapes), network)
 
 
 def _read(file: Path, wanted: str = "") -> dict[str, np.ndarray]:

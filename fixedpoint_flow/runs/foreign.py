@@ -148,4 +148,6 @@ def export_checkpoint(run: Run, path: Path) -> None:
         "tokenizer_json": run.tokenizer_json,
     }
     tensors = layouts.to_tensors(run.model)
-    weight_files.write_lightning(path, weight_files.WeightFile(tensors, run.manifest["step"], extras))
+    weight_files.write_lightning(
+        path, weight_files.WeightFile(tensors, run.manifest["step"], extras)
+    )

@@ -16,7 +16,6 @@ from fixedpoint_flow.runs import models
 from fixedpoint_flow.runs.run import FLOW_MAP_KINDS, Run
 
 _FLOW_OPTIONS = ("churn", "warm_start", "random_grid", "max_evals", "solver", "tol")
-_TOKENS_A_BATCH = 1024
 
 
 def sampler_settings(run: Run, **options: Any) -> dict[str, Any]:
@@ -31,7 +30,9 @@ def sampler_settings(run: Run, **options: Any) -> dict[str, Any]:
     else:
         allowed += _FLOW_OPTIONS
     if unknown := sorted(set(options) - set(allowed)):
-        raise UserError(f"{unknown[0]} does not apply to this run, which takes {', '.join(allowed)}")
+        raise UserError(
+            f"{unknown[0]} does not apply to this run, which takes {', '.join(allowed)}"
+        )
     return {name: value for name, value in {**settings, **options}.items() if name in allowed}
 
 
@@ -67,9 +68,7 @@ def write(
             raise UserError(f"{name} must be at least 1, not {value}")
     strength = jnp.float32(settings.pop(run.model.knob))
     model = run.model.with_compute(dtype=devices.compute_dtype(run.manifest["precision"]))
-    if batch_size is None:
-        tokens = _TOKENS_A_BATCH * (1 if jax.default_backend() == "cpu" else 32)
-        batch_size = max(1, tokens // settings["length"])
+    batch_size = batch_size or devices.rows_at_a_time(settings["length"])
     fixed = tuple(sorted(settings.items()))
     function = functools.partial(_write, jumps=run.kind in FLOW_MAP_KINDS, fixed=fixed)
     ids, passes = devices.map_rows(
@@ -101,4 +100,6 @@ def generate(
         For the others `churn`, `warm_start`, `max_evals`, `solver` and `tol`, as in `sample_flow`,
         and `random_grid`.
     """
-    return write(key, run, num_samples, num_steps=num_steps, guidance=guidance, **sampler_options)[0]
+    return write(key, run, num_samples, num_steps=num_steps, guidance=guidance, **sampler_options)[
+        0
+    ]

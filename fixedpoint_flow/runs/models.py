@@ -120,7 +120,9 @@ class ElfModel(Model):
 
     knob = "guidance"
 
-    def _apply(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, **options: Any) -> Any:
+    def _apply(
+        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, **options: Any
+    ) -> Any:
         inputs = x, z, row_times(s, x), row_times(t, x)
         inputs += _read(cond, "guidance", 1.0, x), _read(cond, "phase", FIRST_PHASE, x)
         return self.network.apply({"params": self.params}, *inputs, table=self.table, **options)
@@ -237,7 +239,7 @@ def build(description: dict[str, Any], params: Any, table: Any = None) -> Model:
 
 def param_shapes(model: Model) -> Any:
     """The tree of the network's weights, as shapes only."""
-    return jax.eval_shape(model.fresh_params, jax.random.key(0))
+    return jax.eval_shape(lambda m: m.fresh_params(jax.random.key(0)), model.replace(params=None))
 
 
 def count_params(model: Model) -> int:

@@ -54,7 +54,9 @@ def _read_lightning(path: Path) -> WeightFile:
             # Mapped, so the encoder and the optimiser's state are never read from disk.
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
-        raise UserError("it holds Python objects besides tensors, which are unsafe to load") from error
+        raise UserError(
+            "it holds Python objects besides tensors, which are unsafe to load"
+        ) from error
     except Exception as error:  # A damaged archive shows as any of several types.
         raise UserError("it is truncated, or not a PyTorch checkpoint") from error
     try:

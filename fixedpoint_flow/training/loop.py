@@ -14,20 +14,12 @@ import jax
 import numpy as np
 
 from fixedpoint_flow import devices
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.errors import Stopped, UserError
 from fixedpoint_flow.runs.checkpoints import Checkpoints
 from fixedpoint_flow.training.progress import Progress
 from fixedpoint_flow.training.step import Frozen, State, Update
 
 _log = logging.getLogger(__name__)
-
-
-class Stopped(Exception):
-    """Training saved its state and stopped because of a signal."""
-
-    def __init__(self, step: int, number: int):
-        super().__init__(f"stopped and saved at step {step}; the same command resumes")
-        self.exit_code = 128 + number
 
 
 @contextlib.contextmanager

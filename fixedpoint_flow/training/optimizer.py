@@ -15,7 +15,7 @@ _UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
 
 
 def route(params: Any) -> Any:
-    """"muon" or "adam" for each weight. An embedding table is rows, not a map, so it gets Adam."""
+    """ "muon" or "adam" for each weight. An embedding table is rows, not a map, so it gets Adam."""
     return jax.tree.map_with_path(
         lambda path, p: "muon" if p.ndim == 2 and path[-1].key != "embedding" else "adam", params
     )

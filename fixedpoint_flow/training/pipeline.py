@@ -30,10 +30,10 @@ _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
 _log = logging.getLogger(__name__)
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """Settings as JSON. A function stands for its name and the source of its file."""
     if isinstance(value, Mapping):
-        return {name: _as_json(item) for name, item in value.items()}
+        return {name: as_json(item) for name, item in value.items()}
     if callable(value):
         source = Path(inspect.getfile(value)).read_text(encoding="utf-8")
         return f"{value.__qualname__}@{files.fingerprint(source)}"
@@ -66,12 +66,16 @@ class Pipeline:
         self.settings, self.workdir = settings, workdir
         self._obtained: dict[str, Run] = {}
 
+    @property
+    def reading(self) -> dict[str, str]:
+        """The settings that decide how the source becomes tokens."""
+        return {name: self.settings["data"][name] for name in ("column", "unit", "tokenizer")}
+
     @functools.cached_property
     def corpus(self) -> Corpus:
         """The experiment's text, prepared if it has not been."""
         data = self.settings["data"]
-        options = {name: data[name] for name in ("column", "unit", "tokenizer")}
-        store = stores.obtain(data["source"], self.workdir / DATA, **options)
+        store = stores.obtain(data["source"], self.workdir / DATA, **self.reading)
         return Corpus(store, data["length"], data["packing"])
 
     def variant(self, **stages: Mapping[str, Any]) -> "Pipeline":
@@ -85,10 +89,21 @@ class Pipeline:
             raise UserError(f"{path} is a run of kind {run.kind}, not {stage['kind']}")
         return outline.adopt(run, stage, self.corpus)
 
-    def parent(self, name: str) -> str:
-        """The stage that this one must be distilled from; empty if there is none to obtain."""
+    def check_given_runs(self) -> None:
+        """Opens every run that the settings name, so that a wrong one is refused before training."""
+        for name in self.settings["stages"]:
+            if self.settings[name]["run"]:
+                self.obtain(name)
+            elif path := self.settings[name]["init"]:
+                self._existing(path, self.settings[name])
+
+    def chain(self, name: str = "") -> list[str]:
+        """The stages that lead to this one, itself included. The default is the last."""
+        name = name or self.settings["stages"][-1]
         stage = self.settings[name]
-        return "" if stage["run"] else str(stage["parent"])
+        return (
+            [name] if stage["run"] or not stage["parent"] else [*self.chain(stage["parent"]), name]
+        )
 
     def obtain(self, name: str, *, train: bool = True) -> Run | None:
         """A stage's finished run, trained now if need be; or None, if `train` forbids that."""
@@ -125,11 +140,13 @@ class Pipeline:
     def _identify(self, name: str, teacher: Run | None, init: Run | None) -> str:
         stage = self.settings[name]
         identity = {
-            "stage": _as_json({k: v for k, v in stage.items() if k not in _NOT_HASHED})
+            "stage": as_json({k: v for k, v in stage.items() if k not in _NOT_HASHED})
             | {"seed": self._seed(stage)},
             "precision": self.settings["precision"],
             "data": self.corpus.identity(),
-            "from": [run and [run.manifest["digest"], run.manifest["latents"]] for run in (teacher, init)],
+            "from": [
+                run and [run.manifest["digest"], run.manifest["latents"]] for run in (teacher, init)
+            ],
         }
         return f"{name}-{files.fingerprint(identity)}"
 
@@ -140,7 +157,7 @@ class Pipeline:
     @staticmethod
     def _with_sampler(run: Run, stage: Mapping[str, Any]) -> Run:
         """Sampler settings are no part of a run's identity, so each job brings its own."""
-        sampler = _as_json({name: stage[name] for name in ("sample", "eval_steps")})
+        sampler = as_json({name: stage[name] for name in ("sample", "eval_steps")})
         return dataclasses.replace(run, manifest={**run.manifest, **sampler})
 
     def _outline(self, name: str, folder: Path, teacher: Run | None, init: Run | None) -> Run:
@@ -167,7 +184,7 @@ class Pipeline:
             "length": self.corpus.length,
             "precision": self.settings["precision"],
             "data": {**self.corpus.identity(), "store": store},
-            "config": _as_json({**shared, name: stage}),
+            "config": as_json({**shared, name: stage}),
             "versions": runs.versions(),
         }
         return self._with_sampler(dataclasses.replace(run, manifest=manifest), stage)
@@ -212,7 +229,14 @@ class Pipeline:
                 jax.default_backend(),
             )
             state, notes = loop.train(
-                folder, update, frozen, start, load, seed=seed, steps=stage["steps"], compute=compute
+                folder,
+                update,
+                frozen,
+                start,
+                load,
+                seed=seed,
+                steps=stage["steps"],
+                compute=compute,
             )
             gather = jax.jit(lambda tree: tree, out_shardings=devices.along(update.mesh, None))
             ema = jax.tree.map(np.asarray, gather(state.ema))

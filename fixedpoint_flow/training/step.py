@@ -96,6 +96,13 @@ class Update:
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.sharding(a)), tree
         )
 
+    def arguments(self, frozen: Frozen, length: int) -> tuple[Any, ...]:
+        """Shapes for every argument of `apply`, to lower or compile it without any data."""
+        shape = (*self.batch_shape, length)
+        ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
+        stop = jax.ShapeDtypeStruct((self.mesh.size,), bool, sharding=devices.along(self.mesh, 0))
+        return self.state_shapes, self.abstract(frozen), 0, 0, ids, stop
+
     def place(self, tree: Any) -> Any:
         """Puts weights that every process holds onto the mesh."""
         return jax.tree.map(

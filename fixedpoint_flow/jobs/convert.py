@@ -1,0 +1,35 @@
+"""The modes that turn one stored form into another: `prepare`, `import` and `export`."""
+
+import json
+from pathlib import Path
+
+from fixedpoint_flow import files
+from fixedpoint_flow.data import sources
+from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.tokenizer import GPT2
+
+
+def prepare(
+    source: str, output: str, column: str = "text", unit: str = "line", tokenizer: str = GPT2
+) -> None:
+    """Tokenises text into a new store, and prints the store's index."""
+    store = stores.prepare(sources.resolve(source, column, unit, tokenizer), Path(output))
+    print(json.dumps(store.index))
+
+
+def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:
+    """Makes a new run folder from an official checkpoint, and prints its path."""
+    from fixedpoint_flow.runs import foreign  # JAX would add to the memory that `prepare` takes.
+    from fixedpoint_flow.runs.run import save_run
+
+    files.require_vacant(Path(run))
+    print(save_run(foreign.import_checkpoint(checkpoint, kind=kind, length=length), Path(run)).path)
+
+
+def export_run(run: str, output: str) -> None:
+    """Writes a run as an official checkpoint, and prints its path."""
+    from fixedpoint_flow.runs import foreign
+    from fixedpoint_flow.runs.run import load_run
+
+    foreign.export_checkpoint(load_run(run), Path(output))
+    print(output)

@@ -1,0 +1,74 @@
+"""`--mode=evaluate`: score a stored run again, beside its teachers and the controls."""
+
+import logging
+from pathlib import Path
+
+from fixedpoint_flow import presets
+from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.studies import report, summary
+from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.training.pipeline import DATA
+
+_log = logging.getLogger(__name__)
+
+
+def _chain(folder: Path) -> dict[str, runs.Run]:
+    """The run, after those of its teachers that still lie beside it."""
+    chain = [runs.load_run(folder)]
+    while teacher := chain[0].manifest["teacher"]:
+        beside = folder.resolve().parent / teacher["id"]
+        if not (beside / runs.MANIFEST).is_file():
+            break
+        if runs.read_manifest(beside)["digest"] != teacher["digest"]:
+            _log.warning("%s has changed since it taught this run, and is left out", beside)
+            break
+        chain.insert(0, runs.load_run(beside))
+    return {run.manifest["name"]: run for run in chain}
+
+
+def _corpus(run: runs.Run, folder: Path, source: str, workdir: Path) -> Corpus | None:
+    data = run.manifest.get("data", {"packing": "wrapped"})
+    if source:
+        store = stores.obtain(source, workdir / DATA)
+    elif "store" in data and (folder / data["store"] / stores.INDEX).is_file():
+        store = stores.open_store(folder / data["store"])
+    else:
+        _log.warning("no controls: the run's text is not at hand; name it with --source")
+        return None
+    return Corpus(store, run.manifest["length"], data["packing"])
+
+
+def evaluate(
+    run: str,
+    num_steps: int | None = None,
+    num_samples: int | None = None,
+    seed: int | None = None,
+    judge: str | None = None,
+    protocol: str | None = None,
+    mauve: bool | None = None,
+    source: str = "",
+    workdir: str = "runs",
+) -> None:
+    """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
+    folder = Path(run)
+    stored = runs.read_manifest(folder).get("config") or presets.experiment("quick").to_dict()
+    runtime.start(stored["compute"]["cpu_devices"])
+    chain = _chain(folder)
+    given = {
+        "num_samples": num_samples,
+        "seed": seed,
+        "judge": judge,
+        "protocol": protocol,
+        "mauve": mauve,
+        "match_entropy": True,
+    }
+    settings = stored["eval"] | {name: value for name, value in given.items() if value is not None}
+    goal = list(chain.values())[-1]
+    settings["judge"] = settings["judge"] or summary.judge_of(goal)
+    bench = Bench(settings, _corpus(goal, folder, source, Path(workdir)))
+    findings = summary.summarise(chain, bench, num_steps)
+    report.write(findings, folder)
+    print(findings.text())

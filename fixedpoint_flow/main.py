@@ -1,0 +1,126 @@
+"""Trains, samples and scores self-conditioned flow map language models.
+
+  python -m fixedpoint_flow.main --config=experiments/online.py[:PRESET] [--config.KEY=VALUE]
+  ... --mode=sample   --run=DIR [--num_steps=N] [--num_samples=M] [--output=FILE.jsonl]
+  ... --mode=evaluate --run=DIR
+  ... --mode=score    --samples=FILE [--judge=MODEL]
+  ... --mode=prepare  --source=PATH_OR_NAME --output=DIR
+  ... --mode=import   --checkpoint=PATH_OR_HUB_FILE --kind=KIND --run=DIR
+  ... --mode=export   --run=DIR --output=FILE
+
+The presets are smoke, quick (the default), gpu and paper.
+"""
+
+import importlib
+import inspect
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from fixedpoint_flow.errors import Stopped, UserError
+
+# Each mode is one function, whose arguments are the flags that it takes.
+_MODES = {
+    "train": "train.train",
+    "sample": "sample.sample",
+    "evaluate": "evaluate.evaluate",
+    "score": "score.score",
+    "prepare": "convert.prepare",
+    "import": "convert.import_run",
+    "export": "convert.export_run",
+}
+_STRING, _INTEGER, _FLOAT = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
+_FLAGS: dict[str, tuple[Any, str, dict[str, Any]]] = {
+    "config": (_STRING, "An experiment, as FILE[:PRESET] or NAME[:PRESET].", {}),
+    "workdir": (_STRING, "Where runs and prepared text go. Default: runs.", {}),
+    "dry_run": (flags.DEFINE_bool, "Print the stages to run and their cost; train nothing.", {}),
+    "device_memory": (_FLOAT, "GB a device, for --dry_run.", {"lower_bound": 0.001}),
+    "sweep": (flags.DEFINE_multi_string, "KEY=A,B,C: run each value. Repeat it for a grid.", {}),
+    "distributed": (flags.DEFINE_bool, "Join the other hosts of a Slurm job or TPU pod.", {}),
+    "coordinator": (_STRING, "HOST:PORT of process 0, to join hosts by hand.", {}),
+    "num_processes": (_INTEGER, "With --coordinator: how many processes.", {"lower_bound": 1}),
+    "process_id": (_INTEGER, "With --coordinator: which this one is.", {"lower_bound": 0}),
+    "run": (_STRING, "A run's folder.", {}),
+    "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1}),
+    "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1}),
+    "length": (_INTEGER, "Tokens a sample, if not the run's own.", {"lower_bound": 2}),
+    "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
+    "guidance": (_FLOAT, "ELF's guidance weight.", {"lower_bound": 0.01, "upper_bound": 100}),
+    "temperature": (_FLOAT, "LangFlow's temperature.", {"lower_bound": 0.01, "upper_bound": 100}),
+    "churn": (_FLOAT, "Noise between a flow's steps.", {"lower_bound": 0, "upper_bound": 100}),
+    "renoise": (_FLOAT, "Noise between a flow map's steps.", {"lower_bound": 0, "upper_bound": 1}),
+    "max_evals": (_INTEGER, "Fixed-point iterations a step.", {"lower_bound": 1}),
+    "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
+    "output": (_STRING, "The file or folder to write.", {}),
+    "samples": (flags.DEFINE_multi_string, "Texts to score. Repeat it for a frontier.", {}),
+    "reference": (_STRING, "Real texts of the samples' length, to compare with.", {}),
+    "training": (_STRING, "The training text or token store, to look for copying.", {}),
+    "judge": (_STRING, "A GPT-2 on the Hub or in a folder, or markov.", {}),
+    "protocol": (flags.DEFINE_enum, "What gPPL charges.", {"enum_values": ["paper", "text"]}),
+    "mauve": (flags.DEFINE_bool, "Also compute MAUVE (needs the mauve extra).", {}),
+    "source": (_STRING, "Text: files, a folder, a glob, tfds:NAME or hf:NAME.", {}),
+    "column": (_STRING, "The field that holds the text. Default: text.", {}),
+    "unit": (_STRING, "A text file's documents: line (default), paragraph or file.", {}),
+    "tokenizer": (_STRING, "A Hub model or a folder. Default: GPT-2's.", {}),
+    "checkpoint": (_STRING, "A .ckpt or .safetensors file, or OWNER/MODEL/FILE on the Hub.", {}),
+    "kind": (_STRING, "teacher, elf_star, offline, online or langflow.", {}),
+}
+
+
+def _define() -> flags.FlagValues:
+    values = flags.FlagValues()
+    flags.DEFINE_enum("mode", "train", list(_MODES), "What to do.", values, case_sensitive=False)
+    for name, (define, text, options) in _FLAGS.items():
+        define(name, None, help=text, flag_values=values, **options)
+    return values
+
+
+def _start(argv: Sequence[str]) -> None:
+    values = _define()
+    if len(argv) < 2 or {"--help", "-h", "--helpfull"} & set(argv):
+        print(__doc__, values.get_help(include_special_flags=False).split(":\n", 1)[1], sep="\n")
+        return
+    rest = values(argv, known_only=True)[1:]
+    given = {name: values[name].value for name in _FLAGS if values[name].present}
+    if rest and not (values.mode == "train" and rest[0].startswith("--config.")):
+        values(argv)  # Names an unknown flag, and the nearest known ones.
+        raise UserError(f"stray argument {rest[0]!r}; write flags as --name=value")
+    if rest:
+        given["overrides"] = rest
+
+    module, function = _MODES[values.mode].split(".")
+    job = getattr(importlib.import_module(f"fixedpoint_flow.jobs.{module}"), function)
+    parameters = inspect.signature(job).parameters
+    for name in given:
+        if name not in parameters:
+            raise UserError(f"--{name} does not apply to --mode={values.mode}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and not given.get(name):
+            raise UserError(f"--mode={values.mode} needs --{name}")
+    job(**given)
+
+
+def main(argv: Sequence[str]) -> int:
+    """Runs one job and returns the exit status. A problem that the user can fix is one line."""
+    log = logging.getLogger("fixedpoint_flow")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        _start(argv)
+    except (UserError, flags.Error, OSError) as error:
+        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        return stopped.exit_code
+    except KeyboardInterrupt:
+        print("interrupted; the same command resumes", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv))

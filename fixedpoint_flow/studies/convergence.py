@@ -1,0 +1,154 @@
+"""The paper's Fig. 2a: does the iteration settle, how fast, and is it a contraction?"""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow import devices
+from fixedpoint_flow.core.flow import per_row, row_sum
+from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point, picard, relative_distance
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import states
+from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.findings import Findings, Plot, Row, Table
+from fixedpoint_flow.training.pipeline import Pipeline
+
+_FLOOR, _SETTLED, _POWER_STEPS = 1e-6, 1e-3, 10
+_log = logging.getLogger(__name__)
+
+
+def contraction(f: Callable[[Array], Array], z: Array) -> dict[str, Array]:
+    """For each row, the norm and the spectral radius of f's Jacobian at z, by power iteration.
+
+    A norm below 1 makes f a contraction near z. A radius below 1 is enough to converge there.
+    """
+    push = jax.linearize(f, z)[1]
+    pull = jax.linear_transpose(push, z)
+
+    def growth(apply: Callable[[Array], Array]) -> Array:
+        def step(v: Array, _: None) -> tuple[Array, Array]:
+            size = jnp.sqrt(row_sum((image := apply(v)) ** 2)) + 1e-30
+            return image / per_row(size, v), size
+
+        start = jnp.broadcast_to(jax.random.normal(jax.random.key(0), z.shape[1:]), z.shape)
+        return jax.lax.scan(step, start, length=_POWER_STEPS)[1]
+
+    norm = jnp.sqrt(growth(lambda v: pull(push(v))[0])[-1])
+    # A complex pair of eigenvalues makes the growth swing, so average the last half of it.
+    radius = jnp.exp(jnp.log(growth(push)[_POWER_STEPS // 2 :]).mean(axis=0))
+    return {"contraction": norm, "spectral_radius": radius}
+
+
+def _residuals(solver: Solver, outputs: Array) -> Array:
+    """`|f(z) - z| / |f(z)|` at each call. The solver is replayed to recover its inputs."""
+
+    def replay(carry: Any, output: Array) -> tuple[Any, Array]:
+        z, state = carry
+        return solver.update(state, z, output), relative_distance(z, output)
+
+    cold = jnp.zeros_like(outputs[0])
+    return jax.lax.scan(replay, (cold, solver.init(cold)), outputs)[1]
+
+
+@functools.partial(jax.jit, static_argnames="solvers")
+def _measure(shared: Any, x: Array, *, solvers: Any) -> Any:
+    """The first solver's last iterate is the reference for all."""
+    model, t, cond = shared
+    f, curves, reference = states.iteration(model, x, t, cond), {}, None
+    for name, solver, calls in solvers:
+        outputs = fixed_point(
+            f, jnp.zeros_like(x), max_evals=calls, solver=solver, tol=_FLOOR, record=lambda z: z
+        ).trace[1:]
+        reference = outputs[-1] if reference is None else reference
+        distance = jax.vmap(relative_distance, (0, None))(outputs, reference)
+        curves[name] = {"distance": distance.T, "residual": _residuals(solver, outputs).T}
+    assert reference is not None
+    return jax.tree.map(lambda a: jnp.maximum(a, _FLOOR), curves), contraction(f, reference)
+
+
+def _median_calls(residual: np.ndarray) -> float | None:
+    settled = residual <= _SETTLED
+    median = np.median(np.where(settled.any(axis=1), settled.argmax(axis=1) + 1, np.inf))
+    return float(median) if np.isfinite(median) else None
+
+
+def _examine(
+    name: str, run: Run, bench: Bench, study: Mapping[str, Any]
+) -> tuple[list[Row], list[Row]]:
+    solvers = (
+        ("damped", picard(damping=study["damping"]), study["max_evals"]),
+        ("picard", picard(), study["compared_max_evals"]),
+        ("anderson", anderson(), study["compared_max_evals"]),
+    )
+    ids, state = states.held_out(run, bench, study["examples"])
+    measure = functools.partial(_measure, solvers=solvers)
+    by_time, pooled = [], []
+    for t in study["times"]:
+        _log.info("iterating %s at t = %g", name, t)
+        shared = run.model, np.float32(t), states.usual_cond(run)
+        curves, factors = devices.map_rows(
+            measure, shared, state(t), devices.rows_at_a_time(ids.shape[1], 128)
+        )
+        pooled.append(curves)
+        by_time.append(
+            {"model": name, "t": float(t), "examples": len(ids)}
+            | {key: float(np.median(values)) for key, values in factors.items()}
+            | {"contracting": float(np.mean(factors["contraction"] < 1))}
+            | {"settled": float(np.mean(curves["damped"]["residual"][:, -1] <= _SETTLED))}
+            | {f"{key}_calls": _median_calls(curve["residual"]) for key, curve in curves.items()}
+        )
+    curves = jax.tree.map(lambda *parts: np.concatenate(parts), *pooled)
+    by_iteration = [
+        {"model": name, "solver": solver, "iteration": j + 1}
+        | {key: float(values[:, j].mean()) for key, values in curves[solver].items()}
+        | {
+            f"median_{key}": float(np.median(values[:, j]))
+            for key, values in curves[solver].items()
+        }
+        for solver, _, calls in solvers
+        for j in range(calls)
+    ]
+    return by_time, by_iteration
+
+
+def study(pipeline: Pipeline, bench: Bench) -> Findings:
+    """Iterates each model from a cold start at noised held-out rows."""
+    settings = pipeline.settings["study"]
+    runs = {name: pipeline.run(name) for name in settings["models"]}
+    parts = [_examine(name, run, bench, settings) for name, run in runs.items()]
+    by_time, by_iteration = ([row for part in parts for row in part[i]] for i in (0, 1))
+    columns = ["model", "t", "settled", "damped_calls", "picard_calls", "anderson_calls"]
+    columns += ["contraction", "contracting", "spectral_radius"]
+    titles = {
+        "distance": f"Mean relative distance to damped iterate {settings['max_evals']}",
+        "residual": "Mean relative residual",
+        "median_residual": "Median relative residual",
+    }
+    plots = [
+        Plot(key, title, by_iteration, "iteration", key, ("solver",), "model", "xy")
+        for key, title in titles.items()
+    ]
+    plots.append(Plot("contraction", "Median norm of the Jacobian", by_time, "t", "contraction"))
+    return Findings(
+        "Convergence of the fixed-point iteration",
+        [*by_time, *by_iteration],
+        [
+            Table(
+                f"Median calls to a residual of {_SETTLED}, and the Jacobian there",
+                by_time,
+                columns,
+            )
+        ],
+        plots,
+        list(runs.values()),
+        note="The damped curve's last distance is zero by construction, so read the residual too. "
+        f"Values are floored at {_FLOOR}, near the rounding of float32, where a row stops. "
+        "Settled is the share of rows that reach the residual; contracting, of those whose "
+        "Jacobian has a norm below 1.",
+    )

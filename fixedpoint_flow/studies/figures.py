@@ -1,0 +1,86 @@
+"""Drawing a `Plot`."""
+
+import io
+from typing import Any
+
+import matplotlib
+from matplotlib import ticker
+from matplotlib.figure import Figure
+
+from fixedpoint_flow.studies.findings import Plot, Row, label
+
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C564B")
+_DASHES = ("-", "--", ":", "-.")
+_FEW_POINTS, _PANELS_ACROSS = 12, 3
+
+
+def _name(row: Row, keys: Any) -> str:
+    parts = ((key, row[key]) for key in keys if row.get(key) is not None)
+    return ", ".join(v if isinstance(v, str) else f"{label(k)} {v:g}" for k, v in parts)
+
+
+def _plain_ticks(axis: Any, values: list[float]) -> None:
+    """Numbers in place of powers of ten, unless the values span many of those."""
+    if max(values) < 300 * min(values):
+        steps = (1, 2, 5) if max(values) > 6 * min(values) else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
+        whole = len(set(values)) <= 8 and all(isinstance(value, int) for value in values)
+        axis.set_major_locator(
+            ticker.FixedLocator(sorted(set(values))) if whole else ticker.LogLocator(subs=steps)
+        )
+    axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _draw(axes: Any, plot: Plot, rows: list[Row], names: list[str]) -> None:
+    for i, name in enumerate(names):
+        if not (line := [row for row in rows if _name(row, plot.series) == name]):
+            continue
+        xs, ys = ([row[key] for row in line] for key in (plot.x, plot.y))
+        colour, dash = _COLOURS[i % len(_COLOURS)], _DASHES[i // len(_COLOURS) % len(_DASHES)]
+        marker = "o" if len(line) <= _FEW_POINTS else ""
+        axes.plot(xs, ys, color=colour, linestyle=dash, marker=marker, markersize=4, label=name)
+        if all(intervals := [row.get(f"{plot.y}_interval") for row in line]):
+            axes.vlines(xs, *zip(*intervals, strict=True), color=colour, alpha=0.5)
+    marks = [row for row in plot.marks if row.get(plot.y) is not None]
+    for row in marks:
+        if row.get(plot.x) is None:
+            axes.axhline(row[plot.y], color="gray", linewidth=0.8, linestyle="--")
+            place, system = (0.01, row[plot.y]), ("axes fraction", "data")
+        else:
+            place, system = (row[plot.x], row[plot.y]), ("data", "data")
+            axes.plot(*place, "*", color="gray")
+        axes.annotate(row["model"], place, (2, 3), system, "offset points", color="dimgray")
+    for letter, key, axis in (("x", plot.x, axes.xaxis), ("y", plot.y, axes.yaxis)):
+        values = [row[key] for row in [*rows, *marks] if row.get(key) is not None]
+        axes.set(**{f"{letter}label": label(key)})
+        if letter in plot.log and min(values) > 0:
+            axes.set(**{f"{letter}scale": "log"})
+            _plain_ticks(axis, values)
+        elif all(isinstance(value, int) for value in values):
+            axis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.grid(alpha=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def render(plot: Plot) -> bytes | None:
+    """The plot as a PNG; None if no row has both of its keys."""
+    rows = [row for row in plot.rows if None not in (row.get(plot.x), row.get(plot.y))]
+    if not rows:
+        return None
+    names = list(dict.fromkeys(_name(row, plot.series) for row in rows))
+    panels = list(dict.fromkeys(_name(row, [plot.panel]) for row in rows))
+    across = min(len(panels), _PANELS_ACROSS)
+    down = -(-len(panels) // across)
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
+        figure = Figure((2.2 + 3.6 * across, 0.4 + 3.1 * down), layout="constrained")
+        legend = {}
+        for i, panel in enumerate(panels):
+            axes = figure.add_subplot(down, across, i + 1, title=panel)
+            _draw(axes, plot, [row for row in rows if _name(row, [plot.panel]) == panel], names)
+            handles, labels = axes.get_legend_handles_labels()
+            legend |= dict(zip(labels, handles, strict=True))
+        figure.suptitle(plot.title, x=0.01, ha="left", fontweight="bold")
+        if legend:
+            figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
+        figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+    return image.getvalue()

@@ -1,0 +1,180 @@
+"""A trained teacher and student against the exact answers for a Markov chain.
+
+Three things are kept apart: convergence to the learned fixed point, the distance of the iterates
+from the Bayes denoiser, and the quality of samples.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow import devices
+from fixedpoint_flow.core.flow import jump, row_sum, row_times
+from fixedpoint_flow.core.sampling import sample_flow
+from fixedpoint_flow.core.solvers import fixed_point, relative_distance
+from fixedpoint_flow.core.times import time_grid
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.data import markov
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.evaluation import metrics
+from fixedpoint_flow.evaluation.oracle import Oracle, transition_distance
+from fixedpoint_flow.runs.generation import write
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import states
+from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.findings import Findings, Plot, Row, Table
+from fixedpoint_flow.training.pipeline import Pipeline
+
+_JUMPS = ((0.0, 0.25), (0.25, 0.5), (0.0, 0.5), (0.5, 1.0), (0.25, 1.0), (0.0, 1.0))
+_TABLED_ITERATIONS = (1, 2, 4)
+
+
+@functools.partial(jax.jit, static_argnames="calls")
+def _iterates(shared: Any, x: Array, *, calls: int) -> dict[str, Array]:
+    teacher, oracle, t, cond = shared
+    f, bayes = states.iteration(teacher, x, t, cond), oracle.denoise(x, t, x)
+    trace = fixed_point(f, jnp.zeros_like(x), max_evals=calls, record=lambda z: z).trace
+
+    def rms(a: Array, b: Array) -> Array:
+        return jnp.sqrt(row_sum((a - b) ** 2) / a[0].size)
+
+    return {
+        "residual": jax.vmap(relative_distance)(trace[:-1], trace[1:]).T,
+        "to_fixed_point": jax.vmap(rms, (0, None))(trace[1:], trace[-1]).T,
+        "to_bayes": jax.vmap(rms, (0, None))(trace[1:], bayes).T,
+    }
+
+
+@functools.partial(jax.jit, static_argnames=["steps", "calls"])
+def _jump_errors(shared: Any, x: Array, *, steps: int, calls: int) -> dict[str, Array]:
+    teacher, student, oracle, s, t, cond = shared
+    landed = jump(student.two_time(x, row_times(s, x), row_times(t, x), cond), x, s, t)
+    follow = functools.partial(
+        sample_flow,
+        jax.random.key(0),
+        x0=x,
+        grid=jnp.linspace(s, t, steps + 1),
+        cond=cond,
+        noise_scale=0.0,
+        min_gap=0.0,
+    )
+    learned, exact = follow(teacher.denoise, max_evals=calls).x, follow(oracle.denoise).x
+    return {
+        "to_teacher_flow": relative_distance(landed, learned),
+        "to_true_flow": relative_distance(landed, exact),
+        "teacher_to_true_flow": relative_distance(learned, exact),
+        "same_tokens": jnp.mean(oracle.nearest(landed) == oracle.nearest(learned), axis=1),
+    }
+
+
+def _quality(name: str, steps: int | None, tokens: np.ndarray, chain: markov.Chain) -> Row:
+    tokens = np.minimum(tokens, len(chain.start) - 1)
+    nll = chain.nll(tokens).mean(axis=1)
+    return {
+        "measure": "samples",
+        "model": name,
+        "steps": steps,
+        "nll": float(nll.mean()),
+        "nll_interval": metrics.bootstrap(nll, np.ones(len(nll))).tolist(),
+        "entropy": float(np.mean([metrics.entropy(row) for row in tokens])),
+        "transition_distance": transition_distance(chain, tokens),
+    }
+
+
+def _samples(
+    runs: Mapping[str, Run], oracle: Oracle, bench: Bench, settings: Mapping[str, Any]
+) -> list[Row]:
+    assert bench.corpus
+    count, seed, length = bench.settings["num_samples"], bench.settings["seed"], bench.corpus.length
+    key, chain = jax.random.key(seed), oracle.chain
+    rows = [_quality("data", None, chain.sample(seed, count, length), chain)]
+    x0 = oracle.noise_scale * jax.random.normal(key, (count, length, oracle.table.shape[1]))
+    for steps in settings["flow_steps"]:
+        grid = time_grid(steps, runs["teacher"].model.flow.quantile)
+        x = sample_flow(key, oracle.denoise, x0, grid, noise_scale=oracle.noise_scale).x
+        rows.append(_quality("oracle", steps, np.asarray(oracle.nearest(x)), chain))
+    for name, run in runs.items():
+        options = {"guidance": settings["guidance"], "length": length}
+        options |= {"churn": 0.0} if name == "teacher" else {}
+        for steps in settings["flow_steps"] if name == "teacher" else run.manifest["eval_steps"]:
+            rows.append(
+                _quality(name, steps, write(key, run, count, num_steps=steps, **options)[0], chain)
+            )
+    return rows
+
+
+def study(pipeline: Pipeline, bench: Bench) -> Findings:
+    """Needs the markov source, packed in windows, and a teacher with a table."""
+    settings, data = pipeline.settings["study"], pipeline.settings["data"]
+    tabled = pipeline.settings["teacher"]["latents"]["kind"] == "random"
+    if (data["source"], data["packing"], tabled) != (markov.NAME, "windows", True):
+        raise UserError("the oracle needs data.source=markov, windows and random latents")
+    runs = {name: pipeline.run(name) for name in ("teacher", "online")}
+    teacher, student = (run.model for run in runs.values())
+    table = jnp.asarray(teacher.table[: len(markov.WORDS)])
+    oracle = Oracle(markov.chain(), table, teacher.flow.noise_scale)
+    _, state = states.held_out(runs["teacher"], bench, settings["examples"])
+    cond, size = (
+        {"guidance": np.float32(settings["guidance"])},
+        devices.rows_at_a_time(data["length"]),
+    )
+
+    iterates = []
+    measure = functools.partial(_iterates, calls=settings["max_evals"])
+    for t in settings["times"]:
+        found = devices.map_rows(measure, (teacher, oracle, np.float32(t), cond), state(t), size)
+        iterates += [
+            {"measure": "iterates", "model": "teacher", "t": float(t), "iteration": j + 1}
+            | {key: float(values[:, j].mean()) for key, values in found.items()}
+            for j in range(settings["max_evals"])
+        ]
+    jumps = []
+    calls = pipeline.settings["online"]["loss"]["max_evals"]
+    measure = functools.partial(_jump_errors, steps=settings["fine_steps"], calls=calls)
+    for s, t in _JUMPS:
+        shared = teacher, student, oracle, np.float32(s), np.float32(t), cond
+        found = devices.map_rows(measure, shared, state(s), size)
+        row = {"measure": "jumps", "model": "online", "s": s, "t": t}
+        jumps.append(row | {key: float(values.mean()) for key, values in found.items()})
+    samples = _samples(runs, oracle, bench, settings)
+
+    shown = [r for r in iterates if r["iteration"] in (*_TABLED_ITERATIONS, settings["max_evals"])]
+    errors = ("to_teacher_flow", "to_true_flow", "teacher_to_true_flow", "same_tokens")
+    tables = [
+        Table(
+            "Samples",
+            samples,
+            ("model", "steps", "nll", "nll_interval", "entropy", "transition_distance"),
+        ),
+        Table(
+            "The teacher's iterates",
+            shown,
+            ("t", "iteration", "residual", "to_fixed_point", "to_bayes"),
+        ),
+        Table("The student's jump from s to t", jumps, ("s", "t", *errors)),
+    ]
+    by_steps = {"rows": samples[1:], "x": "steps", "log": "xy", "marks": samples[:1]}
+    by_iteration = {"rows": iterates, "x": "iteration", "series": ("t",)}
+    plots = [
+        Plot("nll", "Exact NLL of the samples", y="nll", **by_steps),
+        Plot("transitions", "Distance from the chain's pairs", y="transition_distance", **by_steps),
+        Plot("residual", "Convergence to the learned fixed point", y="residual", **by_iteration),
+        Plot(
+            "bayes", "RMS distance from the Bayes denoiser", y="to_bayes", log="xy", **by_iteration
+        ),
+    ]
+    return Findings(
+        "Against the exact answer",
+        [*samples, *iterates, *jumps],
+        tables,
+        plots,
+        list(runs.values()),
+        note="NLL is in nats a token under the true chain; lower than the data's means too little "
+        "variety. Transition distance is the total variation between pairs of neighbours, and the "
+        "data's is the floor that this many samples allow. Jumps are compared, by relative "
+        f"distance, with {settings['fine_steps']} Euler steps.",
+    )

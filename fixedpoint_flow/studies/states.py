@@ -1,0 +1,39 @@
+"""What the studies of the iteration share: held-out text, partly noised, and the map to iterate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fixedpoint_flow import devices
+from fixedpoint_flow.core.flow import interpolate
+from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.runs.models import Model
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies.bench import Bench
+
+
+def held_out(
+    run: Run, bench: Bench, count: int
+) -> tuple[np.ndarray, Callable[[float], np.ndarray]]:
+    """The model's ids for at most `count` held-out rows, and their state `I_t` at any time."""
+    assert bench.corpus
+    ids = run.ids(bench.corpus.held_out_rows(count))
+    if encoder := run.encoder():
+        encode = jax.jit(lambda encoder, ids: encoder(ids))
+        x1 = devices.map_rows(encode, encoder, ids, devices.rows_at_a_time(ids.shape[1]))
+    else:
+        x1 = np.asarray(run.model.embed(ids))
+    noise = np.random.RandomState(bench.settings["seed"]).normal(size=x1.shape).astype(np.float32)
+    return ids, lambda t: np.asarray(interpolate(run.model.flow.noise_scale * noise, x1, t))
+
+
+def usual_cond(run: Run) -> dict[str, Any]:
+    """The guidance or temperature at which the run samples."""
+    return {run.model.knob: np.float32(run.manifest["sample"][run.model.knob])}
+
+
+def iteration(model: Model, x: Array, t: Array, cond: Cond) -> Callable[[Array], Array]:
+    """The map `z ↦ D(x, t, z)`."""
+    return lambda z: model.denoise(x, t, z, cond)

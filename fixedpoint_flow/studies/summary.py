@@ -1,0 +1,71 @@
+"""The table that ends an experiment, and the one that ends a sweep."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fixedpoint_flow.data import markov
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.findings import Findings, Passage, Plot, describe, score_table
+
+
+def judge_of(run: Run) -> str:
+    """The chain for a model of the Markov chain; otherwise empty, for the default."""
+    return markov.NAME if run.tokenizer.digest() == markov.tokenizer().digest() else ""
+
+
+def summarise(chain: Mapping[str, Run], bench: Bench, num_steps: int | None = None) -> Findings:
+    """Scores the controls, and each run at its `eval_steps`. The last run is the goal."""
+    goal, rows = list(chain)[-1], []
+    for name, run in chain.items():
+        steps = [num_steps] if num_steps and name == goal else run.manifest["eval_steps"]
+        rows += [bench.measure(name, run, num_steps=n) for n in steps]
+        if run.kind == "teacher" and any(other.kind == "elf_star" for other in chain.values()):
+            rows.append(bench.measure(f"{name}_cold", run, warm_start=False))
+    shown = [row for row in rows if row["model"] == goal]
+    everything = [*bench.controls, *rows]
+    plots = [
+        Plot("gppl", "gPPL by steps", rows, "steps", "gppl", log="xy", marks=bench.controls),
+        Plot("frontier", "gPPL against entropy", rows, "entropy", "gppl", marks=bench.controls),
+    ]
+    return Findings(
+        chain[goal].manifest["id"],
+        everything,
+        [score_table(f"Judged by {bench.scorer.judge.name}", everything, "steps")],
+        plots,
+        list(chain.values()),
+        passages=[Passage(describe(r), [(t, False)]) for r in shown for t in r["texts"][:2]],
+    )
+
+
+def label(point: Mapping[str, str]) -> str:
+    """A point of a sweep, as text."""
+    return ", ".join(f"{key}={value}" for key, value in point.items())
+
+
+def compare(
+    points: Sequence[Mapping[str, str]], outcomes: Sequence[tuple[Findings, Path]]
+) -> Findings:
+    """One table and plot for a sweep: of each point's last model, or of its whole study."""
+    rows, tabled, runs = [], [], {}
+    for point, (findings, folder) in zip(points, outcomes, strict=True):
+        runs |= {run.manifest["id"]: run for run in findings.runs}
+        marks = {**point, "point": label(point), "folder": folder.name}
+        own = findings.tables[0].rows
+        if findings.runs[-1].path == folder:
+            own = [row for row in own if row["model"] == own[-1]["model"]]
+        rows += [{**row, **marks} for row in findings.rows]
+        tabled += [{**row, **marks} for row in own]
+    table, plot = outcomes[0][0].tables[0], outcomes[0][0].plots[0]
+    table = table._replace(rows=tabled, columns=(*points[0], *table.columns))
+    if drawable := [row for row in tabled if plot.x in row and plot.y in row]:
+        plot = plot._replace(rows=drawable)
+    else:
+        pairs = zip(points, outcomes, strict=True)
+        plot = plot._replace(
+            rows=[{**r, "point": label(p)} for p, (f, _) in pairs for r in f.plots[0].rows]
+        )
+    plot = plot._replace(name="sweep", series=("point", *plot.series))
+    return Findings(
+        f"Sweep over {', '.join(points[0])}", rows, [table], [plot], list(runs.values())
+    )

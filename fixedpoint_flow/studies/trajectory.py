@@ -1,0 +1,83 @@
+"""The paper's Fig. 6: the text that each iterate decodes to, at one fixed state."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow import devices
+from fixedpoint_flow.core.solvers import fixed_point
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.runs.models import likeliest
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import states
+from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Row, Table
+from fixedpoint_flow.training.pipeline import Pipeline
+
+
+@functools.partial(jax.jit, static_argnames="calls")
+def _decoded(shared: Any, x: Array, *, calls: int) -> Array:
+    """The ids of each iterate, `[B, calls, L]`."""
+    model, t, cond = shared
+    solution = fixed_point(
+        states.iteration(model, x, t, cond),
+        jnp.zeros_like(x),
+        max_evals=calls,
+        record=lambda z: likeliest(model, z, cond),
+    )
+    return jnp.swapaxes(solution.trace[1:], 0, 1)
+
+
+def _marked(run: Run, ids: np.ndarray, changed: np.ndarray) -> list[tuple[str, bool]]:
+    """The row's text, cut where changed and unchanged tokens meet."""
+    tokens = run.constants["vocabulary"][ids]
+    cuts = [0, *(np.flatnonzero(np.diff(changed)) + 1), len(ids)]
+    text = run.texts([tokens])[0]
+    offsets = [len(run.texts([tokens[:cut]])[0]) for cut in cuts]
+    spans = zip(itertools.pairwise(offsets), cuts, strict=False)
+    return [(text[start:end], bool(changed[cut])) for (start, end), cut in spans]
+
+
+def study(pipeline: Pipeline, bench: Bench) -> Findings:
+    """Decodes every iterate, and marks the tokens that differ from the one before."""
+    settings = pipeline.settings["study"]
+    runs = {name: pipeline.run(name) for name in settings["models"]}
+    rows: list[Row] = []
+    passages = []
+    for name, run in runs.items():
+        truth, state = states.held_out(run, bench, settings["examples"])
+        ids = devices.map_rows(
+            functools.partial(_decoded, calls=settings["max_evals"]),
+            (run.model, np.float32(settings["time"]), states.usual_cond(run)),
+            state(settings["time"]),
+            devices.rows_at_a_time(truth.shape[1]),
+        )
+        changed = np.diff(ids, axis=1, prepend=ids[:, :1]) != 0
+        for j in range(settings["max_evals"]):
+            row = {"model": name, "t": settings["time"], "iteration": j + 1}
+            row["changed"] = float(changed[:, j].mean()) if j else None
+            row["correct"] = float(np.mean(ids[:, j] == truth))
+            row["decoded"] = run.texts(run.constants["vocabulary"][ids[: settings["shown"], j]])
+            rows.append(row)
+        for i in range(min(settings["shown"], len(truth))):
+            unmarked = np.zeros(truth.shape[1], bool)
+            passages.append(
+                Passage(f"{name}, text {i + 1}, clean", _marked(run, truth[i], unmarked))
+            )
+            passages += [
+                Passage(f"iteration {j + 1}", _marked(run, ids[i, j], changed[i, j]))
+                for j in range(settings["max_evals"])
+            ]
+    title = "Share of tokens that change, and that equal the clean text"
+    return Findings(
+        f"Decoded text by iteration, at t = {settings['time']}",
+        rows,
+        [Table(title, rows, ("model", "iteration", "changed", "correct"))],
+        [Plot("changes", "Share of tokens that change", rows, "iteration", "changed", log="")],
+        list(runs.values()),
+        passages=passages,
+    )
