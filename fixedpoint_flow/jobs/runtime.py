@@ -1,7 +1,9 @@
 """Setting up JAX for a job: CPU devices, the compilation cache, and other hosts."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import jax
@@ -9,10 +11,18 @@ import jax
 from fixedpoint_flow.errors import UserError
 
 _MOST_CPU_DEVICES = 4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _keep_freed_memory() -> None:
+    """XLA asks for its working memory at each call, and glibc would fetch fresh pages each time."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in {_M_TRIM_THRESHOLD: 2**30, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def start(cpu_devices: int = 1) -> None:
@@ -21,6 +31,7 @@ def start(cpu_devices: int = 1) -> None:
     XLA spreads a small network badly over cores, and one device a core does better.
     `cpu_devices=0` asks for that, up to four.
     """
+    _keep_freed_memory()
     if not jax.config.jax_compilation_cache_dir:
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
         jax.config.update("jax_compilation_cache_dir", str(cache / "fixedpoint_flow"))
