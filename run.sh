@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Runs fixedpoint_flow in an environment of its own, which it makes on first use.
+#
+#   ./run.sh                 the main experiment, experiments/online.py, in the quick preset
+#   ./run.sh FLAG...         python -m fixedpoint_flow.main FLAG...
+#   ./run.sh test [ARG...]   the tests; each ARG goes to pytest
+#
+# EXTRAS=cuda (or cuda12, tpu, torch, hf, mauve; comma-separated) adds optional packages.
+# VENV names the environment's folder, and PYTHON the interpreter that makes it.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+venv=${VENV:-$root/.venv}
+extras=${EXTRAS:-}
+if [[ ${1:-} == test ]]; then extras=${extras:+$extras,}dev; fi
+
+stamp=$venv/installed-$(cksum <<<"$root $extras $(cat "$root/setup.py")" | cut -d' ' -f1)
+if [[ ! -f $stamp ]]; then
+  echo "Installing into $venv" >&2
+  [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+  "$venv/bin/pip" install --quiet --editable "$root${extras:+[$extras]}" >&2
+  touch "$stamp"
+fi
+
+if [[ ${1:-} == test ]]; then
+  cd "$root"
+  exec "$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
+fi
+# A later --config replaces this one, and the modes that take none ignore it.
+exec "$venv/bin/python" -m fixedpoint_flow.main --config="$root/experiments/online.py" "$@"
