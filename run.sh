@@ -26,5 +26,7 @@ if [[ ${1:-} == test ]]; then
   cd "$root"
   exec "$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
 fi
-# A later --config replaces this one, and the modes that take none ignore it.
-exec "$venv/bin/python" -m fixedpoint_flow.main --config="$root/experiments/online.py" "$@"
+if [[ ! " $* " =~ \ --(config|mode)[=\ ] ]]; then
+  set -- --config="$root/experiments/online.py" "$@"
+fi
+exec "$venv/bin/python" -m fixedpoint_flow.main "$@"
