@@ -31,7 +31,7 @@ def compute_dtype(precision: str = "auto") -> Any:
 
 
 def rows_at_a_time(length: int, tokens: int = 1024) -> int:
-    """The rows that make about `tokens` on a CPU, where caches count, and 32 times that elsewhere."""
+    """The rows that make about `tokens` on a CPU, for its caches, and 32 times that elsewhere."""
     return max(1, tokens * (1 if jax.default_backend() == "cpu" else 32) // length)
 
 

@@ -1,1 +1,1 @@
-"""Scores for text, and the pages that show them."""
+"""Judges, scores and controls for text, and the exact oracle."""

@@ -92,20 +92,21 @@ def _estimate(pipeline: Pipeline, name: str, vocab_size: int, limit: float) -> l
     assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     flops = cost.update_flops(stage, frozen, length)
+    advice = _advice(update, held, memory.temp_size_in_bytes, limit)
     return [
         f"{name}: to train, {stage['steps']:,} updates of {stage['batch_size']} x {length} tokens",
         f"  parameters  {models.count_params(frozen.student):,}",
         f"  FLOPs       {flops:.3g} an update, {flops * stage['steps']:.3g} in all",
         f"  memory      {(held + memory.temp_size_in_bytes) / _GB:.3g} GB a device on "
         f"{update.mesh.size} {jax.default_backend()} device(s), with "
-        f"accumulate={update.batch_shape[0]}: {_advice(update, held, memory.temp_size_in_bytes, limit)}",
+        f"accumulate={update.batch_shape[0]}: {advice}",
     ]
 
 
 def plan(pipeline: Pipeline, device_memory: float | None = None) -> str:
     """Describes each stage. It compiles, but reads no text and writes nothing in the workdir."""
-    source = pipeline.settings["data"]["source"]
-    store = stores.find(source, pipeline.workdir / DATA, **pipeline.reading)
+    source, reading = pipeline.settings["data"]["source"], pipeline.reading
+    store = stores.find(source, pipeline.workdir / DATA, **reading)
     limit = device_memory * _GB if device_memory else _memory_limit()
     if store:
         lines = [f"data: {source}, prepared, {len(store.tokens):,} tokens"]
@@ -122,8 +123,6 @@ def plan(pipeline: Pipeline, device_memory: float | None = None) -> str:
                 variant, name, len(outline.vocabulary_of(root, variant.corpus)), limit
             )
         else:
-            size = (
-                store.tokenizer if store else sources.resolve(source, **variant.reading).tokenizer()
-            ).size
-            lines += _estimate(variant, name, size, limit)
+            words = store.tokenizer if store else sources.resolve(source, **reading).tokenizer()
+            lines += _estimate(variant, name, words.size, limit)
     return "\n".join(lines)

@@ -11,7 +11,8 @@ import jax
 from fixedpoint_flow.errors import UserError
 
 _MOST_CPU_DEVICES = 4
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MOST_CORES_FOR_ONE_ARENA = 16
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def _cores() -> int:
@@ -19,10 +20,12 @@ def _cores() -> int:
 
 
 def _keep_freed_memory() -> None:
-    """XLA asks for its working memory at each call, and glibc would fetch fresh pages each time."""
-    if platform.libc_ver()[0] == "glibc":
-        options = {_M_TRIM_THRESHOLD: 2**29, _M_TOP_PAD: 2**26, _M_MMAP_THRESHOLD: 2**25}
-        for option, value in options.items():
+    """XLA asks for its working memory at each call, and glibc would fetch fresh pages each time.
+
+    Only glibc's main arena keeps large blocks. A large host's threads would queue for its lock.
+    """
+    if platform.libc_ver()[0] == "glibc" and _cores() <= _MOST_CORES_FOR_ONE_ARENA:
+        for option, value in {_M_TRIM_THRESHOLD: 2**30, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

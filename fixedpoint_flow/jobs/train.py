@@ -52,25 +52,23 @@ def train(
     num_processes: int | None = None,
     process_id: int | None = None,
 ) -> None:
-    """Runs an experiment, or each point of a sweep. The last line printed is the result's folder."""
+    """Runs an experiment, or each point of a sweep, and prints the result's folder last."""
     points, root = settings.grid(sweep), Path(workdir).expanduser()
     pipelines = []
     for point in points:
         swept = [f"--config.{key}={value}" for key, value in point.items()]
         pipelines.append(Pipeline(settings.load(config, [*overrides, *swept]), root))
         checks.check(pipelines[-1].settings)
-        if (study := pipelines[-1].settings.get("study")) and study[
-            "name"
-        ] not in catalogue.STUDIES:
+        study = pipelines[-1].settings.get("study")
+        if study and study["name"] not in catalogue.STUDIES:
             raise UserError(f"study.name must be one of {', '.join(catalogue.STUDIES)}")
     runtime.start(pipelines[0].settings["compute"]["cpu_devices"])
     runtime.join(distributed, coordinator, num_processes, process_id)
     if dry_run:
         for point, pipeline in zip(points, pipelines, strict=True):
-            print(
-                *filter(None, [summary.label(point), planning.plan(pipeline, device_memory)]),
-                sep="\n",
-            )
+            if point:
+                print(summary.label(point))
+            print(planning.plan(pipeline, device_memory))
         return
 
     benches, outcomes = [_bench(pipeline) for pipeline in pipelines], []

@@ -100,6 +100,5 @@ def generate(
         For the others `churn`, `warm_start`, `max_evals`, `solver` and `tol`, as in `sample_flow`,
         and `random_grid`.
     """
-    return write(key, run, num_samples, num_steps=num_steps, guidance=guidance, **sampler_options)[
-        0
-    ]
+    options = {"num_steps": num_steps, "guidance": guidance, **sampler_options}
+    return write(key, run, num_samples, **options)[0]

@@ -69,7 +69,7 @@ def warm_start(pipeline: Pipeline, bench: Bench) -> Findings:
         [score_table("Frontiers", everything, *keys)],
         [Plot("frontier", "Warm and cold starts", rows, "entropy", "gppl", series, "model")],
         list(runs.values()),
-        note="A solve ends early at the residual study.tol, if that is set; passes counts the calls made.",
+        note="A solve ends early at the residual study.tol, if set. Passes are the calls made.",
     )
 
 

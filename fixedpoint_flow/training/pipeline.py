@@ -90,7 +90,7 @@ class Pipeline:
         return outline.adopt(run, stage, self.corpus)
 
     def check_given_runs(self) -> None:
-        """Opens every run that the settings name, so that a wrong one is refused before training."""
+        """Opens every run that the settings name, to refuse a wrong one before training."""
         for name in self.settings["stages"]:
             if self.settings[name]["run"]:
                 self.obtain(name)
