@@ -1,0 +1,97 @@
+"""Every study in the smoke preset, sweeps, and the report."""
+
+import json
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fixedpoint_flow.studies import convergence, report
+from fixedpoint_flow.studies.findings import Findings, Passage, score_table
+
+
+def results(outcome):
+    page = (outcome.folder / "report.html").read_text()
+    assert len(list((outcome.folder / "figures").glob("*.png"))) == page.count("<img") > 1
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+    return json.loads((outcome.folder / "results.json").read_text())
+
+
+def where(rows, **wanted):
+    return [row for row in rows if wanted.items() <= row.items()]
+
+
+def test_convergence(smoke):
+    rows = results(smoke("convergence", "--config.study.times=(0.0,0.5)"))
+    for model in ("teacher", "langflow"):
+        damped = where(rows, model=model, solver="damped")
+        assert len(damped) == 200 and damped[-1]["median_residual"] < damped[0]["residual"] / 100
+        assert where(rows, model=model, t=0.5)[0]["contraction"] > 0
+
+
+def test_the_contraction_factor_of_a_linear_map():
+    matrix = jnp.array([[0.5, 2.0], [0.0, 0.1]])
+    found = convergence.contraction(lambda z: z @ matrix, jnp.zeros((1, 2)))
+    np.testing.assert_allclose(found["contraction"], np.linalg.norm(matrix, 2), rtol=1e-3)
+    np.testing.assert_allclose(found["spectral_radius"], 0.5, rtol=1e-2)
+
+
+def test_refinement(smoke):
+    rows = results(smoke("refinement", "--config.study.iterations=(1,3)"))
+    assert [row["passes"] for row in where(rows, model="teacher")] == [33, 97]
+    assert [row["passes"] for row in where(rows, model="langflow")] == [8, 24]
+
+
+def test_with_many_iterations_the_start_matters_less(smoke):
+    rows = where(results(smoke("warm_start")), model="teacher", guidance=1.0)
+    gaps = [np.ptp(np.log([r["gppl"] for r in where(rows, iterations=n)])) for n in (1, 100)]
+    assert len(rows) == 4 and gaps[1] < gaps[0]
+
+
+def test_trajectory(smoke):
+    outcome = smoke("trajectory")
+    changed = [row["changed"] for row in where(results(outcome), model="teacher")]
+    assert changed[0] is None and changed[1] > changed[-1]
+    assert "<mark>" in (outcome.folder / "report.html").read_text()
+
+
+def test_frontier(smoke):
+    rows = results(smoke("frontier"))[3:]
+    assert {row["model"] for row in rows} == {"teacher", "elf_star", "offline", "online"}
+    assert all(row["seconds"] > 0 and row["entropy"] > 0 for row in rows)
+
+
+def test_teacher_iterations(smoke, online, teacher):
+    flags = "--config.study.iterations=(1,8)", "--config.online.eval_steps=(1,)"
+    rows = results(smoke("teacher_iterations", *flags))
+    assert where(rows, model="online", teacher_calls=8)[0]["run"] == online.name
+    ablation = online.parent / where(rows, model="our_ablation")[0]["run"] / "manifest.json"
+    assert json.loads(ablation.read_text())["teacher"]["id"] != teacher.name
+    assert where(rows, model="offline")[0]["train_seconds"] > 0
+
+
+def test_oracle(smoke):
+    rows = results(smoke("oracle"))
+    data, exact = where(rows, model="data")[0], where(rows, model="oracle", steps=32)[0]
+    assert exact["nll"] == pytest.approx(data["nll"], abs=0.15)
+    last = where(rows, measure="iterates", t=0.5)[-1]
+    assert last["residual"] < 0.01 < last["to_bayes"]
+    assert len(where(rows, measure="jumps")) == 6
+
+
+def test_a_sweep_shares_its_teacher_and_ends_in_one_table(smoke, online):
+    axes = "--sweep=online.loss.max_evals=1,8", "--sweep=online.sample.guidance=1,3"
+    outcome = smoke("online", *axes)
+    rows = where(results(outcome), model="online")
+    assert len(rows) == 12 and len({row["run"] for row in rows}) == 2
+    assert "training teacher" not in outcome.err and outcome.out.count("Judged by") == 1
+
+
+def test_samples_stay_text_in_the_report(tmp_path):
+    text = "<script>alert(1)</script> & <b>"
+    row = {"model": text, "steps": 1, "gppl": 2.0, "entropy": 1.0, "texts": [text]}
+    tables, passages = [score_table(text, [row])], [Passage(text, [(text, True)])]
+    report.write(Findings(text, [row], tables, [], [], passages=passages), tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;alert(1)&lt;/script&gt; &amp;" in page
