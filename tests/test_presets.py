@@ -1,0 +1,129 @@
+"""The presets that are too large to train here: their values, and their code paths."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+from conftest import ROOT, cli
+from train_only import pipeline
+
+from fixedpoint_flow import devices, presets
+from fixedpoint_flow.evaluation.judge import DEFAULT
+from fixedpoint_flow.jobs import checks, planning, settings
+from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.training import optimizer
+from fixedpoint_flow.training.progress import read_metrics
+
+STAGES = ("teacher", "elf_star", "offline", "online")
+EVERY_STAGE = {
+    "steps": 5 * (9_737_184 // 512),
+    "batch_size": 512,
+    "muon_rate": 2e-3,
+    "adam_rate": 2e-3,
+    "warmup_share": 0.5 / 5,
+    "decay_share": 0,
+    "clip_norm": 1,
+    "ema": 0.9999,
+    "decoder_noise": 5,
+}
+PAPER = {
+    "data.length": 1024,
+    "data.packing": "wrapped",
+    "eval.judge": "openai-community/gpt2-large",
+    "teacher.network.size": "B",
+    "teacher.network.bottleneck": 128,
+    "teacher.network.time_scale": 1,
+    "teacher.latents.encoder": "openai-community/gpt2-large",
+    "teacher.latents.mean": -0.00913376,
+    "teacher.latents.std": 0.92501096,
+    "teacher.flow.noise_scale": 2,
+    "teacher.flow.time_loc": -1.5,
+    "teacher.flow.time_scale": 0.8,
+    "teacher.flow.guidance_min": 0.5,
+    "teacher.flow.guidance_max": 5,
+    "teacher.decoder_share": 0.2,
+    "teacher.loss.self_cond_share": 0.5,
+    "teacher.sample.guidance": 3,
+    "teacher.sample.churn": 1.5,
+    "teacher.sample.random_grid": True,
+    "elf_star.loss.max_evals": 20,
+    "elf_star.loss.solver": "anderson",
+    "elf_star.sample.churn": 0,
+    "elf_star.sample.warm_start": False,
+    "offline.loss.max_evals": 1,
+    "offline.loss.diagonal_share": 0.4,
+    "online.loss.max_evals": 8,
+    "online.loss.diagonal_share": 0.5,
+    "online.loss.full_jump_share": 1 / 32,
+    "online.decoder_share": 0.1,
+    "online.sample.guidance": 5,
+    "online.sample.renoise": 1,
+    "online.sample.renoise_two_steps": 0.75,
+} | {f"{stage}.{key}": value for stage in STAGES for key, value in EVERY_STAGE.items()}
+
+
+@pytest.mark.parametrize("preset", presets.PRESETS)
+def test_every_experiment_has_sound_settings(preset):
+    for file in (ROOT / "experiments").glob("[!_]*.py"):
+        loaded = settings.load(f"{file}:{preset}")
+        checks.check(loaded)
+        assert loaded == settings.load(f"{file.stem}:{preset}")
+
+
+def test_the_paper_preset_has_the_papers_values():
+    found = dict(settings.flatten(settings.load("frontier:paper")))
+    assert {key: found[key] for key in PAPER} == PAPER
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_papers_update_lowers_for_cuda_and_tpu(stage, tmp_path):
+    """One block and a small encoder stand for the many, which only repeat the same operations."""
+    smaller = "teacher.network.depth=1", f"teacher.latents.encoder={DEFAULT}"
+    stages = pipeline("frontier:paper", tmp_path, "precision=bfloat16", *smaller)
+    update, frozen = planning.outline_step(stages, stage, 50257)
+    export = jax.export.export(update.apply, platforms=["cuda", "tpu"])
+    program = export(*update.arguments(frozen, 1024)).mlir_module()
+    assert "bf16" in program and "1024x50257x" not in program
+
+
+def test_contextual_latents_and_the_full_decoder_train(tmp_path):
+    (text := tmp_path / "a.txt").write_text("The harbour froze early that year.\n" * 40)
+    reduced = {
+        "data.source": text,
+        "data.tokenizer": DEFAULT,
+        "data.length": 8,
+        "teacher.network.size": "XXS",
+        "teacher.latents.encoder": DEFAULT,
+        "teacher.latents.mean": 0.0,
+        "teacher.latents.std": 8.0,
+        "teacher.steps": 3,
+        "teacher.batch_size": 8,
+        "teacher.group_size": 4,
+        "compute.log_every": 1,
+    }
+    stages = pipeline("teacher:gpu", tmp_path, *(f"{k}={v}" for k, v in reduced.items()))
+    run = stages.run("teacher")
+    assert run.model.network.latent_dim == gpt2.architecture(DEFAULT).width
+    decoder = [line["decoder"] for line in read_metrics(run.path)]
+    assert decoder[-1] < decoder[0] == pytest.approx(np.log(50257), abs=0.1)
+    sample = cli("--mode=sample", f"--run={run.path}", "--num_steps=1", "--num_samples=1")
+    assert len(json.loads(sample.out)["tokens"]) == 8
+
+
+def test_muon_orthogonalises_and_scales_each_matrix():
+    stage = presets.teacher("paper").to_dict() | {"warmup_share": 0.0, "muon_rate": 1.0}
+    random = np.random.RandomState(0)
+    gradients = {
+        "wide": {"kernel": random.normal(size=(8, 32)), "bias": random.normal(size=32)},
+        "decoder": {"kernel": random.normal(size=(8, 32))},
+    }
+    gradients = optax.tree.cast(jax.tree.map(jax.numpy.asarray, gradients), "float32")
+    rule = optimizer.make_optimizer(stage, devices.make_mesh())
+    update, _ = jax.jit(rule.update)(gradients, rule.init(gradients), gradients)
+    for name, scale in [("wide", 2), ("decoder", 1)]:
+        singular = np.linalg.svd(update[name]["kernel"], compute_uv=False) / scale
+        assert singular.min() > 0.65 and singular.max() < 1.2
+    adam = -stage["adam_rate"] * np.sign(gradients["wide"]["bias"])
+    np.testing.assert_allclose(update["wide"]["bias"], adam, rtol=1e-3)

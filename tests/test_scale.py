@@ -1,0 +1,84 @@
+"""The same update on any devices, and the plan that `--dry_run` prints."""
+
+import json
+import re
+import shutil
+import socket
+
+import chex
+import pytest
+from conftest import cli, finish, spawn
+from train_only import train
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow.training.progress import read_metrics
+
+SETTINGS = (
+    "online.steps=2",
+    "online.batch_size=64",
+    "online.eval_steps=(1,)",
+    "teacher.eval_steps=(1,)",
+)
+SETTINGS += ("compute.log_every=1", "compute.checkpoint_every=1")
+
+
+@pytest.fixture(scope="module")
+def settings(teacher):
+    return (f"teacher.run={teacher}", *SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def on_two(settings, tmp_path_factory):
+    return train("online:smoke", tmp_path_factory.mktemp("two"), *settings)
+
+
+def on_devices(count, workdir, *settings):
+    options = {"program": ["tests/train_only.py"], "JAX_NUM_CPU_DEVICES": str(count)}
+    return finish(spawn("online:smoke", workdir, *settings, **options)).folder
+
+
+def assert_same(folder, expected):
+    assert folder.name == expected.path.name
+    losses = [[line["loss"] for line in read_metrics(run)] for run in (folder, expected.path)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    chex.assert_trees_all_close(fpf.load_run(folder).model.params, expected.model.params, atol=1e-5)
+
+
+def test_one_device_with_accumulation_and_rematerialisation(settings, on_two, tmp_path):
+    folder = on_devices(1, tmp_path, *settings, "compute.accumulate=4", "compute.remat=True")
+    assert_same(folder, on_two)
+
+
+def test_eight_devices_with_fsdp_then_resumed_on_two(settings, on_two, tmp_path):
+    folder = on_devices(8, tmp_path, *settings, "compute.fsdp=True", "compute.accumulate=2")
+    assert_same(folder, on_two)
+    manifest = fpf.load_run(folder).manifest
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"digest": None}))
+    shutil.rmtree(folder / "checkpoints" / "2")
+    flags = (f"--config.{setting}" for setting in settings)
+    outcome = cli("--config=online:smoke", f"--workdir={tmp_path}", *flags)
+    assert "on 2 cpu device(s)" in outcome.err and "at step 1" in outcome.err
+    assert_same(outcome.folder, on_two)
+
+
+def test_two_processes_over_loopback(settings, on_two, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--config=online:smoke", f"--workdir={tmp_path}", f"--coordinator={address}"]
+    flags += ["--num_processes=2", "--config.compute.fsdp=True"]
+    flags += [f"--config.{setting}" for setting in settings]
+    processes = [spawn(*flags, f"--process_id={number}") for number in range(2)]
+    first, second = map(finish, processes)
+    assert first.folder == second.folder and "on 2 cpu device(s)" in first.err
+    assert_same(first.folder, on_two)
+    assert json.loads((first.folder / "results.json").read_text())[-1]["num_samples"] == 32
+
+
+def test_a_dry_run_plans_what_is_left_and_suggests_an_accumulation(smoke, teacher):
+    flags = "--dry_run", "--config.online.batch_size=256"
+    plan = smoke("online", *flags).out
+    assert f"teacher: done, {teacher}" in plan and "online: to train" in plan and "FLOPs" in plan
+    needed = float(re.search(r"memory +([\d.]+) GB", plan)[1])
+    tight = f"--device_memory={needed / 2}"
+    advice = re.search(r"use (\S+)", smoke("online", *flags, tight).out)[1]
+    assert ": fits" in smoke("online", *flags, tight, advice).out
