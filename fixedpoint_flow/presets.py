@@ -20,7 +20,7 @@ _GPT2_LARGE = "openai-community/gpt2-large"
 _PAPER_STEPS = 5 * (9_737_184 // 512)
 
 
-def chooser(preset: str) -> Callable[[Any, Any, Any, Any], Any]:
+def chooser(preset: str) -> Callable[..., Any]:
     """A function that picks this preset's value from those of smoke, quick, gpu and paper."""
     if preset not in PRESETS:
         raise UserError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
@@ -94,14 +94,14 @@ def _stage(preset: str, kind: str, parent: str, objective: Any, **settings: Any)
         "run": "",
         "init": "",
         "seed": placeholder(int),
-        "batch_size": by(32, 32, 128, 512),
+        "batch_size": by(32, 32 if parent else 64, 128, 512),
         "group_size": by(4, 8, 16, 16),
-        "muon_rate": by(0.02 * slower, 0.01 * slower, 2e-3 * slower, 2e-3),
-        "adam_rate": by(0.01 * slower, 3e-3 * slower, 1e-3 * slower, 2e-3),
+        "muon_rate": by(0.02 * slower, 0.02 * slower, 2e-3 * slower, 2e-3),
+        "adam_rate": by(0.01 * slower, 6e-3 * slower, 1e-3 * slower, 2e-3),
         "warmup_share": by(0.05, 0.02, 0.02, 0.1),
         "decay_share": by(0.6, 0.6, 0.3, 0.0),
         "clip_norm": 1.0,
-        "ema": by(0.9, 0.99, 0.999, 0.9999),
+        "ema": by(0.9, 0.98, 0.999, 0.9999),
         "decoder_share": 0.1 if parent else 0.2,
         "decoder_noise": by(1.0, 1.5, 5.0, 5.0),
     }
@@ -120,7 +120,7 @@ def teacher(preset: str) -> ConfigDict:
         "teacher",
         "",
         "self_conditioned",
-        steps=by(150, 5000, 40_000, _PAPER_STEPS),
+        steps=by(150, 2000, 40_000, _PAPER_STEPS),
         loss={"self_cond_share": 0.5, "plain": False},
         full_vocabulary=by(False, False, True, True),
         network=_size(
@@ -129,10 +129,10 @@ def teacher(preset: str) -> ConfigDict:
             bottleneck=by(16, 64, 128, 128),
             time_tokens=by(4, 2, 4, 4),
             guidance_tokens=by(4, 1, 4, 4),
-            mode_tokens=by(4, 0, 4, 4),
-            time_scale=by(1.0, 30.0, 1.0, 1.0),
+            mode_tokens=by(4, 1, 4, 4),
+            time_scale=by(1.0, 10.0, 1.0, 1.0),
             embed_std=by(0.12, 0.12, 0.02, 0.02),
-            decoder=by("head", "nearest", "head", "head"),
+            decoder=by("head", "tied", "head", "head"),
         ),
         latents={
             "kind": by("random", "table", "contextual", "contextual"),
@@ -147,6 +147,7 @@ def teacher(preset: str) -> ConfigDict:
             "time_scale": by(0.8, 0.6, 0.8, 0.8),
             "guidance_min": 0.5,
             "guidance_max": 5.0,
+            "warp": by(False, True, False, False),
         },
         sample=_flow_sampler(preset, churn=by(0.0, 0.0, 1.5, 1.5), warm_start=True),
         eval_steps=(1, 2, 4, 32),
@@ -192,6 +193,7 @@ def _flow_map(preset: str, kind: str, parent: str, objective: Any, **loss: Any) 
             "solver": "picard",
             "tol": placeholder(float),
             "full_jump_share": by(0.25, 0.25, 1 / 32, 1 / 32),
+            "edge_share": by(0.0, 0.3, 0.0, 0.0),
             **loss,
         },
         sample={

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
+from jax.scipy.special import logit, ndtr, ndtri
 
 from fixedpoint_flow.core.types import Array, Quantile
 
@@ -16,6 +16,11 @@ def logit_normal(mean: float = -1.5, std: float = 0.8) -> Quantile:
     0.182
     """
     return lambda p: jax.nn.sigmoid(mean + std * ndtri(jnp.asarray(p, float)))
+
+
+def logit_normal_level(t: Array, mean: float, std: float) -> Array:
+    """The inverse of `logit_normal`: the share of its times that lie below t."""
+    return ndtr((logit(t) - mean) / std)
 
 
 def gumbel(loc: float, scale: float) -> Quantile:

@@ -74,7 +74,7 @@ def as_text(value: Any, where: str) -> str:
     return value.replace("\r\n", "\n")
 
 
-def _open(path: Path, mode: str, **options: str) -> Any:
+def _open(path: Path, mode: str, **options: Any) -> Any:
     return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **options)
 
 

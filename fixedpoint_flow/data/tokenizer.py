@@ -27,9 +27,9 @@ class Tokenizer:
         self._backend.encode_special_tokens = True
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.end: int = self._backend.token_to_id(END_OF_TEXT)
-        if self.end is None:
+        if (end := self._backend.token_to_id(END_OF_TEXT)) is None:
             raise UserError(f"the tokenizer has no {END_OF_TEXT} token; use one like GPT-2's")
+        self.end: int = end
         self.size: int = self._backend.get_vocab_size()
 
     @classmethod

@@ -72,8 +72,8 @@ class LanguageModel:
             # Whole batches, even of padding, keep to one compiled shape for each width.
             whole = batch_size * jax.device_count()
             filled = np.resize(members, -(-len(members) // whole) * whole)
-            tokens = np.array([np.pad(rows[i], (0, width - lengths[i])) for i in filled], np.int32)
-            batch = tokens, lengths[filled]
+            tokens = [np.pad(rows[i], (0, width - lengths[i])) for i in filled.tolist()]
+            batch = np.array(tokens, np.int32), lengths[filled]
             nll[filled], features[filled] = devices.map_rows(_read, self._model, batch, batch_size)
         return nll, features
 

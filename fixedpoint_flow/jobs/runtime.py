@@ -36,11 +36,12 @@ def start(cpu_devices: int = 1) -> None:
     `cpu_devices=0` asks for that, up to four.
     """
     _keep_freed_memory()
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
         jax.config.update("jax_compilation_cache_dir", str(cache / "fixedpoint_flow"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    unset = jax.config.values["jax_num_cpu_devices"] < 0
+    if unset and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         count = cpu_devices or min(_MOST_CPU_DEVICES, 2 ** (_cores().bit_length() - 1))
         with contextlib.suppress(RuntimeError):  # A caller in Python has JAX running already.
             jax.config.update("jax_num_cpu_devices", count)

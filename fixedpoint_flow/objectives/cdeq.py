@@ -18,7 +18,7 @@ class Draw(NamedTuple):
     """For each row its noising, the index j of its iterate, and whether it snaps to z*."""
 
     noising: rows.Noising
-    index: Array
+    iterate: Array
     snap: Array
 
 
@@ -101,7 +101,7 @@ def evaluate(
     )
 
     def point(back: int) -> _Point:
-        j = jnp.maximum(draw.index - back, 0)
+        j = jnp.maximum(draw.iterate - back, 0)
         z = solution.trace[jnp.where(draw.snap, max_evals, j), jnp.arange(len(x))]
         skip = 1 - jnp.exp(-PHASE_RATE * j)
         phase = FIRST_PHASE + skip * (LAST_PHASE - FIRST_PHASE)
@@ -109,7 +109,7 @@ def evaluate(
 
     newest, middle, oldest = point(0), point(1), point(2)
     # At j = 0 the points coincide. Rounding between separate calls must not be read as a direction.
-    cold = per_row(draw.index == 0, x)
+    cold = per_row(draw.iterate == 0, x)
     estimate = jnp.where(cold, newest.output, _combine(newest, middle))
     earlier = jax.lax.stop_gradient(jnp.where(cold, estimate, _combine(middle, oldest)))
     to_target, to_earlier = (rows.mse(estimate, v).mean() for v in (solution.value, earlier))

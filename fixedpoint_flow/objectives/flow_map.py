@@ -33,6 +33,7 @@ def flow_map_loss(
     tol: float | None = None,
     diagonal_share: float = 0.5,
     full_jump_share: float = 1 / 32,
+    edge_share: float = 0.0,
 ) -> rows.Loss:
     """`mse(δ_{t,t}, z*)` over the diagonal rows plus `mse(δ_{s,t}, sg T(δ))` over the others.
 
@@ -41,12 +42,14 @@ def flow_map_loss(
 
     `diagonal_share` of the rows have s = t. Each other row draws a width p and a start q, uniform
     on (0, 1) and (0, 1 - p), and takes `(s, u, t) = Q(q, q + p/2, q + p)`; with probability
-    `full_jump_share` it jumps from 0 to 1. The other options are those of `regression_loss`.
+    `full_jump_share` it jumps from 0 to 1. With probability `edge_share`, 0 in the paper, it keeps
+    its width and starts at 0 or ends at 1, as a sampler's first and last jumps do. The other
+    options are those of `regression_loss`.
     """
     x1 = batch["x1"]
     diagonal = rows.count_rows(diagonal_share, len(x1))
     noising_key, times_key = jax.random.split(key)
-    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share))
+    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share, edge_share))
     start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
     draw = Draw(start, u, t)
     return evaluate(
@@ -54,13 +57,18 @@ def flow_map_loss(
     )
 
 
-def draw_levels(key: Array, count: int, diagonal: int, full_jump_share: float) -> Array:
+def draw_levels(
+    key: Array, count: int, diagonal: int, full_jump_share: float, edge_share: float = 0.0
+) -> Array:
     """The quantile levels `[3, count]` of s, u and t. The first `diagonal` rows have no width."""
     width, start, coin = jax.random.uniform(key, (3, count))
     width = jnp.where(coin < full_jump_share, 1.0, width)
-    width = jnp.where(jnp.arange(count) < diagonal, 0.0, width)
-    start *= 1 - width
-    return jnp.minimum(jnp.stack([start, start + width / 2, start + width]), 1.0)
+    jumps = jnp.arange(count) >= diagonal
+    start = jnp.where(jumps & (coin > 1 - edge_share), jnp.round(start), start)
+    width = jnp.where(jumps, width, 0.0)
+    s, t = start * (1 - width), 1 - (1 - start) * (1 - width)
+    t = jnp.where(jumps, t, s)
+    return jnp.stack([s, (s + t) / 2, t])
 
 
 def evaluate(

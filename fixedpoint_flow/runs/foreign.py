@@ -131,14 +131,14 @@ def export_checkpoint(run: Run, path: Path) -> None:
     if network["family"] != "elf":
         raise UserError("only ELF networks can be exported, and this run is a LangFlow")
     needs = {
-        "decoder=head": network["decoder"] == "head",
-        "time_scale=1": network["time_scale"] == 1,
-        "mode_tokens above 0": network["mode_tokens"] > 0,
+        "network.decoder=head": network["decoder"] == "head",
+        "network.time_scale=1": network["time_scale"] == 1,
+        "network.mode_tokens above 0": network["mode_tokens"] > 0,
+        "flow.warp=False": not run.model.flow.warp,
     }
     if unmet := [need for need, met in needs.items() if not met]:
         raise UserError(
-            f"the official network cannot compute this model; train with {', '.join(unmet)} "
-            "under teacher.network"
+            f"the official network cannot compute this model; its teacher needs {', '.join(unmet)}"
         )
     if path.exists():
         raise UserError(f"{path} already exists; choose a new file")

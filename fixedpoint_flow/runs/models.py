@@ -19,7 +19,11 @@ _QUANTILES = {"logit_normal": times.logit_normal, "gumbel": times.gumbel}
 
 @dataclasses.dataclass(frozen=True)
 class Flow:
-    """The noise, times and guidance that a teacher was trained with, and its students inherit."""
+    """The noise, times and guidance that a teacher was trained with, and its students inherit.
+
+    With `warp`, ELF is told each time's quantile level in place of the time. Then 0 and 1, where
+    every sample starts and ends, lie next to times that training draws often.
+    """
 
     noise_scale: float = 2.0
     times: str = "logit_normal"
@@ -27,6 +31,7 @@ class Flow:
     time_scale: float = 0.8
     guidance_min: float = 0.5
     guidance_max: float = 5.0
+    warp: bool = False
 
     @property
     def quantile(self) -> Quantile:
@@ -123,8 +128,11 @@ class ElfModel(Model):
     def _apply(
         self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, **options: Any
     ) -> Any:
-        inputs = x, z, row_times(s, x), row_times(t, x)
-        inputs += _read(cond, "guidance", 1.0, x), _read(cond, "phase", FIRST_PHASE, x)
+        span = jnp.stack([row_times(s, x), row_times(t, x)])
+        if self.flow.warp:
+            span = times.logit_normal_level(span, self.flow.time_loc, self.flow.time_scale)
+        scalars = _read(cond, "guidance", 1.0, x), _read(cond, "phase", FIRST_PHASE, x)
+        inputs = x, z, *span, *scalars
         return self.network.apply({"params": self.params}, *inputs, table=self.table, **options)
 
     def denoise(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:

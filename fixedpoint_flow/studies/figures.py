@@ -73,7 +73,7 @@ def render(plot: Plot) -> bytes | None:
     down = -(-len(panels) // across)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure((2.2 + 3.6 * across, 0.4 + 3.1 * down), layout="constrained")
-        legend = {}
+        legend: dict[str, Any] = {}
         for i, panel in enumerate(panels):
             axes = figure.add_subplot(down, across, i + 1, title=panel)
             _draw(axes, plot, [row for row in rows if _name(row, [plot.panel]) == panel], names)
@@ -81,6 +81,6 @@ def render(plot: Plot) -> bytes | None:
             legend |= dict(zip(labels, handles, strict=True))
         figure.suptitle(plot.title, x=0.01, ha="left", fontweight="bold")
         if legend:
-            figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
+            figure.legend(legend.values(), list(legend), loc="outside right center", frameon=False)
         figure.savefig(image := io.BytesIO(), format="png", dpi=120)
     return image.getvalue()

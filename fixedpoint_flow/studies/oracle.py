@@ -118,10 +118,8 @@ def study(pipeline: Pipeline, bench: Bench) -> Findings:
     table = jnp.asarray(teacher.table[: len(markov.WORDS)])
     oracle = Oracle(markov.chain(), table, teacher.flow.noise_scale)
     _, state = states.held_out(runs["teacher"], bench, settings["examples"])
-    cond, size = (
-        {"guidance": np.float32(settings["guidance"])},
-        devices.rows_at_a_time(data["length"]),
-    )
+    cond = {"guidance": np.float32(settings["guidance"])}
+    size = devices.rows_at_a_time(data["length"])
 
     iterates = []
     measure = functools.partial(_iterates, calls=settings["max_evals"])
@@ -157,15 +155,13 @@ def study(pipeline: Pipeline, bench: Bench) -> Findings:
         ),
         Table("The student's jump from s to t", jumps, ("s", "t", *errors)),
     ]
-    by_steps = {"rows": samples[1:], "x": "steps", "log": "xy", "marks": samples[:1]}
-    by_iteration = {"rows": iterates, "x": "iteration", "series": ("t",)}
+    by_steps = functools.partial(Plot, rows=samples[1:], x="steps", log="xy", marks=samples[:1])
+    by_call = functools.partial(Plot, rows=iterates, x="iteration", series=("t",))
     plots = [
-        Plot("nll", "Exact NLL of the samples", y="nll", **by_steps),
-        Plot("transitions", "Distance from the chain's pairs", y="transition_distance", **by_steps),
-        Plot("residual", "Convergence to the learned fixed point", y="residual", **by_iteration),
-        Plot(
-            "bayes", "RMS distance from the Bayes denoiser", y="to_bayes", log="xy", **by_iteration
-        ),
+        by_steps("nll", "Exact NLL of the samples", y="nll"),
+        by_steps("transitions", "Distance from the chain's pairs", y="transition_distance"),
+        by_call("residual", "Convergence to the learned fixed point", y="residual"),
+        by_call("bayes", "RMS distance from the Bayes denoiser", y="to_bayes", log="xy"),
     ]
     return Findings(
         "Against the exact answer",

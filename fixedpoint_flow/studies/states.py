@@ -24,7 +24,7 @@ def held_out(
         encode = jax.jit(lambda encoder, ids: encoder(ids))
         x1 = devices.map_rows(encode, encoder, ids, devices.rows_at_a_time(ids.shape[1]))
     else:
-        x1 = np.asarray(run.model.embed(ids))
+        x1 = np.asarray(run.model.embed(jax.device_put(ids)))
     noise = np.random.RandomState(bench.settings["seed"]).normal(size=x1.shape).astype(np.float32)
     return ids, lambda t: np.asarray(interpolate(run.model.flow.noise_scale * noise, x1, t))
 

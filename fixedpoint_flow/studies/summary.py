@@ -47,7 +47,8 @@ def compare(
     points: Sequence[Mapping[str, str]], outcomes: Sequence[tuple[Findings, Path]]
 ) -> Findings:
     """One table and plot for a sweep: of each point's last model, or of its whole study."""
-    rows, tabled, runs = [], [], {}
+    rows, tabled = [], []
+    runs: dict[str, Run] = {}
     for point, (findings, folder) in zip(points, outcomes, strict=True):
         runs |= {run.manifest["id"]: run for run in findings.runs}
         marks = {**point, "point": label(point), "folder": folder.name}

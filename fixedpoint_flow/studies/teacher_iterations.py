@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.bench import Bench
 from fixedpoint_flow.studies.findings import Findings, Plot, score_table
 from fixedpoint_flow.training.pipeline import Pipeline
@@ -36,14 +37,14 @@ def routes(pipeline: Pipeline) -> list[Route]:
 
 def study(pipeline: Pipeline, bench: Bench) -> Findings:
     """Trains and scores each route. Its time counts every stage after the teacher."""
-    rows, runs = [], {}
+    rows = []
+    runs: dict[str, Run] = {}
     for name, variant, stage in routes(pipeline):
         chain = [variant.run(link) for link in variant.chain(stage)]
         runs |= {run.manifest["id"]: run for run in chain}
+        calls = variant.settings[stage]["loss"]["max_evals"]
         training = {
-            "teacher_calls": variant.settings[stage]["loss"]["max_evals"]
-            if name != "offline"
-            else None,
+            "teacher_calls": None if name == "offline" else calls,
             "train_seconds": sum(run.manifest.get("train_seconds", 0.0) for run in chain[1:]),
         }
         for steps in chain[-1].manifest["eval_steps"]:

@@ -50,6 +50,11 @@ def _prefetched(load: Callable[[int], Any], steps: range) -> Iterator[tuple[int,
             yield step, current.result()
 
 
+def _on_each_device(flag: bool, mesh: jax.sharding.Mesh) -> jax.Array:
+    sharding = devices.along(mesh, 0)
+    return jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.full(1, flag))
+
+
 def _parts(state: State) -> dict[str, Any]:
     return {"ema": state.ema, "state": {"params": state.params, "optimizer": state.optimizer}}
 
@@ -77,13 +82,7 @@ def train(
     else:
         state, notes = start(), None
     progress = Progress(folder, steps, compute["log_every"], load(0).size, notes)
-    sharding = devices.along(update.mesh, 0)
-    flags = {
-        raised: jax.make_array_from_callback(
-            (update.mesh.size,), sharding, lambda _, raised=raised: np.full(1, raised)
-        )
-        for raised in (False, True)
-    }
+    flags = {raised: _on_each_device(raised, update.mesh) for raised in (False, True)}
 
     def record(metrics: Any) -> bool:
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}

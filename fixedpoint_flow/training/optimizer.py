@@ -15,7 +15,7 @@ _UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
 
 
 def route(params: Any) -> Any:
-    """ "muon" or "adam" for each weight. An embedding table is rows, not a map, so it gets Adam."""
+    """Muon or Adam for each weight. An embedding table is rows, not a map, so it gets Adam."""
     return jax.tree.map_with_path(
         lambda path, p: "muon" if p.ndim == 2 and path[-1].key != "embedding" else "adam", params
     )
@@ -45,7 +45,7 @@ def _orthogonalise(mesh: Mesh) -> optax.GradientTransformation:
             for place, i in enumerate(members):
                 unscaled = jax.tree_util.keystr(named[i][0]) in _UNSCALED
                 results[i] = stack[place] * (1 if unscaled else max(1, fan_out / fan_in) ** 0.5)
-        return structure.unflatten([results[i] for i in range(len(named))]), state
+        return jax.tree.unflatten(structure, [results[i] for i in range(len(named))]), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 

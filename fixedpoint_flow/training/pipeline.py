@@ -195,9 +195,8 @@ class Pipeline:
         dtype = devices.compute_dtype(self.settings["precision"])
         student = run.model.with_compute(dtype=dtype, remat=compute["remat"])
         update = Update(stage, compute, student)
-        frozen = update.place(
-            Frozen(student, teacher and teacher.model.with_compute(dtype=dtype), run.encoder(dtype))
-        )
+        parent = teacher.model.with_compute(dtype=dtype) if teacher else None
+        frozen = update.place(Frozen(student, parent, run.encoder(dtype)))
         # Stages, and a run and its continuation, must not replay each other's rows and noise.
         stream = [self._seed(stage), stage["kind"], init and init.manifest["digest"]]
         seed = int(files.fingerprint(stream), 16) % 2**31
@@ -205,11 +204,12 @@ class Pipeline:
         def load(step: int) -> jax.Array:
             chosen = corpus.train.choose(seed, step, stage["batch_size"])
             chosen = chosen.reshape(update.batch_shape)
-            return jax.make_array_from_callback(
-                (*update.batch_shape, corpus.length),
-                update.batch_sharding,
-                lambda share: run.ids(corpus.train.read(chosen[share[:-1]])),
-            )
+
+            def read(share: Any) -> np.ndarray:
+                return run.ids(corpus.train.read(chosen[share[:-1]]))
+
+            shape = (*update.batch_shape, corpus.length)
+            return jax.make_array_from_callback(shape, update.batch_sharding, read)
 
         def start() -> Any:
             source = init or teacher
