@@ -1,8 +1,10 @@
 """What `data.source` can name, resolved to a stream of documents."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,10 @@ def _column_of(records: Callable[[], Iterable[Any]], name: str, column: str) -> 
         raise UserError(f"cannot read {name}: {brief(error)}") from error
 
 
+def _tfds_folder() -> Path:
+    return Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+
+
 def _tfds_records(name: str) -> Iterable[Any]:
     import tensorflow_datasets as tfds
 
@@ -47,7 +53,8 @@ def _tfds_records(name: str) -> Iterable[Any]:
     if Path(name).is_dir():
         records = tfds.builder_from_directory(name).as_data_source(split="train")
     else:
-        records = tfds.data_source(name, split="train")
+        with contextlib.redirect_stdout(sys.stderr):
+            records = tfds.data_source(name, split="train", data_dir=str(_tfds_folder()))
     return records
 
 
@@ -89,8 +96,7 @@ def resolve(name: str, column: str = "text", unit: str = "line", tokenizer: str 
     path = name.removeprefix("tfds:")
     if (Path(path) / "dataset_info.json").is_file():
         return data_set(_tfds_records, path, Path(path))
-    prepared = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
-    prepared /= path.partition(":")[0]
+    prepared = _tfds_folder() / path.partition(":")[0]
     if path != name or (not Path(name).exists() and prepared.is_dir()):
         return data_set(_tfds_records, path, prepared)
     files = documents.find_files(name)
