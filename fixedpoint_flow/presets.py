@@ -58,7 +58,7 @@ def experiment(
                 "remat": by(False, False, False, True),
                 "cpu_devices": by(1, 0, 1, 1),
                 "log_every": by(10, 50, 100, 100),
-                "checkpoint_every": by(50, 1000, 1000, 1000),
+                "checkpoint_every": by(250, 1000, 1000, 1000),
                 "max_skipped": 20,
             },
             "eval": {
@@ -97,13 +97,13 @@ def _stage(preset: str, kind: str, parent: str, objective: Any, **settings: Any)
         "batch_size": by(32, 32 if parent else 64, 128, 512),
         "group_size": by(4, 8, 16, 16),
         "muon_rate": by(0.02 * slower, 0.02 * slower, 2e-3 * slower, 2e-3),
-        "adam_rate": by(0.01 * slower, 6e-3 * slower, 1e-3 * slower, 2e-3),
+        "adam_rate": by(0.02 * slower, 6e-3 * slower, 1e-3 * slower, 2e-3),
         "warmup_share": by(0.05, 0.02, 0.02, 0.1),
         "decay_share": by(0.6, 0.6, 0.3, 0.0),
         "clip_norm": 1.0,
         "ema": by(0.9, 0.98, 0.999, 0.9999),
         "decoder_share": 0.1 if parent else 0.2,
-        "decoder_noise": by(1.0, 1.5, 5.0, 5.0),
+        "decoder_noise": by(0.5, 1.5, 5.0, 5.0),
     }
     return ConfigDict(common | settings)
 
@@ -120,7 +120,7 @@ def teacher(preset: str) -> ConfigDict:
         "teacher",
         "",
         "self_conditioned",
-        steps=by(150, 2000, 40_000, _PAPER_STEPS),
+        steps=by(500, 1500, 40_000, _PAPER_STEPS),
         loss={"self_cond_share": 0.5, "plain": False},
         full_vocabulary=by(False, False, True, True),
         network=_size(
@@ -129,10 +129,11 @@ def teacher(preset: str) -> ConfigDict:
             bottleneck=by(16, 64, 128, 128),
             time_tokens=by(4, 2, 4, 4),
             guidance_tokens=by(4, 1, 4, 4),
-            mode_tokens=by(4, 1, 4, 4),
+            mode_tokens=by(4, 0, 4, 4),
             time_scale=by(1.0, 10.0, 1.0, 1.0),
             embed_std=by(0.12, 0.12, 0.02, 0.02),
-            decoder=by("head", "tied", "head", "head"),
+            decoder=by("head", "nearest", "head", "head"),
+            prior_weight=by(0.0, 1.0, 0.0, 0.0),
         ),
         latents={
             "kind": by("random", "table", "contextual", "contextual"),
@@ -145,7 +146,7 @@ def teacher(preset: str) -> ConfigDict:
             "noise_scale": by(1.0, 1.0, 2.0, 2.0),
             "time_loc": by(-0.25, -0.75, -1.5, -1.5),
             "time_scale": by(0.8, 0.6, 0.8, 0.8),
-            "guidance_min": 0.5,
+            "guidance_min": by(0.5, 2.0, 0.5, 0.5),
             "guidance_max": 5.0,
             "warp": by(False, True, False, False),
         },
@@ -168,7 +169,7 @@ def elf_star(preset: str) -> ConfigDict:
         "elf_star",
         "teacher",
         "cdeq",
-        steps=by(30, 1500, 10_000, _PAPER_STEPS),
+        steps=by(60, 1500, 10_000, _PAPER_STEPS),
         loss={
             "max_evals": by(6, 20, 20, 20),
             "solver": "anderson",
@@ -188,7 +189,7 @@ def _flow_map(preset: str, kind: str, parent: str, objective: Any, **loss: Any) 
         kind,
         parent,
         objective,
-        steps=by(60, 2500, 20_000, _PAPER_STEPS),
+        steps=by(200, 2500, 20_000, _PAPER_STEPS),
         loss={
             "solver": "picard",
             "tol": placeholder(float),
@@ -232,7 +233,7 @@ def langflow(preset: str) -> ConfigDict:
         "langflow",
         "",
         "cross_entropy",
-        steps=by(100, 3000, 40_000, _PAPER_STEPS),
+        steps=by(200, 3000, 40_000, _PAPER_STEPS),
         loss={"self_cond_share": 0.5},
         full_vocabulary=by(False, False, True, True),
         network=network,

@@ -38,7 +38,11 @@ _RANGES = (
         lambda v: v > 0,
         "*_rate clip_norm *_scale *std guidance* temperature tol",
     ),
-    ("at least 0", lambda v: v >= 0, "churn decoder_noise mlp_width mode_tokens cpu_devices"),
+    (
+        "at least 0",
+        lambda v: v >= 0,
+        "churn decoder_noise prior_weight mlp_width mode_tokens cpu_devices",
+    ),
     ("finite", lambda v: True, "*"),
 )
 _CHOICES = {

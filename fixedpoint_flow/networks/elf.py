@@ -71,7 +71,9 @@ class ELF(nn.Module):
       time_scale: multiplies times before their sinusoids.
       embed_std: the deviation of the embedders' initial weights.
       decoder: "head" is the paper's. "tied" adds a learned correction to the latent and scores it
-        against the embedding table. "nearest" has no weights and makes no pass.
+        against the embedding table. "nearest" is not trained and makes no pass.
+      prior_weight: "nearest" adds this times each token's log frequency to `-|x - row|² / 2`. That
+        is Bayes' rule for a latent whose error has this variance.
       remat: recompute each block in the backward pass.
       dtype: the precision of the computation. Weights and outputs are float32.
     """
@@ -90,6 +92,7 @@ class ELF(nn.Module):
     time_scale: float = 1.0
     embed_std: float = 0.02
     decoder: str = "head"
+    prior_weight: float = 0.0
     remat: bool = False
     dtype: Any = jnp.float32
 
@@ -140,9 +143,9 @@ class ELF(nn.Module):
         return estimate.astype(jnp.float32), self._readout(x, h, table)
 
     def _readout(self, x: Array, h: Array, table: Array | None) -> Readout | None:
+        bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))
         if self.decoder == "nearest":
             return None
-        bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))
         if self.decoder == "tied":
             assert table is not None
             change = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="decoder")(h)

@@ -56,9 +56,9 @@ def _read(cond: Cond, name: str, default: float, x: Array) -> Array:
     return row_times((cond or {}).get(name, default), x)
 
 
-def _nearest(x: Array, table: Array) -> Readout:
-    """Logits whose largest is the row of the table nearest to x."""
-    return Readout(x, table.T, -jnp.sum(table**2, axis=-1) / 2)
+def _nearest(x: Array, table: Array, bias: Array | float = 0.0) -> Readout:
+    """Logits whose largest, but for the bias, is the row of the table nearest to x."""
+    return Readout(x, table.T, bias - jnp.sum(table**2, axis=-1) / 2)
 
 
 class Model(struct.PyTreeNode):
@@ -143,7 +143,7 @@ class ElfModel(Model):
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         if not self.decoder_passes:
-            return _nearest(x, self.table)
+            return _nearest(x, self.table, self.network.prior_weight * self.params["unembed_bias"])
         cond = {**(cond or {}), "phase": jnp.zeros(())}
         return self._apply(x, None, 1.0, 1.0, cond, decoding=True)[1]
 

@@ -121,8 +121,8 @@ def adopt(run: Run, stage: Mapping[str, Any], corpus: Corpus) -> Run:
 
 
 def prior(run: Run, corpus: Corpus) -> dict[str, np.ndarray]:
-    """The weights of a new teacher that start from the data: a tied decoder's log frequencies."""
-    if getattr(run.model.network, "decoder", None) != "tied":
+    """The weights of a new teacher that start from the data: a table decoder's log frequencies."""
+    if getattr(run.model.network, "decoder", None) not in ("tied", "nearest"):
         return {}
     counts = corpus.store.counts[run.constants["vocabulary"]] + 1
     return {"unembed_bias": np.log(counts / counts.sum()).astype(np.float32)}
