@@ -96,7 +96,7 @@ def _stage(preset: str, kind: str, parent: str, objective: Any, **settings: Any)
         "seed": placeholder(int),
         "batch_size": by(32, 32 if parent else 64, 128, 512),
         "group_size": by(4, 8, 16, 16),
-        "muon_rate": by(0.02 * slower, 0.02 * slower, 2e-3 * slower, 2e-3),
+        "muon_rate": by(0.02 * slower, 0.005 if parent else 0.02, 2e-3 * slower, 2e-3),
         "adam_rate": by(0.02 * slower, 6e-3 * slower, 1e-3 * slower, 2e-3),
         "warmup_share": by(0.05, 0.02, 0.02, 0.1),
         "decay_share": by(0.6, 0.6, 0.3, 0.0),
@@ -133,7 +133,7 @@ def teacher(preset: str) -> ConfigDict:
             time_scale=by(1.0, 10.0, 1.0, 1.0),
             embed_std=by(0.12, 0.12, 0.02, 0.02),
             decoder=by("head", "nearest", "head", "head"),
-            prior_weight=by(0.0, 1.0, 0.0, 0.0),
+            prior_weight=by(0.0, 1.5, 0.0, 0.0),
         ),
         latents={
             "kind": by("random", "table", "contextual", "contextual"),
@@ -146,7 +146,7 @@ def teacher(preset: str) -> ConfigDict:
             "noise_scale": by(1.0, 1.0, 2.0, 2.0),
             "time_loc": by(-0.25, -0.75, -1.5, -1.5),
             "time_scale": by(0.8, 0.6, 0.8, 0.8),
-            "guidance_min": by(0.5, 2.0, 0.5, 0.5),
+            "guidance_min": by(0.5, 1.0, 0.5, 0.5),
             "guidance_max": 5.0,
             "warp": by(False, True, False, False),
         },
@@ -157,7 +157,7 @@ def teacher(preset: str) -> ConfigDict:
 
 def _flow_sampler(preset: str, **settings: Any) -> dict[str, Any]:
     by = chooser(preset)
-    grid = by(False, False, True, True)
+    grid = by(False, True, True, True)
     return {"num_steps": 32, "guidance": 3.0, "random_grid": grid, "max_evals": 1, **settings}
 
 
@@ -189,7 +189,7 @@ def _flow_map(preset: str, kind: str, parent: str, objective: Any, **loss: Any) 
         kind,
         parent,
         objective,
-        steps=by(200, 2500, 20_000, _PAPER_STEPS),
+        steps=by(200, 4000, 20_000, _PAPER_STEPS),
         loss={
             "solver": "picard",
             "tol": placeholder(float),
@@ -213,7 +213,8 @@ def online(preset: str, *, parent: str = "teacher", objective: Any = "flow_map")
 
     `objective` may be a function of your own: `objective(key, student, teacher, batch, **loss)`.
     """
-    return _flow_map(preset, "online", parent, objective, max_evals=8, diagonal_share=0.5)
+    share = chooser(preset)(0.5, 0.4, 0.5, 0.5)
+    return _flow_map(preset, "online", parent, objective, max_evals=8, diagonal_share=share)
 
 
 def offline(preset: str) -> ConfigDict:
