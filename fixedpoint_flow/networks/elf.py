@@ -70,6 +70,8 @@ class ELF(nn.Module):
       phase_tokens: above 0 only in ELF* and in the students made from it.
       time_scale: multiplies times before their sinusoids.
       embed_std: the deviation of the embedders' initial weights.
+      broadcast: add the prefix tokens' mean to every position, in place of attending to them. A
+        network with few heads then need not spend any on reading its times and guidance.
       decoder: "head" is the paper's. "tied" adds a learned correction to the latent and scores it
         against the embedding table. "nearest" is not trained and makes no pass.
       prior_weight: "nearest" adds this times each token's log frequency to `-|x - row|² / 2`. That
@@ -91,6 +93,7 @@ class ELF(nn.Module):
     phase_tokens: int = 0
     time_scale: float = 1.0
     embed_std: float = 0.02
+    broadcast: bool = False
     decoder: str = "head"
     prior_weight: float = 0.0
     remat: bool = False
@@ -111,7 +114,12 @@ class ELF(nn.Module):
             parts.append(tokens("phase", self.phase_tokens, layers.ZEROS) + embed(phase)[:, None])
         if self.mode_tokens:
             parts.append(jnp.repeat(tokens("mode", self.mode_tokens) * decoding, len(t), axis=0))
-        return jnp.concatenate(parts, axis=1)
+        prefix = jnp.concatenate(parts, axis=1)
+        if not self.broadcast:
+            return prefix
+        # The mean cannot tell s from t. This term can, and is zero for a one-time model.
+        span = Linear(self.width, False, layers.ZEROS, name="span")(end - start)
+        return prefix.mean(axis=1, keepdims=True) + span
 
     @nn.compact
     def __call__(
@@ -131,12 +139,13 @@ class ELF(nn.Module):
         chex.assert_shape([s, t, guidance, phase], x.shape[:1])
         prefix = self._prefix(s, t, guidance, phase, decoding).astype(self.dtype)
         text = Inlet(self.bottleneck, self.width, name="inlet")(x.astype(self.dtype), z)
-        h = jnp.concatenate([prefix, text], axis=1)
+        h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
+        leading = h.shape[1] - x.shape[1]
         block = nn.remat(Block) if self.remat else Block
         mlp_width = self.mlp_width or 8 * self.width // 3
         for i in range(self.depth):
-            h = block(self.heads, mlp_width, prefix.shape[1], name=f"block_{i}")(h)
-        h = h[:, prefix.shape[1] :]
+            h = block(self.heads, mlp_width, leading, name=f"block_{i}")(h)
+        h = h[:, leading:]
 
         normed = nn.RMSNorm(epsilon=1e-6, dtype=self.dtype, name="final_norm")(h)
         estimate = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser")(normed)

@@ -134,6 +134,7 @@ def export_checkpoint(run: Run, path: Path) -> None:
         "network.decoder=head": network["decoder"] == "head",
         "network.time_scale=1": network["time_scale"] == 1,
         "network.mode_tokens above 0": network["mode_tokens"] > 0,
+        "network.broadcast=False": not network["broadcast"],
         "flow.warp=False": not run.model.flow.warp,
     }
     if unmet := [need for need, met in needs.items() if not met]:

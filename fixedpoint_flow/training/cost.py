@@ -19,7 +19,8 @@ def pass_flops(network: Any, length: int) -> float:
         prefix = network.time_tokens + network.guidance_tokens + network.mode_tokens
         mlp = 3 * width * (network.mlp_width or 8 * width // 3)
         ends = (2 * network.latent_dim + width) * network.bottleneck + width * network.latent_dim
-        return _blocks(network, length + prefix + network.phase_tokens, mlp) + 2.0 * length * ends
+        tokens = length if network.broadcast else length + prefix + network.phase_tokens
+        return _blocks(network, tokens, mlp) + 2.0 * length * ends
     ends = 0 if isinstance(network, gpt2.GPT2) else width * (2 * width + 3 * network.vocab_size)
     return _blocks(network, length, 8 * width**2) + 2.0 * length * ends
 
