@@ -134,7 +134,7 @@ def teacher(preset: str) -> ConfigDict:
             embed_std=by(0.12, 0.12, 0.02, 0.02),
             broadcast=by(False, True, False, False),
             decoder=by("head", "nearest", "head", "head"),
-            prior_weight=by(0.0, 1.0, 0.0, 0.0),
+            prior_weight=by(0.0, 1.4, 0.0, 0.0),
         ),
         latents={
             "kind": by("random", "table", "contextual", "contextual"),
@@ -151,7 +151,7 @@ def teacher(preset: str) -> ConfigDict:
             "guidance_max": 5.0,
             "warp": by(False, True, False, False),
         },
-        sample=_flow_sampler(preset, churn=by(0.0, 0.0, 1.5, 1.5), warm_start=True),
+        sample=_flow_sampler(preset, churn=by(0.0, 0.2, 1.5, 1.5), warm_start=True),
         eval_steps=(1, 2, 4, 32),
     )
 
@@ -235,7 +235,7 @@ def langflow(preset: str) -> ConfigDict:
         "langflow",
         "",
         "cross_entropy",
-        steps=by(200, 3000, 40_000, _PAPER_STEPS),
+        steps=by(200, 1500, 40_000, _PAPER_STEPS),
         loss={"self_cond_share": 0.5},
         full_vocabulary=by(False, False, True, True),
         network=network,

@@ -100,7 +100,8 @@ class Bench:
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
     def _samples(self, run: Run, sampler: Mapping[str, Any]) -> dict[str, Any]:
-        identity = run.manifest["digest"], run.manifest["precision"], sorted(sampler.items())
+        identity = [run.manifest[key] for key in ("digest", "network", "precision")]
+        identity.append(sorted(sampler.items()))
         return dict(self._once(identity, lambda: self._write(run, sampler)))
 
     def row(self, name: str, run: Run, **options: Any) -> Row:

@@ -27,6 +27,7 @@ from fixedpoint_flow.training.step import Frozen, Update
 
 DATA = "data"
 _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
+_INHERITED = ("digest", "network", "flow", "latents")
 _log = logging.getLogger(__name__)
 
 
@@ -144,9 +145,7 @@ class Pipeline:
             | {"seed": self._seed(stage)},
             "precision": self.settings["precision"],
             "data": self.corpus.identity(),
-            "from": [
-                run and [run.manifest["digest"], run.manifest["latents"]] for run in (teacher, init)
-            ],
+            "from": [run and [run.manifest[key] for key in _INHERITED] for run in (teacher, init)],
         }
         return f"{name}-{files.fingerprint(identity)}"
 
