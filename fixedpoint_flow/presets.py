@@ -63,7 +63,7 @@ def experiment(
             },
             "eval": {
                 "judge": by("", _DISTILGPT2, _GPT2_LARGE, _GPT2_LARGE),
-                "protocol": "paper",
+                "protocol": by("paper", "text", "paper", "paper"),
                 "num_samples": by(32, 256, 512, 1024),
                 "seed": 0,
                 "match_entropy": False,
@@ -151,7 +151,7 @@ def teacher(preset: str) -> ConfigDict:
             "guidance_max": 5.0,
             "warp": by(False, True, False, False),
         },
-        sample=_flow_sampler(preset, churn=by(0.0, 0.2, 1.5, 1.5), warm_start=True),
+        sample=_flow_sampler(preset, churn=by(0.0, 0.1, 1.5, 1.5), warm_start=True),
         eval_steps=(1, 2, 4, 32),
     )
 
