@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from conftest import ROOT, cli
+from train_only import train
 
 import fixedpoint_flow as fpf
 
@@ -61,10 +62,11 @@ def test_an_imported_run_samples(source, kind, tmp_path):
     assert [len(json.loads(line)["tokens"]) for line in outcome.out.splitlines()] == [8] * 3
 
 
-def test_an_imported_teacher_is_distilled_like_ours(smoke, teacher, online, torch, tmp_path):
+def test_an_imported_teacher_is_distilled_like_ours(teacher, online, torch, tmp_path):
     file = cli("--mode=export", f"--run={teacher}", f"--output={tmp_path / 'a.ckpt'}").folder
     run = import_run(file, "teacher", tmp_path / "run").folder
-    assert smoke("online", f"--config.teacher.run={run}").folder == online
+    student = train("online:smoke", tmp_path, f"teacher.run={run}")
+    assert student.manifest["digest"] == fpf.load_run(online).manifest["digest"]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_an_imported_teacher_is_distilled_like_ours(smoke, teacher, online, torc
     [
         ("blocks.1.norm2.weight", None, "missing"),
         ("blocks.0.extra.weight", np.zeros(3, np.float32), "surplus"),
-        ("blocks.1.attn.qkv.bias", np.zeros(3, np.float32), "misshapen"),
+        ("blocks.1.attn.qkv.bias", np.zeros(3, np.float32), "has shape"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(name, value, word, tmp_path):
