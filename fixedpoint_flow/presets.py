@@ -170,7 +170,7 @@ def elf_star(preset: str) -> ConfigDict:
         "elf_star",
         "teacher",
         "cdeq",
-        steps=by(60, 1500, 10_000, _PAPER_STEPS),
+        steps=by(60, 1000, 10_000, _PAPER_STEPS),
         loss={
             "max_evals": by(6, 20, 20, 20),
             "solver": "anderson",

@@ -127,7 +127,7 @@ def unreliable(key, student, teacher, batch, *, failures):
 
 
 def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
-    stages = pipeline("teacher:smoke", tmp_path, "teacher.steps=60", "compute.checkpoint_every=5")
+    stages = pipeline("teacher:smoke", tmp_path, "teacher.steps=60", "compute.checkpoint_every=1")
     stages.settings["teacher"] |= {"objective": unreliable, "loss": {"failures": 0.04}}
     stages.settings["compute"]["max_skipped"] = 2
     with pytest.raises(UserError, match="not finite for 2 steps in a row"):
@@ -135,7 +135,7 @@ def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
     (folder,) = tmp_path.glob("teacher-*")
     assert fpf.load_run(folder).manifest["unfinished"]
 
-    stages.settings["compute"]["max_skipped"] = 20
+    stages.settings["compute"] |= {"max_skipped": 20, "checkpoint_every": 60}
     run = stages.run("teacher")
     assert run.manifest["skipped_steps"] == read_metrics(folder)[-1]["skipped"] > 2
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.model.params))
