@@ -134,7 +134,7 @@ def teacher(preset: str) -> ConfigDict:
             embed_std=by(0.12, 0.12, 0.02, 0.02),
             broadcast=by(False, True, False, False),
             decoder=by("head", "nearest", "head", "head"),
-            prior_weight=by(0.0, 1.4, 0.0, 0.0),
+            prior_weight=by(0.0, 1.0, 0.0, 0.0),
         ),
         latents={
             "kind": by("random", "table", "contextual", "contextual"),
@@ -151,7 +151,7 @@ def teacher(preset: str) -> ConfigDict:
             "guidance_max": 5.0,
             "warp": by(False, True, False, False),
         },
-        sample=_flow_sampler(preset, churn=by(0.0, 0.1, 1.5, 1.5), warm_start=True),
+        sample=_flow_sampler(preset, churn=by(0.0, 0.05, 1.5, 1.5), warm_start=True),
         eval_steps=(1, 2, 4, 32),
     )
 
