@@ -57,6 +57,7 @@ def experiment(
                 "fsdp": False,
                 "remat": by(False, False, False, True),
                 "cpu_devices": by(1, 0, 1, 1),
+                "fast_compile": by(True, False, False, False),
                 "log_every": by(10, 50, 100, 100),
                 "checkpoint_every": by(250, 1000, 1000, 1000),
                 "max_skipped": 20,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # The networks here are tiny, so compiling is most of the time. Child processes inherit this.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import filelock

@@ -29,13 +29,15 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def start(cpu_devices: int = 1) -> None:
+def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
     """Call before any array is made. What the environment already sets is left alone.
 
     XLA spreads a small network badly over cores, and one device a core does better.
-    `cpu_devices=0` asks for that, up to four.
+    `cpu_devices=0` asks for that, up to four. `fast_compile` gives slower programs sooner.
     """
     _keep_freed_memory()
+    if fast_compile:
+        jax.config.update("jax_disable_most_optimizations", True)
     if not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
         jax.config.update("jax_compilation_cache_dir", str(cache / "fixedpoint_flow"))

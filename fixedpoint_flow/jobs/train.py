@@ -62,7 +62,8 @@ def train(
         study = pipelines[-1].settings.get("study")
         if study and study["name"] not in catalogue.STUDIES:
             raise UserError(f"study.name must be one of {', '.join(catalogue.STUDIES)}")
-    runtime.start(pipelines[0].settings["compute"]["cpu_devices"])
+    compute = pipelines[0].settings["compute"]
+    runtime.start(compute["cpu_devices"], compute["fast_compile"])
     runtime.join(distributed, coordinator, num_processes, process_id)
     if dry_run:
         for point, pipeline in zip(points, pipelines, strict=True):
