@@ -179,7 +179,7 @@ def elf_star(preset: str) -> ConfigDict:
             "snap_share": 0.1,
             "local_weight": 0.2,
         },
-        sample=_flow_sampler(preset, churn=0.0, warm_start=False),
+        sample=_flow_sampler(preset, churn=by(0.0, 0.05, 0.0, 0.0), warm_start=False),
         eval_steps=(32,),
     )
 
