@@ -44,9 +44,19 @@ def test_refinement(smoke):
 
 
 def test_with_many_iterations_the_start_matters_less(smoke):
-    rows = where(results(smoke("warm_start")), model="teacher", guidance=1.0)
-    gaps = [np.ptp(np.log([r["gppl"] for r in where(rows, iterations=n)])) for n in (1, 100)]
-    assert len(rows) == 4 and gaps[1] < gaps[0]
+    outcome = smoke("warm_start")
+    rows = [row | {"row": i} for i, row in enumerate(results(outcome))]
+    lines = (outcome.folder / "samples.jsonl").read_text().splitlines()
+    samples = [json.loads(line) for line in lines]
+
+    def differing(iterations):
+        warm, cold = (
+            " ".join(sample["text"] for sample in where(samples, row=row["row"])).split()
+            for row in where(rows, model="teacher", guidance=1.0, iterations=iterations)
+        )
+        return sum(a != b for a, b in zip(warm, cold, strict=True))
+
+    assert differing(100) < differing(1) / 2
 
 
 def test_trajectory(smoke):
