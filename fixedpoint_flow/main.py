@@ -103,15 +103,22 @@ def _start(argv: Sequence[str]) -> None:
     job(**given)
 
 
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Each of orbax's threads logs a failed save, which then reaches us as an error."""
+    return not record.exc_info
+
+
 def main(argv: Sequence[str]) -> int:
     """Runs one job and returns the exit status. A problem that the user can fix is one line."""
     log = logging.getLogger("fixedpoint_flow")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
+    logging.getLogger("absl").addFilter(_has_no_traceback)
     try:
         _start(argv)
     except (UserError, flags.Error, OSError) as error:
-        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        # One write, so that no background thread's message can split the line.
+        sys.stderr.write(f"error: {' '.join(str(error).split())}\n")
         return 1
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
