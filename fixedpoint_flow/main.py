@@ -103,9 +103,9 @@ def _start(argv: Sequence[str]) -> None:
     job(**given)
 
 
-def _has_no_traceback(record: logging.LogRecord) -> bool:
+def _is_news(record: logging.LogRecord) -> bool:
     """Each of orbax's threads logs a failed save, which then reaches us as an error."""
-    return not record.exc_info
+    return not (record.exc_info and "orbax" in record.pathname)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -113,7 +113,7 @@ def main(argv: Sequence[str]) -> int:
     log = logging.getLogger("fixedpoint_flow")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
-    logging.getLogger("absl").addFilter(_has_no_traceback)
+    logging.getLogger("absl").addFilter(_is_news)
     try:
         _start(argv)
     except (UserError, flags.Error, OSError) as error:

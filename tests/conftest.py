@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +69,14 @@ def spawn(*arguments, program=("-m", "fixedpoint_flow.main"), **environment):
 def finish(process):
     out, err = process.communicate(timeout=600)
     return Outcome(process.returncode, out, err)
+
+
+def unfinish(folder):
+    """Makes a run as it would be had it been killed just after its last checkpoint."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"digest": None}))
+    shutil.rmtree(folder / "weights")
+    return folder
 
 
 @pytest.fixture(scope="session")

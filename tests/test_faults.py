@@ -1,6 +1,5 @@
 """Runs that are killed, damaged, starved of disk or started twice."""
 
-import json
 import random
 import shutil
 import signal
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import cli, finish, spawn
+from conftest import cli, finish, spawn, unfinish
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
@@ -32,11 +31,7 @@ def undisturbed(shared_folder):
 
 
 def unfinished(run, workdir):
-    """A copy of a run, as if it had been killed just after its last checkpoint."""
-    folder = shutil.copytree(run.path, workdir / run.path.name)
-    shutil.rmtree(folder / "weights")
-    (folder / "manifest.json").write_text(json.dumps(run.manifest | {"digest": None}))
-    return folder
+    return unfinish(shutil.copytree(run.path, workdir / run.path.name))
 
 
 def damage(folder):

@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from conftest import ROOT, cli
+from conftest import ROOT, cli, unfinish
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import store as stores
@@ -30,10 +30,7 @@ def test_a_stored_run_computes_what_it_did():
 
 
 def test_a_stored_unfinished_run_is_found_and_resumed(tmp_path):
-    folder = shutil.copytree(STORED, tmp_path / "runs") / EXPECTED["run"]
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"digest": None}))
-    shutil.rmtree(folder / "weights")
+    folder = unfinish(shutil.copytree(STORED, tmp_path / "runs") / EXPECTED["run"])
     step = checkpoints.saved_steps(folder)[0]
     flags = f"--workdir={folder.parent}", f"--config.data.source={folder.parent / 'store'}"
     outcome = cli(*EXPECTED["flags"], *flags)

@@ -79,3 +79,10 @@ def test_guidance_is_log_uniform():
     w = np.asarray(rows.draw_cond(KEY, 20_000, (0.5, 5.0))["guidance"])
     expected = 0.5 * 10 ** np.array([0, 0.25, 0.5, 1])
     np.testing.assert_allclose(np.quantile(w, [0, 0.25, 0.5, 1]), expected, rtol=0.03)
+
+
+def test_edge_jumps_start_at_zero_or_end_at_one_and_keep_their_width():
+    plain = np.asarray(flow_map.draw_levels(KEY, 20_000, 0, 0.0))
+    s, _, t = np.asarray(flow_map.draw_levels(KEY, 20_000, 0, 0.0, 0.3))
+    assert [np.mean(s == 0), np.mean(t == 1)] == pytest.approx([0.15, 0.15], abs=0.01)
+    np.testing.assert_allclose(t - s, plain[2] - plain[0], atol=1e-6)

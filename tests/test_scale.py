@@ -7,7 +7,7 @@ import socket
 
 import chex
 import pytest
-from conftest import cli, finish, spawn
+from conftest import cli, finish, spawn, unfinish
 from train_only import train
 
 import fixedpoint_flow as fpf
@@ -52,9 +52,7 @@ def test_one_device_with_accumulation_and_rematerialisation(settings, on_two, tm
 def test_eight_devices_with_fsdp_then_resumed_on_two(settings, on_two, tmp_path):
     folder = on_devices(8, tmp_path, *settings, "compute.fsdp=True", "compute.accumulate=2")
     assert_same(folder, on_two)
-    manifest = fpf.load_run(folder).manifest
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"digest": None}))
-    shutil.rmtree(folder / "checkpoints" / "2")
+    shutil.rmtree(unfinish(folder) / "checkpoints" / "2")
     flags = (f"--config.{setting}" for setting in settings)
     outcome = cli("--config=online:smoke", f"--workdir={tmp_path}", *flags)
     assert "on 2 cpu device(s)" in outcome.err and "at step 1" in outcome.err

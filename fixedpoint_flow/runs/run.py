@@ -52,6 +52,11 @@ class Run:
         """teacher, elf_star, offline, online or langflow."""
         return str(self.manifest["kind"])
 
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides what the model computes, as JSON."""
+        return [self.manifest[key] for key in ("digest", "network", "flow", "latents")]
+
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         """The run's tokenizer. A model that came without one writes its ids as numbers."""

@@ -100,8 +100,7 @@ class Bench:
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
     def _samples(self, run: Run, sampler: Mapping[str, Any]) -> dict[str, Any]:
-        identity = [run.manifest[key] for key in ("digest", "network", "precision")]
-        identity.append(sorted(sampler.items()))
+        identity = run.identity, run.manifest["precision"], sorted(sampler.items())
         return dict(self._once(identity, lambda: self._write(run, sampler)))
 
     def row(self, name: str, run: Run, **options: Any) -> Row:
@@ -129,7 +128,7 @@ class Bench:
             return float((time.perf_counter() - start) / self.settings["num_samples"])
 
         hardware = jax.devices()[0].device_kind, jax.device_count()
-        return float(self._once((hardware, run.manifest["digest"], sorted(sampler.items())), work))
+        return float(self._once((hardware, run.identity, sorted(sampler.items())), work))
 
     def at_data_entropy(self, frontier: list[Row]) -> Row:
         """The matched gPPL of rows that differ in one knob; empty where it has no meaning."""

@@ -27,7 +27,6 @@ from fixedpoint_flow.training.step import Frozen, Update
 
 DATA = "data"
 _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
-_INHERITED = ("digest", "network", "flow", "latents")
 _log = logging.getLogger(__name__)
 
 
@@ -145,7 +144,7 @@ class Pipeline:
             | {"seed": self._seed(stage)},
             "precision": self.settings["precision"],
             "data": self.corpus.identity(),
-            "from": [run and [run.manifest[key] for key in _INHERITED] for run in (teacher, init)],
+            "from": [run and run.identity for run in (teacher, init)],
         }
         return f"{name}-{files.fingerprint(identity)}"
 

@@ -1,0 +1,43 @@
+"""The options of a network that the paper does not have, and so no reference value covers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow.networks import elf
+from fixedpoint_flow.runs import models
+
+X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(1, 3, 4)
+SMALL = {**elf.SIZES["XXS"], "latent_dim": 4, "vocab_size": 2, "bottleneck": 4}
+two_time = jax.jit(models.ElfModel.two_time)
+
+
+def random_model(flow=models.Flow(), **options):
+    model = models.ElfModel(None, None, elf.ELF(**SMALL, **options), flow)
+    random = np.random.RandomState(0)
+    draw = lambda leaf: random.normal(0, 0.3, leaf.shape).astype(np.float32)  # noqa: E731
+    return model.replace(params=jax.tree.map(draw, models.param_shapes(model)))
+
+
+def test_broadcast_tells_the_two_times_apart_by_its_span_alone():
+    model = random_model(broadcast=True)
+    assert np.abs(two_time(model, X, 0.2, 0.7) - two_time(model, X, 0.7, 0.2)).max() > 0.01
+    blind = model.replace(params={**model.params, "span": {"kernel": np.zeros((32, 32), "f4")}})
+    np.testing.assert_allclose(
+        two_time(blind, X, 0.2, 0.7), two_time(blind, X, 0.7, 0.2), atol=1e-5
+    )
+
+
+def test_warp_gives_the_network_each_times_quantile_level():
+    plain, warped = random_model(), random_model(models.Flow(warp=True))
+    s, t = warped.flow.quantile(jnp.array([0.25, 1.0]))
+    np.testing.assert_allclose(two_time(warped, X, s, t), two_time(plain, X, 0.25, 1.0), atol=1e-4)
+
+
+def test_the_nearest_row_with_a_prior_is_bayes_rule():
+    table, prior, variance = np.stack([np.ones(4), -np.ones(4)]), np.array([0.9, 0.1]), 2.0
+    network = elf.ELF(**SMALL, decoder="nearest", prior_weight=variance)
+    model = models.ElfModel({"unembed_bias": np.log(prior)}, table, network, models.Flow())
+    joint = prior * np.exp(-((X[..., None, :] - table) ** 2).sum(-1) / (2 * variance))
+    posterior = jax.nn.softmax(model.decode(jnp.asarray(X)) / variance)
+    np.testing.assert_allclose(posterior, joint / joint.sum(-1, keepdims=True), atol=1e-5)
