@@ -53,6 +53,8 @@ _FLAGS: dict[str, tuple[Any, str, dict[str, Any]]] = {
     "churn": (_FLOAT, "Noise between a flow's steps.", {"lower_bound": 0, "upper_bound": 100}),
     "renoise": (_FLOAT, "Noise between a flow map's steps.", {"lower_bound": 0, "upper_bound": 1}),
     "max_evals": (_INTEGER, "Fixed-point iterations a step.", {"lower_bound": 1}),
+    "solver": (flags.DEFINE_enum, "Of those iterations.", {"enum_values": ["picard", "anderson"]}),
+    "tol": (_FLOAT, "The residual at which they stop early.", {"lower_bound": 0}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
     "samples": (flags.DEFINE_multi_string, "Texts to score. Repeat it for a frontier.", {}),

@@ -97,6 +97,7 @@ def _stage(preset: str, kind: str, parent: str, objective: Any, **settings: Any)
         "seed": placeholder(int),
         "batch_size": by(32, 32 if parent else 64, 128, 512),
         "group_size": by(4, 8, 16, 16),
+        "reuse": 1,
         "muon_rate": by(0.02 * slower, 0.004 if parent else 0.012, 2e-3 * slower, 2e-3),
         "adam_rate": by(0.02 * slower, 4e-3 * slower, 1e-3 * slower, 2e-3),
         "warmup_share": by(0.05, 0.02, 0.02, 0.1),
@@ -160,7 +161,8 @@ def teacher(preset: str) -> ConfigDict:
 def _flow_sampler(preset: str, **settings: Any) -> dict[str, Any]:
     by = chooser(preset)
     grid = by(False, True, True, True)
-    return {"num_steps": 32, "guidance": 3.0, "random_grid": grid, "max_evals": 1, **settings}
+    solve = {"max_evals": 1, "solver": "picard", "tol": placeholder(float)}
+    return {"num_steps": 32, "guidance": 3.0, "random_grid": grid, **solve, **settings}
 
 
 def elf_star(preset: str) -> ConfigDict:
@@ -197,6 +199,8 @@ def _flow_map(preset: str, kind: str, parent: str, objective: Any, **loss: Any) 
             "tol": placeholder(float),
             "full_jump_share": by(0.25, 0.25, 1 / 32, 1 / 32),
             "edge_share": by(0.0, 0.3, 0.0, 0.0),
+            "grid_share": 0.0,
+            "student_start": False,
             **loss,
         },
         sample={

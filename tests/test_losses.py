@@ -59,6 +59,15 @@ def test_flow_map_diagonal_aims_at_the_last_teacher_call(calls, target):
     assert (loss, metrics["semigroup"]) == (pytest.approx(target**2), 0)
 
 
+def test_a_teacher_started_from_the_student_gives_it_no_gradient_through_the_start():
+    def loss(value):
+        options = {"max_evals": 2, "student_start": True}
+        return fpf.flow_map_loss(KEY, constant(value), halving, BATCH, **options)[0]
+
+    target = 1 + (1 + 6 / 2) / 2
+    assert jax.value_and_grad(loss)(6.0) == pytest.approx(((6 - target) ** 2, 2 * (6 - target)))
+
+
 def test_no_gradient_reaches_the_teacher():
     def loss(a):
         return fpf.flow_map_loss(KEY, constant(0.0), lambda x, t, z, cond: a + z / 2, BATCH)[0]
@@ -86,3 +95,9 @@ def test_edge_jumps_start_at_zero_or_end_at_one_and_keep_their_width():
     s, _, t = np.asarray(flow_map.draw_levels(KEY, 20_000, 0, 0.0, 0.3))
     assert [np.mean(s == 0), np.mean(t == 1)] == pytest.approx([0.15, 0.15], abs=0.01)
     np.testing.assert_allclose(t - s, plain[2] - plain[0], atol=1e-6)
+
+
+def test_grid_jumps_are_those_of_the_short_samplers():
+    s, _, t = np.asarray(flow_map.draw_levels(KEY, 2_000, 0, 0.25, 0.0, 0.75))
+    expected = {(i / n, (i + 1) / n) for n in (1, 2, 4, 8) for i in range(n)}
+    assert set(zip(s.round(5).tolist(), t.round(5).tolist(), strict=True)) == expected

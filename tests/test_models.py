@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow.networks import elf
+from fixedpoint_flow.data.latents import Encoder
+from fixedpoint_flow.networks import elf, gpt2
 from fixedpoint_flow.runs import models
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(1, 3, 4)
@@ -41,3 +42,10 @@ def test_the_nearest_row_with_a_prior_is_bayes_rule():
     joint = prior * np.exp(-((X[..., None, :] - table) ** 2).sum(-1) / (2 * variance))
     posterior = jax.nn.softmax(model.decode(jnp.asarray(X)) / variance)
     np.testing.assert_allclose(posterior, joint / joint.sum(-1, keepdims=True), atol=1e-5)
+
+
+def test_contextual_latents_count_through_the_runs_vocabulary():
+    network, tokens = gpt2.GPT2(9, 4, depth=1, width=4, heads=1), np.array([[7, 2, 7]])
+    model = gpt2.Pretrained(jax.jit(network.init)(jax.random.key(0), tokens)["params"], network)
+    latents = Encoder(model, 1.0, 2.0, np.array([2, 7]))(np.array([[1, 0, 1]]))
+    np.testing.assert_allclose(latents, (model.hidden(tokens) - 1) / 2, atol=1e-6)

@@ -97,6 +97,9 @@ def anderson(*, history: int = 3, mixing: float = 0.9, ridge: float = 1e-4) -> S
     return _Anderson(history, mixing, ridge)
 
 
+SOLVERS = {"picard": picard(), "anderson": anderson()}
+
+
 def relative_distance(a: Array, b: Array) -> Array:
     """`|a - b| / |b|` for each row; 0 where both are zero."""
     a, b = (v.astype(jnp.result_type(v, "float32")) for v in (a, b))

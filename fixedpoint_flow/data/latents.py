@@ -1,6 +1,7 @@
 """The continuous space that the flow lives in: a table, or a frozen encoder's states."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -39,10 +40,11 @@ class Encoder(struct.PyTreeNode):
     model: gpt2.Pretrained
     mean: Array | np.ndarray
     std: Array | np.ndarray
+    vocabulary: Array | np.ndarray
 
-    def __call__(self, tokens: Array) -> Array:
-        """`[B, L]` tokens to `[B, L, d]` latents."""
-        return (self.model.hidden(tokens) - self.mean) / self.std
+    def __call__(self, ids: Array) -> Array:
+        """`[B, L]` ids, which count through the vocabulary, to `[B, L, d]` latents."""
+        return (self.model.hidden(jnp.asarray(self.vocabulary)[ids]) - self.mean) / self.std
 
 
 def channel_statistics(model: gpt2.Pretrained, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,12 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from fixedpoint_flow.core.solvers import SOLVERS
 from fixedpoint_flow.data import documents, latents, packing
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.scoring import PROTOCOLS
 from fixedpoint_flow.jobs.settings import flatten
 from fixedpoint_flow.networks import elf
-from fixedpoint_flow.training.objectives import OBJECTIVES, SOLVERS
+from fixedpoint_flow.training.objectives import OBJECTIVES
 
 _OBJECTIVES_OF = {
     "teacher": ("self_conditioned",),
@@ -29,7 +30,7 @@ _RANGES = (
         lambda v: v >= 1 and isinstance(v, int),
         "steps num_steps eval_steps flow_steps map_steps fine_steps batch_size group_size "
         "accumulate *_every max_skipped *max_evals depth width heads bottleneck dim cond_width "
-        "guidance_tokens examples iterations",
+        "guidance_tokens examples iterations reuse",
     ),
     ("from 0 to 1", lambda v: 0 <= v <= 1, "*_share local_weight renoise* times"),
     ("from 0 to below 1", lambda v: 0 <= v < 1, "ema damping time"),
@@ -51,7 +52,7 @@ _CHOICES = {
     "data.packing": tuple(packing.PACKINGS),
     "eval.protocol": PROTOCOLS,
     "*.objective": tuple(OBJECTIVES),
-    "*.loss.solver": tuple(SOLVERS),
+    "*.solver": tuple(SOLVERS),
     "*.network.size": tuple(elf.SIZES),
     "*.network.decoder": ("head", "tied", "nearest"),
     "*.latents.kind": latents.KINDS,
@@ -100,10 +101,6 @@ def _check_network(name: str, stage: Mapping[str, Any]) -> None:
         settings["kind"] != "contextual" or network["decoder"] == "head",
         f"contextual latents have no table; set {name}.network.decoder=head",
     )
-    _require(
-        settings["kind"] != "contextual" or stage["full_vocabulary"],
-        f"contextual latents need {name}.full_vocabulary=True",
-    )
 
 
 def _check_stage(name: str, settings: Mapping[str, Any]) -> None:
@@ -125,6 +122,9 @@ def _check_stage(name: str, settings: Mapping[str, Any]) -> None:
         "compute.accumulate",
     )
     _require(stage["group_size"] >= 3, f"{name}.group_size must be at least 3")
+    _require(
+        stage["group_size"] % stage["reuse"] == 0, f"{name}.reuse must divide {name}.group_size"
+    )
     _require(stage["decoder_share"] <= 0.5, f"{name}.decoder_share must be at most 0.5")
     _require(
         stage["objective"] != "cdeq" or stage["loss"]["max_evals"] >= 2,

@@ -59,8 +59,8 @@ def outline_step(pipeline: Pipeline, name: str, vocab_size: int) -> tuple[Update
             _model(pipeline, stage["parent"], vocab_size)[0].with_compute(dtype=dtype)
         )
     if encoder_name:
-        scalar = jnp.zeros(())
-        encoder = Encoder(gpt2.outline(encoder_name, dtype), scalar, scalar)
+        scalar, vocabulary = jnp.zeros(()), jnp.arange(student.network.vocab_size)
+        encoder = Encoder(gpt2.outline(encoder_name, dtype), scalar, scalar, vocabulary)
     return Update(stage, settings["compute"], student), Frozen(student, teacher, encoder)
 
 

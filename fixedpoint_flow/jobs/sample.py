@@ -23,6 +23,8 @@ def sample(
     churn: float | None = None,
     renoise: float | None = None,
     max_evals: int | None = None,
+    solver: str | None = None,
+    tol: float | None = None,
     length: int | None = None,
     batch_size: int | None = None,
 ) -> None:
@@ -41,6 +43,8 @@ def sample(
         churn=churn,
         renoise=renoise,
         max_evals=max_evals,
+        solver=solver,
+        tol=tol,
         length=length,
         batch_size=batch_size,
     )

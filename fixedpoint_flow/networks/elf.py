@@ -10,6 +10,7 @@ import numpy as np
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear
 
 SIZES = {
@@ -39,7 +40,7 @@ class Block(nn.Module):
         q, k, v = layers.split_heads(Linear(3 * width, name="qkv")(norm("norm1", h)), self.heads)
         q = layers.rotate(norm("q_norm", q), positions, interleaved=True)
         k = layers.rotate(norm("k_norm", k), positions, interleaved=True)
-        h += Linear(width, name="attention_out")(layers.attend(q, k, v))
+        h += Linear(width, name="attention_out")(attend(q, k, v))
         gate, value = jnp.split(Linear(2 * self.mlp_width, name="mlp_in")(norm("norm2", h)), 2, -1)
         return h + Linear(width, name="mlp_out")(nn.silu(gate) * value)
 

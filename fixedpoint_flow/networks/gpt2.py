@@ -17,6 +17,7 @@ from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear
 
 
@@ -44,7 +45,7 @@ class GPT2(nn.Module):
         h = (words[tokens] + places[: tokens.shape[1]]).astype(jnp.float32)
         for i in range(self.depth):
             qkv = Linear(3 * self.width, name=f"h.{i}.attn.c_attn")(norm(f"h.{i}.ln_1", h))
-            mixed = layers.attend(*layers.split_heads(qkv, self.heads), causal=True)
+            mixed = attend(*layers.split_heads(qkv, self.heads), causal=True)
             h += Linear(self.width, name=f"h.{i}.attn.c_proj")(mixed)
             hidden = Linear(4 * self.width, name=f"h.{i}.mlp.c_fc")(norm(f"h.{i}.ln_2", h))
             h += Linear(self.width, name=f"h.{i}.mlp.c_proj")(nn.gelu(hidden))

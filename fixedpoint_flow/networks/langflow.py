@@ -11,6 +11,7 @@ import numpy as np
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear
 
 _JUMP_TIME_SCALE = 30.0
@@ -39,7 +40,7 @@ class Block(nn.Module):
         qkv = Linear(3 * width, False, name="qkv")(_modulated_norm("norm1", h, shift1, scale1))
         q, k, v = layers.split_heads(qkv, self.heads)
         q, k = (layers.rotate(a, np.arange(h.shape[1]), interleaved=False) for a in (q, k))
-        h += gate1 * Linear(width, False, name="attention_out")(layers.attend(q, k, v))
+        h += gate1 * Linear(width, False, name="attention_out")(attend(q, k, v))
         hidden = Linear(4 * width, name="mlp_in")(_modulated_norm("norm2", h, shift2, scale2))
         return h + gate2 * Linear(width, name="mlp_out")(nn.gelu(hidden))
 

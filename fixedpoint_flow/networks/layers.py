@@ -4,7 +4,6 @@ from typing import Any
 
 import chex
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -64,8 +63,3 @@ def rotate(x: Array, positions: np.ndarray, *, interleaved: bool) -> Array:
 def split_heads(qkv: Array, heads: int) -> list[Array]:
     """Queries, keys and values, each `[B, S, heads, n]`, from their joint projection."""
     return [part.reshape(*part.shape[:2], heads, -1) for part in jnp.split(qkv, 3, axis=-1)]
-
-
-def attend(q: Array, k: Array, v: Array, *, causal: bool = False) -> Array:
-    """Softmax attention over `[B, S, heads, n]`, with the heads joined again."""
-    return jax.nn.dot_product_attention(q, k, v, is_causal=causal).reshape(*q.shape[:2], -1)

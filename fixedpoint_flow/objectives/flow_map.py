@@ -1,6 +1,6 @@
 """Flow-map distillation: match the teacher's fixed point, and agree with your own two jumps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,36 +34,47 @@ def flow_map_loss(
     diagonal_share: float = 0.5,
     full_jump_share: float = 1 / 32,
     edge_share: float = 0.0,
+    grid_share: float = 0.0,
+    student_start: bool = False,
 ) -> rows.Loss:
     """`mse(δ_{t,t}, z*)` over the diagonal rows plus `mse(δ_{s,t}, sg T(δ))` over the others.
 
     z* is `max_evals` calls of the teacher from a cold start, and T the `semigroup_target`. The
-    online route passes ELF and 8 calls; the offline route passes ELF* and 1.
+    online route passes ELF and 8 calls; the offline route passes ELF* and 1. With `student_start`
+    the calls start from `sg δ_{t,t}`, so the student carries the solve from update to update.
 
     `diagonal_share` of the rows have s = t. Each other row draws a width p and a start q, uniform
     on (0, 1) and (0, 1 - p), and takes `(s, u, t) = Q(q, q + p/2, q + p)`; with probability
-    `full_jump_share` it jumps from 0 to 1. With probability `edge_share`, 0 in the paper, it keeps
-    its width and starts at 0 or ends at 1, as a sampler's first and last jumps do. The other
-    options are those of `regression_loss`.
+    `full_jump_share` it jumps from 0 to 1. Two more shares are 0 in the paper. With probability
+    `edge_share` a row keeps its width and starts at 0 or ends at 1, as a sampler's first and last
+    jumps do. With probability `grid_share` it is one jump of the 2-, 4- or 8-step sampler. The
+    other options are those of `regression_loss`.
     """
     x1 = batch["x1"]
     diagonal = rows.count_rows(diagonal_share, len(x1))
     noising_key, times_key = jax.random.split(key)
-    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share, edge_share))
+    shares = full_jump_share, edge_share, grid_share
+    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, *shares))
     start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
+    solve: dict[str, Any] = {"max_evals": max_evals, "solver": solver, "tol": tol}
     draw = Draw(start, u, t)
-    return evaluate(
-        two_time, teacher, x1, draw, diagonal, max_evals=max_evals, solver=solver, tol=tol
-    )
+    return evaluate(two_time, teacher, x1, draw, diagonal, student_start=student_start, **solve)
 
 
 def draw_levels(
-    key: Array, count: int, diagonal: int, full_jump_share: float, edge_share: float = 0.0
+    key: Array,
+    count: int,
+    diagonal: int,
+    full_jump_share: float,
+    edge_share: float = 0.0,
+    grid_share: float = 0.0,
 ) -> Array:
     """The quantile levels `[3, count]` of s, u and t. The first `diagonal` rows have no width."""
     width, start, coin = jax.random.uniform(key, (3, count))
-    width = jnp.where(coin < full_jump_share, 1.0, width)
     jumps = jnp.arange(count) >= diagonal
+    steps, on_grid = 2 << (3 * width).astype(int), jumps & (coin < full_jump_share + grid_share)
+    start = jnp.where(on_grid, jnp.floor(start * steps) / (steps - 1), start)
+    width = jnp.where(coin < full_jump_share, 1.0, jnp.where(on_grid, 1 / steps, width))
     start = jnp.where(jumps & (coin > 1 - edge_share), jnp.round(start), start)
     width = jnp.where(jumps, width, 0.0)
     s, t = start * (1 - width), 1 - (1 - start) * (1 - width)
@@ -81,6 +92,7 @@ def evaluate(
     max_evals: int = 8,
     solver: Solver = picard(),
     tol: float | None = None,
+    student_start: bool = False,
 ) -> rows.Loss:
     """The loss for one draw, whose first `diagonal` rows have s = t."""
     x, s, cond = draw.start.state(x1), draw.start.t, draw.start.cond
@@ -91,7 +103,7 @@ def evaluate(
         delta, x, s, _, _, cond = on
         solution = fixed_point(
             lambda z: teacher(x, s, z, cond),
-            jnp.zeros_like(x),
+            delta if student_start else jnp.zeros_like(x),
             max_evals=max_evals,
             solver=solver,
             tol=tol,

@@ -9,6 +9,7 @@ import numpy as np
 
 from fixedpoint_flow import devices
 from fixedpoint_flow.core.sampling import sample_flow, sample_flow_map
+from fixedpoint_flow.core.solvers import SOLVERS
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.errors import UserError
@@ -33,7 +34,12 @@ def sampler_settings(run: Run, **options: Any) -> dict[str, Any]:
         raise UserError(
             f"{unknown[0]} does not apply to this run, which takes {', '.join(allowed)}"
         )
-    return {name: value for name, value in {**settings, **options}.items() if name in allowed}
+    settings |= options
+    if isinstance(solver := settings.get("solver"), str):
+        if solver not in SOLVERS:
+            raise UserError(f"solver must be one of {', '.join(SOLVERS)}, not {solver!r}")
+        settings["solver"] = SOLVERS[solver]
+    return {name: settings[name] for name in allowed if settings.get(name) is not None}
 
 
 @functools.partial(jax.jit, static_argnames=["jumps", "fixed"])

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import files
+from fixedpoint_flow import devices, files
 from fixedpoint_flow.data import tokenizer as tokenizers
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.errors import UserError
@@ -57,6 +57,11 @@ class Run:
         """All that decides what the model computes, as JSON."""
         return [self.manifest[key] for key in ("digest", "network", "flow", "latents")]
 
+    @property
+    def usual_cond(self) -> dict[str, Any]:
+        """The guidance or temperature at which the run samples."""
+        return {self.model.knob: np.float32(self.manifest["sample"][self.model.knob])}
+
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         """The run's tokenizer. A model that came without one writes its ids as numbers."""
@@ -80,7 +85,14 @@ class Run:
         if latents["kind"] != "contextual":
             return None
         model = gpt2.load(latents["encoder"], dtype)
-        return Encoder(model, self.constants["mean"], self.constants["std"])
+        return Encoder(model, *(self.constants[name] for name in ("mean", "std", "vocabulary")))
+
+    def latents(self, ids: np.ndarray) -> np.ndarray:
+        """The clean latents `[B, L, d]` of the model's ids."""
+        if (encoder := self.encoder()) is None:
+            return np.asarray(self.model.embed(jnp.asarray(ids)))
+        size = devices.rows_at_a_time(ids.shape[1])
+        return np.asarray(devices.map_rows(jax.jit(Encoder.__call__), encoder, ids, size))
 
 
 def versions() -> dict[str, str]:

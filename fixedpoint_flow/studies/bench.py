@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from fixedpoint_flow import files
+from fixedpoint_flow import devices, files
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.evaluation import controls, scoring
 from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
 from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.models import likeliest
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.findings import Row, describe
 
@@ -24,6 +26,7 @@ LADDERS = {"guidance": (0.5, 1.0, 2.0, 3.0, 5.0), "temperature": (2.0, 1.4, 1.0,
 
 _CACHE_FORMAT = 1
 _log = logging.getLogger(__name__)
+_read = jax.jit(lambda shared, x: likeliest(shared[0], x, shared[1]))
 
 
 class Bench:
@@ -129,6 +132,18 @@ class Bench:
 
         hardware = jax.devices()[0].device_kind, jax.device_count()
         return float(self._once((hardware, run.identity, sorted(sampler.items())), work))
+
+    def decoded(self, run: Run) -> float:
+        """The share of held-out tokens that the run reads back from their clean latents."""
+        assert self.corpus
+        rows = self.corpus.held_out_rows(self.settings["num_samples"])
+
+        def work() -> float:
+            ids, size = run.ids(rows), devices.rows_at_a_time(rows.shape[1])
+            shared = run.model, run.usual_cond
+            return float(np.mean(devices.map_rows(_read, shared, run.latents(ids), size) == ids))
+
+        return float(self._once(("decoded", run.identity), work))
 
     def at_data_entropy(self, frontier: list[Row]) -> Row:
         """The matched gPPL of rows that differ in one knob; empty where it has no meaning."""

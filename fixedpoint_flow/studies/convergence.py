@@ -91,7 +91,7 @@ def _examine(
     by_time, pooled = [], []
     for t in study["times"]:
         _log.info("iterating %s at t = %g", name, t)
-        shared = run.model, np.float32(t), states.usual_cond(run)
+        shared = run.model, np.float32(t), run.usual_cond
         curves, factors = devices.map_rows(
             measure, shared, state(t), devices.rows_at_a_time(ids.shape[1], 128)
         )

@@ -1,12 +1,9 @@
 """What the studies of the iteration share: held-out text, partly noised, and the map to iterate."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import numpy as np
 
-from fixedpoint_flow import devices
 from fixedpoint_flow.core.flow import interpolate
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.runs.models import Model
@@ -20,18 +17,9 @@ def held_out(
     """The model's ids for at most `count` held-out rows, and their state `I_t` at any time."""
     assert bench.corpus
     ids = run.ids(bench.corpus.held_out_rows(count))
-    if encoder := run.encoder():
-        encode = jax.jit(lambda encoder, ids: encoder(ids))
-        x1 = devices.map_rows(encode, encoder, ids, devices.rows_at_a_time(ids.shape[1]))
-    else:
-        x1 = np.asarray(run.model.embed(jax.device_put(ids)))
+    x1 = run.latents(ids)
     noise = np.random.RandomState(bench.settings["seed"]).normal(size=x1.shape).astype(np.float32)
     return ids, lambda t: np.asarray(interpolate(run.model.flow.noise_scale * noise, x1, t))
-
-
-def usual_cond(run: Run) -> dict[str, Any]:
-    """The guidance or temperature at which the run samples."""
-    return {run.model.knob: np.float32(run.manifest["sample"][run.model.knob])}
 
 
 def iteration(model: Model, x: Array, t: Array, cond: Cond) -> Callable[[Array], Array]:

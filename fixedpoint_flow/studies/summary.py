@@ -19,7 +19,9 @@ def summarise(chain: Mapping[str, Run], bench: Bench, num_steps: int | None = No
     goal, rows = list(chain)[-1], []
     for name, run in chain.items():
         steps = [num_steps] if num_steps and name == goal else run.manifest["eval_steps"]
-        rows += [bench.measure(name, run, num_steps=n) for n in steps]
+        contextual = bench.corpus and run.manifest["latents"]["kind"] == "contextual"
+        decoded = {"decoded": bench.decoded(run)} if contextual else {}
+        rows += [bench.measure(name, run, num_steps=n) | decoded for n in steps]
         if run.kind == "teacher" and any(other.kind == "elf_star" for other in chain.values()):
             rows.append(bench.measure(f"{name}_cold", run, warm_start=False))
     shown = [row for row in rows if row["model"] == goal]
@@ -31,7 +33,11 @@ def summarise(chain: Mapping[str, Run], bench: Bench, num_steps: int | None = No
     return Findings(
         chain[goal].manifest["id"],
         everything,
-        [score_table(f"Judged by {bench.scorer.judge.name}", everything, "steps")],
+        [
+            score_table(
+                f"Judged by {bench.scorer.judge.name}", everything, "steps", after=["decoded"]
+            )
+        ],
         plots,
         list(chain.values()),
         passages=[Passage(describe(r), [(t, False)]) for r in shown for t in r["texts"][:2]],

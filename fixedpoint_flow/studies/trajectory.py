@@ -52,7 +52,7 @@ def study(pipeline: Pipeline, bench: Bench) -> Findings:
         truth, state = states.held_out(run, bench, settings["examples"])
         ids = devices.map_rows(
             functools.partial(_decoded, calls=settings["max_evals"]),
-            (run.model, np.float32(settings["time"]), states.usual_cond(run)),
+            (run.model, np.float32(settings["time"]), run.usual_cond),
             state(settings["time"]),
             devices.rows_at_a_time(truth.shape[1]),
         )

@@ -45,5 +45,5 @@ def update_flops(stage: Mapping[str, Any], frozen: Frozen, length: int) -> float
     head = 2 * length * network.latent_dim * network.vocab_size
     row = (1 - share) * _passes(stage) * one + share * 3 * (one + head)
     if frozen.encoder is not None:
-        row += pass_flops(frozen.encoder.model.network, length)
+        row += pass_flops(frozen.encoder.model.network, length) / stage["reuse"]
     return float(stage["batch_size"] * row)

@@ -7,7 +7,7 @@ the two models have their weights bound and `teacher` is None for a stage withou
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fixedpoint_flow.core.solvers import anderson, picard
+from fixedpoint_flow.core.solvers import SOLVERS
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.objectives.cdeq import cdeq_loss
@@ -18,7 +18,6 @@ from fixedpoint_flow.objectives.regression import regression_loss
 from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
 
 Objective = Callable[..., rows.Loss]
-SOLVERS = {"picard": picard(), "anderson": anderson()}
 
 
 def _options(student: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,9 @@ from fixedpoint_flow.training.step import Frozen, Update
 
 DATA = "data"
 _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
+# A setting that is added later goes here with the value that changes nothing. It is then left out
+# of the hash, and stored runs keep their names.
+_NEUTRAL = {"reuse": 1, "grid_share": 0, "student_start": False}
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +41,14 @@ def as_json(value: Any) -> Any:
         source = Path(inspect.getfile(value)).read_text(encoding="utf-8")
         return f"{value.__qualname__}@{files.fingerprint(source)}"
     return list(value) if isinstance(value, tuple) else value
+
+
+def _telling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _telling(value) if isinstance(value, Mapping) else value
+        for name, value in settings.items()
+        if (name, value) not in _NEUTRAL.items()
+    }
 
 
 def _reference(run: Run | None) -> dict[str, Any] | None:
@@ -140,7 +151,7 @@ class Pipeline:
     def _identify(self, name: str, teacher: Run | None, init: Run | None) -> str:
         stage = self.settings[name]
         identity = {
-            "stage": as_json({k: v for k, v in stage.items() if k not in _NOT_HASHED})
+            "stage": as_json(_telling({k: v for k, v in stage.items() if k not in _NOT_HASHED}))
             | {"seed": self._seed(stage)},
             "precision": self.settings["precision"],
             "data": self.corpus.identity(),
@@ -200,7 +211,7 @@ class Pipeline:
         seed = int(files.fingerprint(stream), 16) % 2**31
 
         def load(step: int) -> jax.Array:
-            chosen = corpus.train.choose(seed, step, stage["batch_size"])
+            chosen = corpus.train.choose(seed, step, stage["batch_size"] // stage["reuse"])
             chosen = chosen.reshape(update.batch_shape)
 
             def read(share: Any) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 A batch is cut into groups of `group_size` rows. Each group has its own random key and its own
 static split into decoder, diagonal and other rows. Devices and accumulation only share out whole
-groups, so neither changes the update.
+groups, so neither changes the update. A group holds each of its texts `reuse` times, encoded once.
 """
 
 import logging
@@ -71,7 +71,7 @@ class Update:
             _log.warning("using %d of %d devices; lower group_size", count, jax.device_count())
         self.mesh = devices.make_mesh(jax.devices()[:count])
         groups = stage["batch_size"] // stage["group_size"]
-        self.batch_shape = (accumulate, groups // accumulate, stage["group_size"])
+        self.batch_shape = (accumulate, groups // accumulate, stage["group_size"] // stage["reuse"])
         self.batch_sharding = devices.along(self.mesh, 1)
         self._objective = stage_objective(stage)
         self._optimizer = make_optimizer(stage, self.mesh)
@@ -130,10 +130,13 @@ class Update:
         def group(key: Array, ids: Array) -> Any:
             x1 = student.embed(ids) if frozen.encoder is None else frozen.encoder(ids)
             batch = {"x1": x1, "tokens": ids}
+            batch = jax.tree.map(lambda a: jnp.concatenate([a] * self._stage["reuse"]), batch)
             loss, metrics = self._objective(jax.random.split(key), student, frozen.teacher, batch)
             return {**metrics, "loss": loss}
 
-        metrics = jax.tree.map(jnp.mean, jax.vmap(group, spmd_axis_name=devices.AXIS)(keys, ids))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):  # For the TPU's attention.
+            metrics = jax.vmap(group, spmd_axis_name=devices.AXIS)(keys, ids)
+        metrics = jax.tree.map(jnp.mean, metrics)
         return metrics["loss"], metrics
 
     def _gradient(self, params: Any, frozen: Frozen, key: Array, ids: Array) -> tuple[Any, Any]:
