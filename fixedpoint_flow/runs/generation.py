@@ -1,6 +1,7 @@
 """From a run to tokens."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -64,6 +65,16 @@ def _write(shared: Any, indices: Array, *, jumps: bool, fixed: Any) -> tuple[Arr
     return ids, sample.num_evals[:, 0] + model.decoder_passes
 
 
+def writer(key: Array, run: Run, **options: Any) -> tuple[Callable[..., Any], Any]:
+    """A pure `function(shared, sample numbers) -> (ids, passes)`, and its `shared`."""
+    settings = sampler_settings(run, **options)
+    strength = jnp.float32(settings.pop(run.model.knob))
+    model = run.model.with_compute(dtype=devices.compute_dtype(run.manifest["precision"]))
+    fixed = tuple(sorted(settings.items()))
+    function = functools.partial(_write, jumps=run.kind in FLOW_MAP_KINDS, fixed=fixed)
+    return function, (key, model, strength)
+
+
 def write(
     key: Array, run: Run, num_samples: int, *, batch_size: int | None = None, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -72,14 +83,8 @@ def write(
     for name, value in {"num_samples": num_samples, "num_steps": settings["num_steps"]}.items():
         if value < 1:
             raise UserError(f"{name} must be at least 1, not {value}")
-    strength = jnp.float32(settings.pop(run.model.knob))
-    model = run.model.with_compute(dtype=devices.compute_dtype(run.manifest["precision"]))
     batch_size = batch_size or devices.rows_at_a_time(settings["length"])
-    fixed = tuple(sorted(settings.items()))
-    function = functools.partial(_write, jumps=run.kind in FLOW_MAP_KINDS, fixed=fixed)
-    ids, passes = devices.map_rows(
-        function, (key, model, strength), np.arange(num_samples), batch_size
-    )
+    ids, passes = devices.map_rows(*writer(key, run, **options), np.arange(num_samples), batch_size)
     return run.constants["vocabulary"][ids], passes
 
 
