@@ -98,7 +98,7 @@ def _examine(
         pooled.append(curves)
         by_time.append(
             {"model": name, "t": float(t), "examples": len(ids)}
-            | {key: float(np.median(values)) for key, values in factors.items()}
+            | {key: round(float(np.median(values)), 4) for key, values in factors.items()}
             | {"contracting": float(np.mean(factors["contraction"] < 1))}
             | {"settled": float(np.mean(curves["damped"]["residual"][:, -1] <= _SETTLED))}
             | {f"{key}_calls": _median_calls(curve["residual"]) for key, curve in curves.items()}
@@ -134,7 +134,8 @@ def study(pipeline: Pipeline, bench: Bench) -> Findings:
         Plot(key, title, by_iteration, "iteration", key, ("solver",), "model", "xy")
         for key, title in titles.items()
     ]
-    plots.append(Plot("contraction", "Median norm of the Jacobian", by_time, "t", "contraction"))
+    title = "Median norm of the Jacobian"
+    plots.append(Plot("contraction", title, by_time, "t", "contraction", log=""))
     return Findings(
         "Convergence of the fixed-point iteration",
         [*by_time, *by_iteration],

@@ -1,6 +1,7 @@
 """Drawing a `Plot`."""
 
 import io
+import itertools
 from typing import Any
 
 import matplotlib
@@ -57,26 +58,30 @@ def _draw(axes: Any, plot: Plot, rows: list[Row], names: list[str]) -> None:
             axes.set(**{f"{letter}scale": "log"})
             _plain_ticks(axis, values)
         elif all(isinstance(value, int) for value in values):
-            axis.set_major_locator(ticker.MaxNLocator(integer=True))
+            axis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     axes.grid(alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def render(plot: Plot) -> bytes | None:
-    """The plot as a PNG; None if no row has both of its keys."""
+    """The plot as a PNG; None if no row has both of its keys. gPPL gets entropy beside it."""
     rows = [row for row in plot.rows if None not in (row.get(plot.x), row.get(plot.y))]
     if not rows:
         return None
     names = list(dict.fromkeys(_name(row, plot.series) for row in rows))
     panels = list(dict.fromkeys(_name(row, [plot.panel]) for row in rows))
-    across = min(len(panels), _PANELS_ACROSS)
-    down = -(-len(panels) // across)
+    views = [plot]
+    if plot.y == "gppl" and plot.x != "entropy":
+        views.append(plot._replace(y="entropy", log=plot.log.strip("y"), marks=plot.marks[:1]))
+    cells = list(itertools.product(views, panels))
+    across = min(len(panels) if panels[1:] else len(views), _PANELS_ACROSS)
+    down = -(-len(cells) // across)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure((2.2 + 3.6 * across, 0.4 + 3.1 * down), layout="constrained")
         legend: dict[str, Any] = {}
-        for i, panel in enumerate(panels):
+        for i, (view, panel) in enumerate(cells):
             axes = figure.add_subplot(down, across, i + 1, title=panel)
-            _draw(axes, plot, [row for row in rows if _name(row, [plot.panel]) == panel], names)
+            _draw(axes, view, [row for row in rows if _name(row, [plot.panel]) == panel], names)
             handles, labels = axes.get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
         figure.suptitle(plot.title, x=0.01, ha="left", fontweight="bold")

@@ -8,7 +8,7 @@ from fixedpoint_flow.runs.run import Run
 
 Row = dict[str, Any]
 SCORE_COLUMNS = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", "distinct")
-DETAIL_COLUMNS = ("entropy_interval", "rep4", "self_bleu", "copied", "mauve", "num_samples")
+DETAIL_COLUMNS = ("entropy_interval", "rep4", "self_bleu", "copied", "mauve")
 LABELS = {
     "gppl": "gPPL",
     "gppl_interval": "95% interval",
@@ -17,7 +17,6 @@ LABELS = {
     "rep4": "rep-4",
     "self_bleu": "self-BLEU",
     "mauve": "MAUVE",
-    "num_samples": "samples",
     "nll": "NLL",
     "seconds": "seconds a sample",
 }

@@ -34,18 +34,7 @@ def refinement(pipeline: Pipeline, bench: Bench) -> Findings:
         "More iterations in each step",
         everything,
         [score_table("Warm starts, no damping", everything, "steps", "iterations")],
-        [
-            Plot("gppl", "gPPL by iterations", rows, "iterations", "gppl"),
-            Plot(
-                "entropy",
-                "Entropy by iterations",
-                rows,
-                "iterations",
-                "entropy",
-                log="",
-                marks=bench.controls[:1],
-            ),
-        ],
+        [Plot("gppl", "gPPL by iterations", rows, "iterations", "gppl")],
         list(runs.values()),
     )
 
