@@ -167,11 +167,12 @@ def test_a_long_document_is_cut_where_its_tokens_do_not_change(clean, tmp_path):
 
 def test_a_changed_file_is_prepared_again(tmp_path):
     digests = []
+    (abandoned := tmp_path / "cache" / ".killed.1.draft").mkdir(parents=True)
     for text in (LINES, LINES, LINES + "More."):
         (tmp_path / "a.txt").write_bytes(text.encode())
         store = stores.obtain(str(tmp_path / "a.txt"), tmp_path / "cache", tokenizer=DEFAULT)
         digests.append(store.index["digest"])
-    assert digests[0] == digests[1] != digests[2]
+    assert digests[0] == digests[1] != digests[2] and not abandoned.exists()
 
 
 def test_wrapped_rows_are_packed_as_in_the_paper():

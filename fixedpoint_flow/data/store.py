@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -175,5 +176,7 @@ def obtain(name: str, cache: Path, **options: str) -> Store:
         return store
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(cache / ".lock"):
+        for abandoned in cache.glob(".*.draft"):
+            shutil.rmtree(abandoned)
         source = sources.resolve(name, **options)
         return find(name, cache, **options) or prepare(source, _place(source, cache))
