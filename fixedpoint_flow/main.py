@@ -105,17 +105,11 @@ def _start(argv: Sequence[str]) -> None:
     job(**given)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of orbax's threads logs a failed save, which then reaches us as an error."""
-    return not (record.exc_info and "orbax" in record.pathname)
-
-
 def main(argv: Sequence[str]) -> int:
     """Runs one job and returns the exit status. A problem that the user can fix is one line."""
     log = logging.getLogger("fixedpoint_flow")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
-    logging.getLogger("absl").addFilter(_is_news)
     try:
         _start(argv)
     except (UserError, flags.Error, OSError) as error:

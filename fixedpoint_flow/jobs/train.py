@@ -9,6 +9,7 @@ import jax
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import checks, planning, runtime, settings
+from fixedpoint_flow.runs import checkpoints
 from fixedpoint_flow.studies import catalogue, report, summary
 from fixedpoint_flow.studies.bench import Bench
 from fixedpoint_flow.studies.findings import Findings
@@ -64,6 +65,7 @@ def train(
             raise UserError(f"study.name must be one of {', '.join(catalogue.STUDIES)}")
     compute = pipelines[0].settings["compute"]
     runtime.start(compute["cpu_devices"], compute["fast_compile"])
+    checkpoints.report_failed_saves_once()
     runtime.join(distributed, coordinator, num_processes, process_id)
     if dry_run:
         for point, pipeline in zip(points, pipelines, strict=True):

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +21,27 @@ FOLDER = "checkpoints"
 _log = logging.getLogger(__name__)
 
 
+def _system_error(error: BaseException | None) -> str | None:
+    """The system's words for a failed read or write. Tensorstore buries them in a long line."""
+    if found := re.search(r"(?:os_error_code='|\[Errno )(\d+)", str(error)):
+        return os.strerror(int(found[1]))
+    return _system_error(error.__cause__) if error else None
+
+
 def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return brief(error)
+    return _system_error(error) or brief(error)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and _system_error(record.exc_info[1]))
+
+
+def report_failed_saves_once() -> None:
+    """For a whole process. Each write in flight would otherwise log a traceback of its own."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_news)
 
 
 @contextlib.contextmanager
