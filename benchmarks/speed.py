@@ -25,7 +25,7 @@ _SHAPES = {
     "small": cases.Shape(32, 3, 96, 3, 64, 64, 2048, "", "distilbert/distilgpt2", 32, 32),
     "paper": cases.Shape(1024, 12, 768, 12, 128, 1280, 50257, _LARGE, _LARGE, 1, 3),
 }
-_PEER = flags.DEFINE_string("peer", None, "A checkout of the official code, to time beside ours.")
+_PEER = flags.DEFINE_string("peer", "", "A checkout of the official code, to time beside ours.")
 _SIZE = flags.DEFINE_list("size", list(_SHAPES), "small, paper or both.")
 _CASE = flags.DEFINE_list("case", list(cases.CASES), "The cases to time.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns for each side.", lower_bound=1)
@@ -36,7 +36,7 @@ flags.register_validator(_SIZE, lambda v: set(v) <= set(_SHAPES), "must be small
 flags.register_validator(_CASE, lambda v: set(v) <= set(cases.CASES), f"must be in {cases.CASES}")
 flags.register_validator(
     _PEER,
-    lambda v: v is None or (Path(v) / "pytorch_lightning" / "lightning_module.py").is_file(),
+    lambda v: not v or (Path(v) / "pytorch_lightning" / "lightning_module.py").is_file(),
     "must be a checkout of Ugness/self-conditioned-fmlm",
 )
 
@@ -68,9 +68,10 @@ def _benchmark(size: str, shape: cases.Shape) -> None:
         found = _apart("official", "measure", case, shape, _SECONDS.value, peer, compiled)
         return found | {"compiled": compiled}
 
-    multiply, peers = ours("multiply"), {}
+    multiply = ours("multiply")
+    peers: dict[str, list[dict[str, Any]]] = {}
     rate = multiply["flops"] / multiply["seconds"]
-    compiles = _PEER.value and min((True, False), key=lambda c: theirs("pass", c)["seconds"])
+    compiles = bool(_PEER.value) and min((True, False), key=lambda c: theirs("pass", c)["seconds"])
     for case in _CASE.value:
         # The official code has no reuse, so that case stands beside its online update.
         turns, twin = [], "update_online" if case == cases.REUSE else case
@@ -91,7 +92,7 @@ def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"stray argument {argv[1]!r}")
     for size in _SIZE.value:
-        given = {flag.name: flag.value for flag in (_SAMPLES, _ROWS) if flag.value}
+        given: Any = {flag.name: flag.value for flag in (_SAMPLES, _ROWS) if flag.value}
         shape = dataclasses.replace(_SHAPES[size], **given)
         with tempfile.TemporaryDirectory() as folder:
             if not shape.encoder:

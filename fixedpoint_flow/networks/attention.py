@@ -74,14 +74,14 @@ def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = Fals
     _, length, heads, n = q.shape
     q, k, v = (_padded(a, 1, _TILE).swapaxes(1, 2) for a in (q * n**-0.5, k, v))
     size = q.shape[2]
-    block = max(b for b in range(_TILE, 4 * _TILE + 1, _TILE) if size % b == 0)
+    blocks: Any = [max(b for b in range(_TILE, 4 * _TILE + 1, _TILE) if size % b == 0)] * 8
     mask = (kernels.CausalMask if causal else kernels.FullMask)((size, size))
     real = (np.arange(size) < length).astype(np.int32)
 
     def local(q: Array, k: Array, v: Array) -> Any:
         kernel = kernels.make_splash_mha_single_device(
             kernels.MultiHeadMask([mask] * heads),
-            block_sizes=kernels.BlockSizes(*[block] * 8),
+            block_sizes=kernels.BlockSizes(*blocks),
             interpret=interpret,
         )
         ids = kernels.SegmentIds(jnp.asarray(real), jnp.asarray(real))

@@ -18,6 +18,8 @@ LABELS = {
     "self_bleu": "self-BLEU",
     "mauve": "MAUVE",
     "nll": "NLL",
+    "nll_interval": "95% interval",
+    "to_bayes": "to Bayes",
     "seconds": "seconds a sample",
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from fixedpoint_flow.core.flow import interpolate
@@ -17,7 +18,7 @@ def held_out(
     """The model's ids for at most `count` held-out rows, and their state `I_t` at any time."""
     assert bench.corpus
     ids = run.ids(bench.corpus.held_out_rows(count))
-    x1 = run.latents(ids)
+    x1 = jax.device_put(run.latents(ids))
     noise = np.random.RandomState(bench.settings["seed"]).normal(size=x1.shape).astype(np.float32)
     return ids, lambda t: np.asarray(interpolate(run.model.flow.noise_scale * noise, x1, t))
 

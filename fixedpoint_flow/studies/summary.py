@@ -6,7 +6,7 @@ from pathlib import Path
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Findings, Passage, Plot, describe, score_table
+from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Row, describe, score_table
 
 
 def judge_of(run: Run) -> str:
@@ -20,7 +20,7 @@ def summarise(chain: Mapping[str, Run], bench: Bench, num_steps: int | None = No
     for name, run in chain.items():
         steps = [num_steps] if num_steps and name == goal else run.manifest["eval_steps"]
         contextual = bench.corpus and run.manifest["latents"]["kind"] == "contextual"
-        decoded = {"decoded": bench.decoded(run)} if contextual else {}
+        decoded: Row = {"decoded": bench.decoded(run)} if contextual else {}
         rows += [bench.measure(name, run, num_steps=n) | decoded for n in steps]
         if run.kind == "teacher" and any(other.kind == "elf_star" for other in chain.values()):
             rows.append(bench.measure(f"{name}_cold", run, warm_start=False))
