@@ -16,10 +16,10 @@ def get_config(preset: str = "quick") -> ConfigDict:
     config = presets.experiment("quick", presets.teacher)
     config.compute.update(cpu_devices=1, checkpoint_every=200)
     teacher, paper = config.teacher, presets.teacher("paper")
-    teacher.update(steps=700, group_size=16, reuse=4, decoder_share=0.25, eval_steps=(4, 32))
-    teacher.update(flow=paper.flow)
+    teacher.update(steps=800, group_size=16, reuse=2, eval_steps=(4, 32))
+    teacher.update(decoder_share=0.5, decoder_noise=1.0, flow=paper.flow)
     teacher.latents.kind = "contextual"
-    teacher.network.update(depth=2, width=128, heads=4, mlp_width=256, bottleneck=128)
+    teacher.network.update(depth=2, width=192, heads=4, mlp_width=256, bottleneck=192)
     teacher.network.update(mode_tokens=1, decoder="head", prior_weight=0.0)
     if preset == "smoke":
         teacher.update(steps=3, batch_size=16, eval_steps=(1,))
