@@ -108,8 +108,10 @@ class Findings:
     passages: list[Passage] = dataclasses.field(default_factory=list)
 
     def warnings(self) -> list[str]:
-        """Every row's warnings, each with the row's name."""
-        return [f"{describe(row)}: {text}" for row in self.rows for text in row.get("warnings", ())]
+        """The rows' warnings. Rows of one name give each kind once."""
+        found = ((describe(row), text) for row in self.rows for text in row.get("warnings", ()))
+        kinds = {(name, text.split(":")[0]): f"{name}: {text}" for name, text in found}
+        return list(kinds.values())
 
     def text(self) -> str:
         """The passages, tables and warnings, for a terminal."""
