@@ -57,8 +57,9 @@ def _draw(axes: Any, plot: Plot, rows: list[Row], names: list[str]) -> None:
         if letter in plot.log and min(values) > 0:
             axes.set(**{f"{letter}scale": "log"})
             _plain_ticks(axis, values)
-        elif all(isinstance(value, int) for value in values):
-            axis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+        else:
+            whole = all(isinstance(value, int) for value in values)
+            axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole))
     axes.grid(alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
 
