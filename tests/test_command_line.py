@@ -10,6 +10,7 @@ from conftest import cli, finish, spawn
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
+from fixedpoint_flow.runs.generation import write
 from fixedpoint_flow.training.progress import read_metrics
 
 
@@ -122,6 +123,12 @@ def test_a_judge_that_cannot_be_downloaded_stops_the_job_at_once(tmp_path):
 def test_a_missing_run_is_refused(mode, tmp_path):
     assert cli(f"--mode={mode}").is_refusal("needs --run")
     assert cli(f"--mode={mode}", f"--run={tmp_path}").is_refusal("no run at")
+
+
+def test_a_solve_in_sampling_stops_at_its_tolerance(teacher):
+    options = {"num_steps": 2, "max_evals": 50, "solver": "anderson", "tol": 1e-2}
+    _, passes = write(jax.random.key(0), fpf.load_run(teacher), 4, **options)
+    assert passes.min() > 3 and passes.max() < 101
 
 
 def test_an_option_of_another_sampler_is_refused(online):

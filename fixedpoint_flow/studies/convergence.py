@@ -98,7 +98,7 @@ def _examine(
         pooled.append(curves)
         by_time.append(
             {"model": name, "t": float(t), "examples": len(ids)}
-            | {key: round(float(np.median(values)), 4) for key, values in factors.items()}
+            | {key: float(np.median(values)) for key, values in factors.items()}
             | {"contracting": float(np.mean(factors["contraction"] < 1))}
             | {"settled": float(np.mean(curves["damped"]["residual"][:, -1] <= _SETTLED))}
             | {f"{key}_calls": _median_calls(curve["residual"]) for key, curve in curves.items()}
