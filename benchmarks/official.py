@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,11 @@ def _fix_diagonal_rows(module: Any, count: int) -> None:
 
 def _update(root: Path, kind: str, shape: Shape, watch: Stopwatch, compiled: bool) -> Call:
     import lightning_module
+    from utils import muon
 
+    if _DEVICE == "cpu":
+        # Its Muon casts to bfloat16, which most CPUs emulate at a crawl. Both sides get float32.
+        vars(muon)["torch"] = types.SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})
     settings = _settings(root, kind, shape)
     module = getattr(lightning_module, _STAGES[kind][0])(settings, shape.vocab_size).to(_DEVICE)
     module.setup()
