@@ -89,7 +89,7 @@ def test_the_papers_update_lowers_for_cuda_and_tpu(stage, tmp_path):
     assert "bf16" in program and "1024x50257x" not in program
 
 
-def test_contextual_latents_and_the_decoder_head_train(tmp_path):
+def test_contextual_latents_and_the_full_decoder_train(tmp_path):
     (text := tmp_path / "a.txt").write_text("The harbour froze early that year.\n" * 40)
     reduced = {
         "data.source": text,
@@ -99,7 +99,6 @@ def test_contextual_latents_and_the_decoder_head_train(tmp_path):
         "teacher.latents.encoder": DEFAULT,
         "teacher.latents.mean": 0.0,
         "teacher.latents.std": 8.0,
-        "teacher.full_vocabulary": False,
         "teacher.reuse": 2,
         "teacher.steps": 3,
         "teacher.batch_size": 8,
@@ -110,7 +109,7 @@ def test_contextual_latents_and_the_decoder_head_train(tmp_path):
     run = stages.run("teacher")
     assert run.model.network.latent_dim == gpt2.architecture(DEFAULT).width
     decoder = [line["decoder"] for line in read_metrics(run.path)]
-    assert decoder[-1] < decoder[0] == pytest.approx(np.log(run.model.network.vocab_size), abs=1)
+    assert decoder[-1] < decoder[0] == pytest.approx(np.log(50257), abs=0.1)
     bench = Bench(stages.settings["eval"] | {"judge": DEFAULT, "num_samples": 2}, stages.corpus)
     ids = run.ids(stages.corpus.held_out_rows(2))
     logits = jax.jit(type(run.model).decode)(run.model, run.latents(ids), run.usual_cond)
