@@ -20,7 +20,10 @@ DECODER_SHARE = 0.125
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """The sizes of a benchmark. `samples` are written or scored, and `rows` make an update."""
+    """The sizes of a benchmark. `samples` are written or scored, and `rows` make an update.
+
+    With `remat` our updates recompute each block, as the `paper` preset does.
+    """
 
     length: int
     depth: int
@@ -33,6 +36,7 @@ class Shape:
     judge: str
     samples: int
     rows: int
+    remat: bool = False
 
     @property
     def decoder_rows(self) -> int:

@@ -19,7 +19,7 @@ from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.networks import elf, gpt2
 from fixedpoint_flow.runs import generation, models
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training import cost
+from fixedpoint_flow.training import cost, optimizer
 from fixedpoint_flow.training.step import Frozen, Update
 
 _SIZES = ("depth", "width", "heads", "bottleneck", "latent_dim", "vocab_size")
@@ -78,9 +78,13 @@ def _generate(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     return _compiled(watch, function, shared, jnp.arange(shape.samples)), shape.samples * flops
 
 
-def _muon_flops(params: Any) -> float:
-    shapes = (sorted(leaf.shape) for leaf in jax.tree.leaves(params) if leaf.ndim == 2)
-    return float(sum(5 * (4 * m * m * n + 2 * m**3) for m, n in shapes))
+def _muon_flops(params: Any, mesh: jax.sharding.Mesh) -> float:
+    def one(m: int, n: int) -> int:
+        if optimizer.suits_gram((m, n), mesh):
+            return 4 * m * m * n + 17 * 2 * m**3
+        return 5 * (4 * m * m * n + 2 * m**3)
+
+    return float(sum(one(*sorted(a.shape)) for a in jax.tree.leaves(params) if a.ndim == 2))
 
 
 def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
@@ -91,7 +95,7 @@ def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     stage["reuse"] = shape.reuse if case == cases.REUSE else 1
     if "diagonal_share" in stage["loss"]:
         stage["loss"]["diagonal_share"] = shape.diagonal_rows / (shape.rows - shape.decoder_rows)
-    student = _model(shape, kind)
+    student = _model(shape, kind).with_compute(remat=shape.remat)
     update = Update(stage, {"accumulate": 1, "fsdp": False}, student)
     teacher = _weighted(_model(shape, stage["parent"])) if stage["parent"] else None
     encoder = gpt2.load(shape.encoder, devices.compute_dtype())
@@ -103,14 +107,15 @@ def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
         shape.vocab_size, size=(*update.batch_shape, shape.length), dtype=np.int32
     )
     with watch.compiling():
-        program = update.apply.lower(*update.arguments(frozen, shape.length)).compile()
+        program = update.compile(frozen, shape.length)
 
     def call() -> float:
         nonlocal state
         state, metrics = jax.block_until_ready(program(state, frozen, 0, 0, ids, np.zeros(1, bool)))
         return float(metrics["loss"])
 
-    return call, cost.update_flops(stage, frozen, shape.length) + _muon_flops(state.params)
+    flops = cost.update_flops(stage, frozen, shape.length)
+    return call, flops + _muon_flops(state.params, update.mesh)
 
 
 def _score(shape: Shape, watch: Stopwatch) -> tuple[Call, float]:

@@ -23,7 +23,7 @@ from absl import app, flags
 _LARGE = "openai-community/gpt2-large"
 _SHAPES = {
     "small": cases.Shape(32, 3, 96, 3, 64, 64, 2048, "", "distilbert/distilgpt2", 32, 32),
-    "paper": cases.Shape(1024, 12, 768, 12, 128, 1280, 50257, _LARGE, _LARGE, 1, 3),
+    "paper": cases.Shape(1024, 12, 768, 12, 128, 1280, 50257, _LARGE, _LARGE, 1, 3, remat=True),
 }
 _PEER = flags.DEFINE_string("peer", "", "A checkout of the official code, to time beside ours.")
 _SIZE = flags.DEFINE_list("size", list(_SHAPES), "small, paper or both.")

@@ -133,3 +133,14 @@ def test_muon_orthogonalises_and_scales_each_matrix():
         assert singular.min() > 0.65 and singular.max() < 1.2
     adam = -stage["adam_rate"] * np.sign(gradients["wide"]["bias"])
     np.testing.assert_allclose(update["wide"]["bias"], adam, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(32, 160), (160, 32)])
+@pytest.mark.parametrize("smallest", [1.0, 1e-3, 1e-8])
+def test_newton_schulz_on_the_gram_matrix_is_optax_s(shape, smallest):
+    u, _, v = np.linalg.svd(np.random.RandomState(0).normal(size=shape), full_matrices=False)
+    matrix = (u * np.geomspace(1, smallest, min(shape)) @ v).astype(np.float32)
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
+    expected, _ = jax.jit(muon.update)(matrix, muon.init(matrix))
+    error = jax.jit(optimizer.by_gram)(matrix) - expected
+    assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected)

@@ -88,7 +88,7 @@ def _advice(update: Update, held: float, working: float, limit: float) -> str:
 def _estimate(pipeline: Pipeline, name: str, vocab_size: int, limit: float) -> list[str]:
     stage, length = pipeline.settings[name], pipeline.settings["data"]["length"]
     update, frozen = outline_step(pipeline, name, vocab_size)
-    memory = update.apply.lower(*update.arguments(frozen, length)).compile().memory_analysis()
+    memory = update.compile(frozen, length).memory_analysis()
     assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     flops = cost.update_flops(stage, frozen, length)

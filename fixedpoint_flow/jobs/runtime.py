@@ -1,32 +1,15 @@
 """Setting up JAX for a job: CPU devices, the compilation cache, and other hosts."""
 
 import contextlib
-import ctypes
 import os
-import platform
 from pathlib import Path
 
 import jax
 
+from fixedpoint_flow import memory
 from fixedpoint_flow.errors import UserError
 
 _MOST_CPU_DEVICES = 4
-_MOST_CORES_FOR_ONE_ARENA = 16
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _keep_freed_memory() -> None:
-    """XLA asks for its working memory at each call, and glibc would fetch fresh pages each time.
-
-    Only glibc's main arena keeps large blocks. A large host's threads would queue for its lock.
-    """
-    if platform.libc_ver()[0] == "glibc" and _cores() <= _MOST_CORES_FOR_ONE_ARENA:
-        for option, value in {_M_TRIM_THRESHOLD: 2**30, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}.items():
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
@@ -35,7 +18,7 @@ def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
     XLA spreads a small network badly over cores, and one device a core does better.
     `cpu_devices=0` asks for that, up to four. `fast_compile` gives slower programs sooner.
     """
-    _keep_freed_memory()
+    memory.keep_freed()
     if fast_compile:
         jax.config.update("jax_disable_most_optimizations", True)
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -44,7 +27,7 @@ def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     unset = jax.config.values["jax_num_cpu_devices"] < 0
     if unset and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        count = cpu_devices or min(_MOST_CPU_DEVICES, 2 ** (_cores().bit_length() - 1))
+        count = cpu_devices or min(_MOST_CPU_DEVICES, 2 ** (memory.count_cores().bit_length() - 1))
         with contextlib.suppress(RuntimeError):  # A caller in Python has JAX running already.
             jax.config.update("jax_num_cpu_devices", count)
 

@@ -1,7 +1,7 @@
 """GPT-2, as the frozen encoder and as the judge, with weights from the Hub or a folder."""
 
 import json
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import chex
@@ -92,29 +92,36 @@ def outline(name: str, dtype: Any) -> Pretrained:
     return Pretrained(jax.tree.map_with_path(as_loaded, shapes), network)
 
 
-def _read(file: Path, wanted: str = "") -> dict[str, np.ndarray]:
+def _read(name: str, wanted: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """One tensor at a time. An open file would keep all that was read from it in memory."""
+    file = hub.model_file(name, "model.safetensors")
     with safetensors.safe_open(file, "numpy") as tensors:
-        names = {key.removeprefix("transformer."): key for key in tensors.keys()}  # noqa: SIM118
-        return {name: tensors.get_tensor(key) for name, key in names.items() if wanted in name}
+        keys = tensors.keys()
+    for key in (key for key in keys if wanted in key):
+        with safetensors.safe_open(file, "numpy") as tensors:
+            tensor = tensors.get_tensor(key)
+        yield key.removeprefix("transformer."), tensor
 
 
 def input_embeddings(name: str) -> np.ndarray:
     """The model's token embeddings, `[V, width]`."""
     architecture(name)
-    return _read(hub.model_file(name, "model.safetensors"), "wte")["wte.weight"]
+    return dict(_read(name, "wte"))["wte.weight"]
 
 
 def load(name: str, dtype: Any = jnp.float32) -> Pretrained:
     """A GPT-2 from the Hub or a folder, held on the host in the precision that it computes in."""
     network = architecture(name, dtype)
+    # A CPU device can use its own arrays where they lie, and would copy NumPy's.
+    hold: Any = jnp.asarray if jax.default_backend() == "cpu" else np.asarray
     params = {}
-    for key, tensor in _read(hub.model_file(name, "model.safetensors")).items():
+    for key, tensor in _read(name):
         layer, role = key.rsplit(".", 1)
         if layer in ("wte", "wpe"):
-            params[layer] = tensor.astype(np.float32, copy=False)
+            params[layer] = hold(tensor, np.float32)
         elif "ln_" in layer:
-            params[f"{layer}/{'scale' if role == 'weight' else role}"] = tensor.astype(np.float32)
+            params[f"{layer}/{'scale' if role == 'weight' else role}"] = hold(tensor, np.float32)
         elif ".c_" in layer:  # Leaves out the attention masks and the tied head.
             role = "kernel" if role == "weight" else role
-            params[f"{layer}/{role}"] = tensor.astype(dtype, copy=False)
+            params[f"{layer}/{role}"] = hold(tensor, dtype)
     return Pretrained(traverse_util.unflatten_dict(params, sep="/"), network)

@@ -81,7 +81,9 @@ def train(
         _log.info("resuming %s at step %d", folder.name, notes["step"])
     else:
         state, notes = start(), None
-    progress = Progress(folder, steps, compute["log_every"], load(0).size, notes)
+    first = load(0)
+    apply = update.compile(frozen, first.shape[-1])
+    progress = Progress(folder, steps, compute["log_every"], first.size, notes)
     flags = {raised: _on_each_device(raised, update.mesh) for raised in (False, True)}
 
     def record(metrics: Any) -> bool:
@@ -98,7 +100,7 @@ def train(
     with _signals() as heard, contextlib.closing(checkpoints), contextlib.closing(progress):
         unread = None
         for step, ids in _prefetched(load, range(progress.notes["step"], steps)):
-            state, metrics = update.apply(state, frozen, seed, step, ids, flags[bool(heard)])
+            state, metrics = apply(state, frozen, seed, step, ids, flags[bool(heard)])
             # Reading the step before keeps one update queued, so that the devices never wait.
             stop = unread is not None and record(unread)
             unread, done = metrics, step + 1

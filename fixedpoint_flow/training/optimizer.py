@@ -1,6 +1,7 @@
 """Muon for the matrices and Adam for the rest, as the paper trains."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ import optax
 from jax.sharding import Mesh
 
 from fixedpoint_flow import devices
+from fixedpoint_flow.core.types import Array
 
 _UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
+_QUINTIC, _NEWTON_SCHULZ_STEPS, _LARGE = (3.4445, -4.775, 2.0315), 5, 256
 
 
 def route(params: Any) -> Any:
@@ -19,6 +22,29 @@ def route(params: Any) -> Any:
     return jax.tree.map_with_path(
         lambda path, p: "muon" if p.ndim == 2 and path[-1].key != "embedding" else "adam", params
     )
+
+
+def by_gram(matrix: Array) -> Array:
+    """The same Newton-Schulz steps, taken on the small square `X Xᵀ` and applied to X once.
+
+    It saves up to three quarters of the work on an oblong matrix, and needs true float32 products.
+    """
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix / (jnp.linalg.norm(matrix) + 1e-8)
+    gram = x.T @ x if tall else x @ x.T
+    (a, b, c), eye = _QUINTIC, jnp.eye(len(gram), dtype=gram.dtype)
+    factors = []
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        factors.append(a * eye + b * gram + c * gram @ gram)
+        gram = factors[-1] @ gram @ factors[-1]
+    product = functools.reduce(jnp.matmul, factors if tall else factors[::-1])
+    return x @ product if tall else product @ x
+
+
+def suits_gram(shape: tuple[int, ...], mesh: Mesh) -> bool:
+    """Whether `by_gram` pays. Several devices do better to share out a stack of matrices."""
+    lone_cpu = mesh.size == 1 and jax.default_backend() == "cpu"
+    return lone_cpu and min(shape) >= _LARGE and max(shape) > 1.5 * min(shape)
 
 
 def _orthogonalise(mesh: Mesh) -> optax.GradientTransformation:
@@ -29,6 +55,16 @@ def _orthogonalise(mesh: Mesh) -> optax.GradientTransformation:
     stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=stacked)
 
+    def together(matrices: list[Array]) -> Any:
+        if suits_gram(matrices[0].shape, mesh):
+            return [by_gram(matrix) for matrix in matrices]
+        stack = jnp.stack(matrices)
+        if len(matrices) > 1:
+            stack = jnp.pad(stack, [(0, -len(matrices) % mesh.size), (0, 0), (0, 0)])
+            stack = jax.lax.with_sharding_constraint(stack, devices.along(mesh, 0))
+        result, _ = muon.update(stack, muon.init(stack))
+        return jax.lax.with_sharding_constraint(result, devices.along(mesh, None))
+
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         named, structure = jax.tree.flatten_with_path(updates)
         by_shape = collections.defaultdict(list)
@@ -36,12 +72,7 @@ def _orthogonalise(mesh: Mesh) -> optax.GradientTransformation:
             by_shape[matrix.shape].append(i)
         results = {}
         for (fan_in, fan_out), members in by_shape.items():
-            stack = jnp.stack([named[i][1] for i in members])
-            if len(members) > 1:
-                stack = jnp.pad(stack, [(0, -len(members) % mesh.size), (0, 0), (0, 0)])
-                stack = jax.lax.with_sharding_constraint(stack, devices.along(mesh, 0))
-            stack, _ = muon.update(stack, muon.init(stack))
-            stack = jax.lax.with_sharding_constraint(stack, devices.along(mesh, None))
+            stack = together([named[i][1] for i in members])
             for place, i in enumerate(members):
                 unscaled = jax.tree_util.keystr(named[i][0]) in _UNSCALED
                 results[i] = stack[place] * (1 if unscaled else max(1, fan_out / fan_in) ** 0.5)
@@ -55,7 +86,7 @@ def schedule(stage: Mapping[str, Any], peak: float) -> optax.Schedule:
     steps = stage["steps"]
     warmup, decay = (int(stage[name] * steps) for name in ("warmup_share", "decay_share"))
 
-    def rate(step: Any) -> jax.Array:
+    def rate(step: Any) -> Array:
         rise = jnp.minimum(step / warmup, 1.0) if warmup else 1.0
         fall = jnp.minimum((steps - step) / decay, 1.0) if decay else 1.0
         return jnp.asarray(peak * rise * fall)

@@ -54,7 +54,7 @@ class Progress:
         )
 
     def record(self, metrics: dict[str, float], finite: bool) -> None:
-        """Counts one step. The first of a process includes compiling, so it is not timed."""
+        """Counts one step. The first of a process starts the clock."""
         notes, now = self.notes, time.perf_counter()
         notes["step"] += 1
         notes["skipped"] += not finite

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 from flax import traverse_util
 
-from fixedpoint_flow import devices
+from fixedpoint_flow import devices, memory
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.errors import UserError
@@ -81,6 +81,7 @@ class Update:
             self._apply,
             out_shardings=(self._shardings, devices.along(self.mesh, None)),
             donate_argnums=0,
+            compiler_options=memory.frugal_schedule(),
         )
 
     def sharding(self, leaf: Any) -> jax.sharding.NamedSharding:
@@ -102,6 +103,12 @@ class Update:
         ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
         stop = jax.ShapeDtypeStruct((self.mesh.size,), bool, sharding=devices.along(self.mesh, 0))
         return self.state_shapes, self.abstract(frozen), 0, 0, ids, stop
+
+    def compile(self, frozen: Frozen, length: int) -> jax.stages.Compiled:
+        """`apply`, for rows of this length."""
+        program = self.apply.lower(*self.arguments(frozen, length)).compile()
+        memory.return_freed()
+        return program
 
     def place(self, tree: Any) -> Any:
         """Puts weights that every process holds onto the mesh."""
