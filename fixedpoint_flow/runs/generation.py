@@ -20,6 +20,11 @@ from fixedpoint_flow.runs.run import FLOW_MAP_KINDS, Run
 _FLOW_OPTIONS = ("churn", "warm_start", "random_grid", "max_evals", "solver", "tol")
 
 
+def _require_one(name: str, count: int) -> None:
+    if count < 1:
+        raise UserError(f"{name} must be at least 1, not {count}")
+
+
 def sampler_settings(run: Run, **options: Any) -> dict[str, Any]:
     """The run's stored sampler settings, with `options` in their place where they are not None."""
     options = {name: value for name, value in options.items() if value is not None}
@@ -36,6 +41,7 @@ def sampler_settings(run: Run, **options: Any) -> dict[str, Any]:
             f"{unknown[0]} does not apply to this run, which takes {', '.join(allowed)}"
         )
     settings |= options
+    _require_one("num_steps", settings["num_steps"])
     if isinstance(solver := settings.get("solver"), str):
         if solver not in SOLVERS:
             raise UserError(f"solver must be one of {', '.join(SOLVERS)}, not {solver!r}")
@@ -79,11 +85,9 @@ def write(
     key: Array, run: Run, num_samples: int, *, batch_size: int | None = None, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `generate`, and also the network passes that each sample took, decoding included."""
-    settings = sampler_settings(run, **options)
-    for name, value in {"num_samples": num_samples, "num_steps": settings["num_steps"]}.items():
-        if value < 1:
-            raise UserError(f"{name} must be at least 1, not {value}")
-    batch_size = batch_size or devices.rows_at_a_time(settings["length"])
+    _require_one("num_samples", num_samples)
+    length = options.get("length") or run.manifest["length"]
+    batch_size = batch_size or devices.rows_at_a_time(length)
     ids, passes = devices.map_rows(*writer(key, run, **options), np.arange(num_samples), batch_size)
     return run.constants["vocabulary"][ids], passes
 
