@@ -23,6 +23,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
         guidance=1.0,
         flow_steps=by((1, 32), *[(1, 2, 4, 8, 32)] * 3),
         fine_steps=by(16, 64, 128, 128),
+        fine_evals=8,
     )
     config.data.update(source="markov", packing="windows")
     config.eval.update(judge="markov", num_samples=by(64, 1024, 1024, 1024))

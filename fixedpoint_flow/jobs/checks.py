@@ -29,7 +29,7 @@ _RANGES = (
         "a whole number of at least 1",
         lambda v: v >= 1 and isinstance(v, int),
         "steps num_steps eval_steps flow_steps map_steps fine_steps batch_size group_size "
-        "accumulate *_every max_skipped *max_evals depth width heads bottleneck dim cond_width "
+        "accumulate *_every max_skipped *_evals depth width heads bottleneck dim cond_width "
         "guidance_tokens examples iterations reuse",
     ),
     ("from 0 to 1", lambda v: 0 <= v <= 1, "*_share local_weight renoise* times"),

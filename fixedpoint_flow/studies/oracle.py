@@ -131,8 +131,8 @@ def study(pipeline: Pipeline, bench: Bench) -> Findings:
             for j in range(settings["max_evals"])
         ]
     jumps = []
-    calls = pipeline.settings["online"]["loss"]["max_evals"]
-    measure = functools.partial(_jump_errors, steps=settings["fine_steps"], calls=calls)
+    steps, calls = settings["fine_steps"], settings["fine_evals"]
+    measure = functools.partial(_jump_errors, steps=steps, calls=calls)
     for s, t in _JUMPS:
         shared = teacher, student, oracle, np.float32(s), np.float32(t), cond
         found = devices.map_rows(measure, shared, state(s), size)
@@ -172,5 +172,5 @@ def study(pipeline: Pipeline, bench: Bench) -> Findings:
         note="NLL is in nats a token under the true chain; lower than the data's means too little "
         "variety. Transition distance is the total variation between pairs of neighbours, and the "
         "data's is the floor that this many samples allow. Jumps are compared, by relative "
-        f"distance, with {settings['fine_steps']} Euler steps.",
+        f"distance, with {steps} Euler steps of {calls} teacher calls each.",
     )
