@@ -199,7 +199,6 @@ def _flow_map(preset: str, kind: str, parent: str, objective: Any, **loss: Any) 
             "tol": placeholder(float),
             "full_jump_share": by(0.25, 0.25, 1 / 32, 1 / 32),
             "edge_share": by(0.0, 0.3, 0.0, 0.0),
-            "grid_share": 0.0,
             "student_start": False,
             **loss,
         },

@@ -95,9 +95,3 @@ def test_edge_jumps_start_at_zero_or_end_at_one_and_keep_their_width():
     s, _, t = np.asarray(flow_map.draw_levels(KEY, 20_000, 0, 0.0, 0.3))
     assert [np.mean(s == 0), np.mean(t == 1)] == pytest.approx([0.15, 0.15], abs=0.01)
     np.testing.assert_allclose(t - s, plain[2] - plain[0], atol=1e-6)
-
-
-def test_grid_jumps_are_those_of_the_short_samplers():
-    s, _, t = np.asarray(flow_map.draw_levels(KEY, 2_000, 0, 0.25, 0.0, 0.75))
-    expected = {(i / n, (i + 1) / n) for n in (1, 2, 4, 8) for i in range(n)}
-    assert set(zip(s.round(5).tolist(), t.round(5).tolist(), strict=True)) == expected

@@ -10,12 +10,15 @@ from conftest import ROOT, cli
 from train_only import pipeline
 
 from fixedpoint_flow import devices, presets
+from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.evaluation.judge import DEFAULT
 from fixedpoint_flow.jobs import checks, planning, settings
 from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.runs import models
 from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.training import optimizer
+from fixedpoint_flow.training import cost, optimizer, outline
 from fixedpoint_flow.training.progress import read_metrics
+from fixedpoint_flow.training.step import Frozen
 
 STAGES = ("teacher", "elf_star", "offline", "online")
 EVERY_STAGE = {
@@ -76,6 +79,18 @@ def test_every_experiment_has_sound_settings(preset):
 def test_the_paper_preset_has_the_papers_values():
     found = dict(settings.flatten(settings.load("frontier:paper")))
     assert {key: found[key] for key in PAPER} == PAPER
+
+
+def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flops(tmp_path):
+    flops, teachers = {}, []
+    for name in ("online", "online_fast"):
+        stages = pipeline(f"{name}:paper", tmp_path)
+        teachers.append(stages.settings["teacher"])
+        student = models.build(outline.architecture(teachers[-1], 50257), None)
+        large = gpt2.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20))
+        frozen, stage = Frozen(student, student, Encoder(large, 0, 1, None)), stages.settings[name]
+        flops[name] = stage["steps"] * cost.update_flops(stage, frozen, 1024)
+    assert teachers[0] == teachers[1] and flops["online_fast"] <= flops["online"] / 4
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -34,7 +34,6 @@ def flow_map_loss(
     diagonal_share: float = 0.5,
     full_jump_share: float = 1 / 32,
     edge_share: float = 0.0,
-    grid_share: float = 0.0,
     student_start: bool = False,
 ) -> rows.Loss:
     """`mse(δ_{t,t}, z*)` over the diagonal rows plus `mse(δ_{s,t}, sg T(δ))` over the others.
@@ -45,16 +44,14 @@ def flow_map_loss(
 
     `diagonal_share` of the rows have s = t. Each other row draws a width p and a start q, uniform
     on (0, 1) and (0, 1 - p), and takes `(s, u, t) = Q(q, q + p/2, q + p)`; with probability
-    `full_jump_share` it jumps from 0 to 1. Two more shares are 0 in the paper. With probability
-    `edge_share` a row keeps its width and starts at 0 or ends at 1, as a sampler's first and last
-    jumps do. With probability `grid_share` it is one jump of the 2-, 4- or 8-step sampler. The
+    `full_jump_share` it jumps from 0 to 1. With probability `edge_share`, which is 0 in the paper,
+    it keeps its width and starts at 0 or ends at 1, as a sampler's first and last jumps do. The
     other options are those of `regression_loss`.
     """
     x1 = batch["x1"]
     diagonal = rows.count_rows(diagonal_share, len(x1))
     noising_key, times_key = jax.random.split(key)
-    shares = full_jump_share, edge_share, grid_share
-    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, *shares))
+    s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share, edge_share))
     start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
     solve: dict[str, Any] = {"max_evals": max_evals, "solver": solver, "tol": tol}
     draw = Draw(start, u, t)
@@ -62,19 +59,12 @@ def flow_map_loss(
 
 
 def draw_levels(
-    key: Array,
-    count: int,
-    diagonal: int,
-    full_jump_share: float,
-    edge_share: float = 0.0,
-    grid_share: float = 0.0,
+    key: Array, count: int, diagonal: int, full_jump_share: float, edge_share: float = 0.0
 ) -> Array:
     """The quantile levels `[3, count]` of s, u and t. The first `diagonal` rows have no width."""
     width, start, coin = jax.random.uniform(key, (3, count))
     jumps = jnp.arange(count) >= diagonal
-    steps, on_grid = 2 << (3 * width).astype(int), jumps & (coin < full_jump_share + grid_share)
-    start = jnp.where(on_grid, jnp.floor(start * steps) / (steps - 1), start)
-    width = jnp.where(coin < full_jump_share, 1.0, jnp.where(on_grid, 1 / steps, width))
+    width = jnp.where(coin < full_jump_share, 1.0, width)
     start = jnp.where(jumps & (coin > 1 - edge_share), jnp.round(start), start)
     width = jnp.where(jumps, width, 0.0)
     s, t = start * (1 - width), 1 - (1 - start) * (1 - width)

@@ -29,7 +29,7 @@ DATA = "data"
 _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
 # A setting that is added later goes here with the value that changes nothing. It is then left out
 # of the hash, and stored runs keep their names.
-_NEUTRAL = {"reuse": 1, "grid_share": 0, "student_start": False}
+_NEUTRAL = {"reuse": 1, "student_start": False}
 _log = logging.getLogger(__name__)
 
 
