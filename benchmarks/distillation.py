@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 
 from fixedpoint_flow.evaluation.scoring import Scorer
 from fixedpoint_flow.jobs import runtime, settings
@@ -80,6 +80,7 @@ def _means(rows: list[Row]) -> Iterator[Row]:
 def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"stray argument {argv[1]!r}")
+    logging.set_verbosity(logging.WARNING)
     workdir = Path(_WORKDIR.value).expanduser()
     pipelines = {name: Pipeline(settings.load(name), workdir) for name, _ in _STUDENTS}
     first = pipelines["online"]
