@@ -6,12 +6,16 @@ import shutil
 import socket
 
 import chex
+import jax
+import numpy as np
 import pytest
 from conftest import cli, finish, spawn, unfinish
 from train_only import train
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow import presets
 from fixedpoint_flow.training.progress import read_metrics
+from fixedpoint_flow.training.step import Frozen, Update
 
 SETTINGS = (
     "online.steps=2",
@@ -70,6 +74,19 @@ def test_two_processes_over_loopback(settings, on_two, tmp_path):
     assert first.folder == second.folder and "on 2 cpu device(s)" in first.err
     assert_same(first.folder, on_two)
     assert json.loads((first.folder / "results.json").read_text())[-1]["num_samples"] == 32
+
+
+def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts(teacher):
+    model, keys = fpf.load_run(teacher).model, jax.random.split(jax.random.key(0), 8)
+    ids = np.random.RandomState(0).randint(len(model.table), size=(8, 2, 16))
+
+    def loss(reuse, ids):
+        stage = presets.teacher("smoke").to_dict() | {"reuse": reuse}
+        update = Update(stage, {"accumulate": 1, "fsdp": False}, model)
+        assert update.batch_shape == (1, *ids.shape[:2])
+        return jax.jit(update._loss)(model.params, Frozen(model, None, None), keys, ids)[0]
+
+    assert loss(2, ids) == pytest.approx(loss(1, np.tile(ids, (1, 2, 1))), rel=1e-5)
 
 
 def test_a_dry_run_plans_what_is_left_and_suggests_an_accumulation(smoke, teacher):

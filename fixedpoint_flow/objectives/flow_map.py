@@ -40,7 +40,8 @@ def flow_map_loss(
 
     z* is `max_evals` calls of the teacher from a cold start, and T the `semigroup_target`. The
     online route passes ELF and 8 calls; the offline route passes ELF* and 1. With `student_start`
-    the calls start from `sg δ_{t,t}`, so the student carries the solve from update to update.
+    the calls start from `sg δ_{t,t}`, so the student carries the solve from update to update. It
+    carries its errors too: watch the samples' entropy in a long run.
 
     `diagonal_share` of the rows have s = t. Each other row draws a width p and a start q, uniform
     on (0, 1) and (0, 1 - p), and takes `(s, u, t) = Q(q, q + p/2, q + p)`; with probability
