@@ -61,16 +61,18 @@ def _rounded(value: Any) -> Any:
 
 def _benchmark(size: str, shape: cases.Shape) -> None:
     def ours(case: str) -> dict[str, Any]:
-        return _apart("ours", "measure", case, shape, _SECONDS.value)
+        # A shared machine's speed drifts, so each turn measures the multiply rate afresh.
+        unit, found = (
+            _apart("ours", "measure", name, shape, _SECONDS.value) for name in ("multiply", case)
+        )
+        return found | {"multiply_flops_per_second": unit["flops"] / unit["seconds"]}
 
     def theirs(case: str, compiled: bool) -> dict[str, Any]:
         peer = Path(_PEER.value).resolve()
         found = _apart("official", "measure", case, shape, _SECONDS.value, peer, compiled)
         return found | {"compiled": compiled}
 
-    multiply = ours("multiply")
     peers: dict[str, list[dict[str, Any]]] = {}
-    rate = multiply["flops"] / multiply["seconds"]
     compiles = bool(_PEER.value) and min((True, False), key=lambda c: theirs("pass", c)["seconds"])
     for case in _CASE.value:
         # The official code has no reuse, so that case stands beside its online update.
@@ -80,7 +82,8 @@ def _benchmark(size: str, shape: cases.Shape) -> None:
             turns.append(ours(case))
             if _PEER.value and not known:
                 peer_turns.append(theirs(twin, compiles))
-        line = {"case": case, "size": size, **_median(turns), "multiply_flops_per_second": rate}
+        line = {"case": case, "size": size, **_median(turns)}
+        rate = line["multiply_flops_per_second"]
         line["share_of_multiply_rate"] = line["flops"] / line["seconds"] / rate
         if peer_turns:
             line |= {f"peer_{key}": value for key, value in _median(peer_turns).items()}
