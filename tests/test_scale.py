@@ -86,7 +86,7 @@ def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts(teacher):
         assert update.batch_shape == (1, *ids.shape[:2])
         return jax.jit(update._loss)(model.params, Frozen(model, None, None), keys, ids)[0]
 
-    assert loss(2, ids) == pytest.approx(loss(1, np.tile(ids, (1, 2, 1))), rel=1e-5)
+    chex.assert_trees_all_close(loss(2, ids), loss(1, np.tile(ids, (1, 2, 1))), rtol=1e-5)
 
 
 def test_a_dry_run_plans_what_is_left_and_suggests_an_accumulation(smoke, teacher):
