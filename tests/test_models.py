@@ -1,11 +1,13 @@
 """The options of a network that the paper does not have, and so no reference value covers."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.networks import elf, gpt2
+from fixedpoint_flow.networks import elf, gpt2, langflow
 from fixedpoint_flow.runs import models
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(1, 3, 4)
@@ -42,6 +44,32 @@ def test_the_nearest_row_with_a_prior_is_bayes_rule():
     joint = prior * np.exp(-((X[..., None, :] - table) ** 2).sum(-1) / (2 * variance))
     posterior = jax.nn.softmax(model.decode(jnp.asarray(X)) / variance)
     np.testing.assert_allclose(posterior, joint / joint.sum(-1, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["elf", "langflow"])
+def test_remat_keeps_the_gradient_and_saves_memory(name):
+    random, t = np.random.RandomState(0), np.full(8, 0.5, np.float32)
+    x = random.normal(size=(8, 64, 8)).astype(np.float32)
+    sizes = {"vocab_size": 2, "depth": 4, "width": 8, "heads": 2}
+    network, inputs = {
+        "elf": (elf.ELF(latent_dim=8, bottleneck=4, **sizes), (x, x, t, t, t, t)),
+        "langflow": (langflow.LangFlow(**sizes), (x, x, t, t)),
+    }[name]
+    shapes = jax.eval_shape(network.clone(remat=True).init, jax.random.key(0), *inputs)
+    weights = jax.tree.map(lambda a: random.normal(0, 0.3, a.shape).astype(np.float32), shapes)
+
+    def gradient(remat):
+        def loss(weights):
+            return jnp.mean(
+                jax.tree.leaves(network.clone(remat=remat).apply(weights, *inputs))[0] ** 2
+            )
+
+        program = jax.jit(jax.grad(loss)).lower(weights).compile()
+        return program(weights), program.memory_analysis().temp_size_in_bytes
+
+    (plain, large), (recomputed, small) = gradient(False), gradient(True)
+    chex.assert_trees_all_close(plain, recomputed, rtol=1e-4, atol=1e-6)
+    assert small < 0.7 * large
 
 
 def test_contextual_latents_count_through_the_runs_vocabulary():

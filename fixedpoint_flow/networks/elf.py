@@ -142,11 +142,11 @@ class ELF(nn.Module):
         text = Inlet(self.bottleneck, self.width, name="inlet")(x.astype(self.dtype), z)
         h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
         leading = h.shape[1] - x.shape[1]
-        block = nn.remat(Block) if self.remat else Block
         mlp_width = self.mlp_width or 8 * self.width // 3
-        for i in range(self.depth):
-            h = block(self.heads, mlp_width, leading, name=f"block_{i}")(h)
-        h = h[:, leading:]
+        blocks = [
+            Block(self.heads, mlp_width, leading, name=f"block_{i}") for i in range(self.depth)
+        ]
+        h = layers.run_blocks(blocks, h, remat=self.remat)[:, leading:]
 
         normed = nn.RMSNorm(epsilon=1e-6, dtype=self.dtype, name="final_norm")(h)
         estimate = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser")(normed)

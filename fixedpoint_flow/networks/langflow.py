@@ -85,9 +85,8 @@ class LangFlow(nn.Module):
 
         merge = Linear(self.width, False, layers.ZEROS, name="merge")
         h = (y + merge(jnp.concatenate([y, z], axis=-1))).astype(self.dtype)
-        block = nn.remat(Block) if self.remat else Block
-        for i in range(self.depth):
-            h = block(self.heads, name=f"block_{i}")(h, level)
+        blocks = [Block(self.heads, name=f"block_{i}") for i in range(self.depth)]
+        h = layers.run_blocks(blocks, h, level, remat=self.remat)
         modulation = Linear(2 * self.width, kernel_init=layers.ZEROS, name="modulation")(level)
         h = _modulated_norm("final_norm", h, *jnp.split(modulation[:, None], 2, axis=-1))
 

@@ -1,9 +1,11 @@
 """Layers that the networks share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import chex
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -45,6 +47,24 @@ class ScalarEmbedder(nn.Module):
         h = nn.silu(Linear(self.features, kernel_init=init, name="hidden")(h))
         last_init = ZEROS if self.starts_at_zero else init
         return Linear(self.features, kernel_init=last_init, name="out")(h)
+
+
+def run_blocks(blocks: Sequence[nn.Module], h: Array, *extras: Array, remat: bool) -> Array:
+    """`h` through blocks of one shape. With `remat` the backward pass recomputes each in turn.
+
+    That takes a loop: given a chain of calls, a CPU recomputes them all first and saves nothing.
+    """
+    if not remat or blocks[0].is_initializing():
+        for block in blocks:
+            h = block(h, *extras)
+        return h
+    unbound = blocks[0].clone()
+
+    def through(h: Array, variables: Any) -> tuple[Any, None]:
+        return unbound.apply(variables, h, *extras), None
+
+    stacked = jax.tree.map(lambda *a: jnp.stack(a), *(block.variables for block in blocks))
+    return jax.lax.scan(jax.checkpoint(through, prevent_cse=False), h, stacked)[0]
 
 
 def rotate(x: Array, positions: np.ndarray, *, interleaved: bool) -> Array:
