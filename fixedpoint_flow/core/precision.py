@@ -6,14 +6,11 @@ import jax.numpy as jnp
 from fixedpoint_flow.core.types import Array
 
 
-def precision_of(x: Array) -> jax.lax.Precision | None:
-    """Unless it is told otherwise, a GPU rounds float32 factors to TF32, and a TPU to bfloat16."""
-    return None if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
-
-
 def dot(x: Array, matrix: Array) -> Array:
     """`x @ matrix` in the precision of x."""
-    return jnp.dot(x, jnp.asarray(matrix, x.dtype), precision=precision_of(x))
+    # Unless it is told otherwise, a GPU rounds float32 factors to TF32, and a TPU to bfloat16.
+    precision = None if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
+    return jnp.dot(x, jnp.asarray(matrix, x.dtype), precision=precision)
 
 
 @jax.custom_jvp

@@ -1,6 +1,7 @@
 """Judges: models that say how likely a text is."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -66,7 +67,8 @@ class LanguageModel:
         nll, features = np.zeros(len(rows)), np.zeros((len(rows), self._model.network.width))
         for width in np.unique(widths):
             members = np.flatnonzero(widths == width)
-            batch_size = devices.rows_at_a_time(width, _TOKENS_A_BATCH)
+            # A power of two, as counts of samples tend to be, leaves the least padding.
+            batch_size = 2 ** round(math.log2(devices.rows_at_a_time(width, _TOKENS_A_BATCH)))
             # Whole batches, even of padding, keep to one compiled shape for each width.
             whole = batch_size * jax.device_count()
             filled = np.resize(members, -(-len(members) // whole) * whole)
