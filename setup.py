@@ -18,6 +18,7 @@ setup(
         "absl-py>=2.1",
         "chex>=0.1.91",
         "filelock>=3.12",
+        "flatbuffers>=24",  # jax.export needs it to store a program.
         "flax>=0.12",
         "huggingface-hub>=1.0",
         "importlib-resources",  # tensorflow-datasets needs it and does not declare it.

@@ -7,7 +7,9 @@ import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from fixedpoint_flow.options import Json
 
 Call = Callable[[], float | None]
 """Does a case's work once and waits for it. Our updates return their loss."""
@@ -92,7 +94,7 @@ class Stopwatch:
     """Times a case. What happens under `compiling` is kept apart."""
 
     def __init__(self) -> None:
-        self.figures: dict[str, Any] = {"compile_seconds": 0.0}
+        self.figures: Json = {"compile_seconds": 0.0}
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
@@ -100,7 +102,7 @@ class Stopwatch:
         yield
         self.figures["compile_seconds"] += time.perf_counter() - start
 
-    def measure(self, call: Call, seconds: float) -> dict[str, Any]:
+    def measure(self, call: Call, seconds: float) -> Json:
         """The median of as many calls as start within `seconds`, and the process's peak memory.
 
         A first call can cost seconds more than the rest, so it counts only if it is long.

@@ -18,13 +18,14 @@ import jax
 from absl import app, flags, logging
 
 from fixedpoint_flow.evaluation.scoring import Scorer
-from fixedpoint_flow.jobs import runtime, settings
+from fixedpoint_flow.jobs import overrides, runtime
 from fixedpoint_flow.runs.generation import generate
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import figures
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Plot, Row
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Plot, Result
 from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
 # Each experiment, and its share of online.py's updates. Every student runs a whole schedule.
 _STUDENTS = (("online_fast", 0.5), ("online", 1), ("online_fast", 1), ("online", 0.5))
@@ -58,8 +59,8 @@ def matching_prior(run: Run, steps: int, count: int, scorer: Scorer, entropy: fl
     return (low + high) / 2
 
 
-def _scores(run: Run, scorer: Scorer, entropy: float) -> Iterator[Row]:
-    for steps in run.manifest["eval_steps"]:
+def _scores(run: Run, scorer: Scorer, entropy: float) -> Iterator[Result]:
+    for steps in run.metadata.eval_steps:
         prior = matching_prior(run, steps, _SAMPLES.value, scorer, entropy)
         usual, matched = (scorer.score(texts(run, steps, _SAMPLES.value, p)) for p in (1.0, prior))
         row = {"steps": steps, "prior": prior}
@@ -68,10 +69,10 @@ def _scores(run: Run, scorer: Scorer, entropy: float) -> Iterator[Row]:
         yield row
 
 
-def _means(rows: list[Row]) -> Iterator[Row]:
+def _means(rows: list[Result]) -> Iterator[Result]:
     keys = ("steps", "model", "updates")
 
-    def identity(row: Row) -> tuple[object, ...]:
+    def identity(row: Result) -> tuple[object, ...]:
         return tuple(row[key] for key in keys)
 
     for values, group in itertools.groupby(sorted(rows, key=identity), identity):
@@ -87,19 +88,24 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"stray argument {argv[1]!r}")
     logging.set_verbosity(logging.WARNING)
     workdir = Path(_WORKDIR.value).expanduser()
-    overrides = [f"--config.{setting}" for setting in _SETTINGS.value]
-    pipelines = {name: Pipeline(settings.load(name, overrides), workdir) for name, _ in _STUDENTS}
+    changes = [f"--config.{setting}" for setting in _SETTINGS.value]
+    pipelines = {
+        name: Pipeline(Experiment.parse(overrides.load(name, changes)), workdir)
+        for name, _ in _STUDENTS
+    }
     first = pipelines["online"]
-    runtime.start(first.settings["compute"]["cpu_devices"])
-    scorer = Bench(first.settings["eval"] | {"num_samples": _SAMPLES.value}, first.corpus).scorer
+    runtime.start(first.experiment.compute.cpu_devices)
+    scorer = Evaluator(
+        dataclasses.replace(first.experiment.eval, num_samples=_SAMPLES.value), first.corpus
+    ).scorer
     entropy = scorer.entropy(texts(first.run("teacher"), 32, _SAMPLES.value))
     rows = []
     for seed, (name, share) in itertools.product(map(int, _SEEDS.value), _STUDENTS):
-        updates = int(share * (_STEPS.value or first.settings["online"]["steps"]))
+        updates = int(share * (_STEPS.value or first.experiment.stages["online"].steps))
         run = pipelines[name].variant(**{name: {"steps": updates, "seed": seed}}).run(name)
         student = {"model": name, "updates": updates, "seed": seed}
         for scores in _scores(run, scorer, entropy):
-            rows.append(student | {"train_seconds": run.manifest["train_seconds"]} | scores)
+            rows.append(student | {"train_seconds": run.metadata.train_seconds} | scores)
             print(json.dumps(rows[-1]), flush=True)
     means = list(_means(rows))
     print(*map(json.dumps, means), sep="\n")

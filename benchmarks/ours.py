@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import cases
 import jax
@@ -18,36 +17,40 @@ from fixedpoint_flow.data import tokenizer
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.evaluation import judge, scoring
 from fixedpoint_flow.jobs import runtime
-from fixedpoint_flow.networks import elf, gpt2, untrained
-from fixedpoint_flow.runs import generation, models
+from fixedpoint_flow.models import elf
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.networks import gpt2, untrained
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.targets import cards
 from fixedpoint_flow.training import cost, optimizer
-from fixedpoint_flow.training.step import Frozen, Update
+from fixedpoint_flow.training.building import Networks
+from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.training.step import TrainStep
 
 _CONTEXT = 1024
 
 
-def _model(shape: Shape, kind: str = "teacher") -> models.Model:
+def _model(shape: Shape, kind: str = "teacher") -> Model:
     """Without weights. ELF* and its student have phase tokens."""
-    network = elf.ELF(
-        shape.latent_dim,
-        shape.vocab_size,
-        *shape.network,
-        bottleneck=shape.bottleneck,
-        phase_tokens=4 * (kind in ("elf_star", "offline")),
-        dtype=chips.compute_dtype(),
-    )
-    return models.ElfModel(None, None, network, models.Flow())
+    sizes = dict(shape.network._asdict(), latent_dim=shape.latent_dim, vocab_size=shape.vocab_size)
+    sizes |= dict(bottleneck=shape.bottleneck, phase_tokens=4 * (kind in ("elf_star", "offline")))
+    return elf.ELF.build(sizes, {}).with_compute(dtype=chips.compute_dtype())
 
 
-def _weighted(model: models.Model) -> models.Model:
+def _pass_flops(model: Model, shape: Shape) -> float:
+    assert model.family.pass_flops
+    return model.family.pass_flops(model.network, shape.length)
+
+
+def _weighted(model: Model) -> Model:
     random = np.random.default_rng(0)
 
-    def draw(leaf: Any) -> jax.Array:
+    def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.asarray((random.random(leaf.shape, np.float32) - 0.5) / 16)
 
-    return model.replace(params=jax.tree.map(draw, models.param_shapes(model)))
+    return model.replace(params=jax.tree.map(draw, model.abstract_params()))
 
 
 def _over_rows(watch: Stopwatch, function: Callable[..., Tree], shared: Tree, rows: Array) -> Call:
@@ -73,7 +76,7 @@ def _pass(shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     model = _weighted(_model(shape))
     x = jax.random.normal(jax.random.key(0), (shape.samples, 2, shape.length, shape.latent_dim))
     call = _over_rows(watch, lambda model, x: model.denoise(x[:, 0], 0.5, x[:, 1]), model, x)
-    return call, shape.samples * cost.pass_flops(model.network, shape.length)
+    return call, shape.samples * _pass_flops(model, shape)
 
 
 def _generate(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
@@ -88,11 +91,11 @@ def _generate(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
 
     with watch.compiling():
         call()
-    flops = (steps + 1) * cost.pass_flops(run.model.network, shape.length)
+    flops = (steps + 1) * _pass_flops(run.model, shape)
     return call, shape.samples * (flops + 2 * shape.length * shape.latent_dim * shape.vocab_size)
 
 
-def _muon_flops(params: Any, mesh: jax.sharding.Mesh) -> float:
+def _muon_flops(params: Tree, mesh: jax.sharding.Mesh) -> float:
     def one(m: int, n: int) -> int:
         if optimizer.suits_gram((m, n), mesh):
             return 4 * m * m * n + 17 * 2 * m**3
@@ -110,26 +113,31 @@ def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     if "diagonal_share" in stage["loss"]:
         stage["loss"]["diagonal_share"] = shape.diagonal_rows / (shape.rows - shape.decoder_rows)
     student = _model(shape, kind)
-    update = Update(stage, student, devices.make_mesh(jax.local_devices()[: shape.groups]))
     teacher = _weighted(_model(shape, stage["parent"])) if stage["parent"] else None
     encoder = gpt2.load(shape.encoder_folder, chips.compute_dtype())
     constants = np.float32(0), np.float32(1), np.arange(shape.vocab_size, dtype=np.int32)
-    frozen = update.place(Frozen(student, teacher, Encoder(encoder, *map(np.asarray, constants))))
+    networks = Networks(student, teacher, Encoder(encoder, *map(np.asarray, constants)), {})
+    mesh, settings = (
+        devices.make_mesh(jax.local_devices()[: shape.groups]),
+        Stage.parse(kind, stage),
+    )
+    update = TrainStep(settings, networks, shape.length, mesh)
+    networks = update.place(networks)
     del encoder, teacher
-    state = update.start(0, frozen.student, _weighted(student).params)
+    state = update.start(0, networks, _weighted(student).params)
     ids = np.random.default_rng(0).integers(
         shape.vocab_size, size=(*update.batch_shape, shape.length), dtype=np.int32
     )
     inputs = jax.device_put((ids, np.zeros(update.mesh.size, bool)), update.batch_sharding)
     with watch.compiling():
-        program = update.compile(frozen, shape.length)
+        program = update.compile()
 
     def call() -> float:
         nonlocal state
-        state, metrics = jax.block_until_ready(program(state, frozen, 0, 0, *inputs))
+        state, metrics = jax.block_until_ready(program(state, networks, 0, 0, *inputs))
         return float(metrics["loss"])
 
-    flops = cost.update_flops(stage, frozen, shape.length)
+    flops = cost.update_flops(settings, networks, shape.length) or 0.0
     return call, flops + _muon_flops(state.params, update.mesh)
 
 
@@ -143,12 +151,12 @@ def _score(shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     with watch.compiling():
         call()
     head = 2 * shape.length * network.width * network.vocab_size
-    return call, shape.samples * (cost.pass_flops(network, shape.length) + head)
+    return call, shape.samples * (gpt2.pass_flops(network, shape.length) + head)
 
 
-def on_cpu() -> bool:
+def machine() -> Json:
     """Whether JAX finds no accelerator."""
-    return chips.on_cpu()
+    return {"on_cpu": chips.on_cpu()}
 
 
 def write_gpt2s(shape: Shape) -> None:
@@ -165,7 +173,7 @@ def write_gpt2s(shape: Shape) -> None:
     Path(shape.judge_folder, "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def measure(case: str, shape: Shape, seconds: float) -> dict[str, Any]:
+def measure(case: str, shape: Shape, seconds: float) -> Json:
     """One case on one accelerator, or on all the cores of a CPU. Call it in a fresh process.
 
     The first turn of a case compiles it, and leaves the program for the later ones.

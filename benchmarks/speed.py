@@ -16,12 +16,14 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cases
 from absl import app, flags
 from cases import Shape, Trunk
 from workers import Workers
+
+from fixedpoint_flow.options import Json
 
 _LARGE = Trunk(36, 1280, 20)
 # fmt: off
@@ -56,7 +58,7 @@ flags.register_validator(
     "must be a checkout of Ugness/self-conditioned-fmlm",
 )
 
-Figures = dict[str, Any]
+Figures = Json
 
 
 class _Setting(NamedTuple):
@@ -121,7 +123,7 @@ class _Benchmark:
 
 
 def _shape(size: str, folder: str, on_cpu: bool) -> Shape:
-    changes: dict[str, Any] = {} if on_cpu else {"groups": 1}
+    changes: Json = {} if on_cpu else {"groups": 1}
     if size == "paper" and not on_cpu:
         changes |= {"samples": _ACCELERATOR_ROWS, "rows": _ACCELERATOR_ROWS}
     for flag in (_SAMPLES, _ROWS):
@@ -129,7 +131,7 @@ def _shape(size: str, folder: str, on_cpu: bool) -> Shape:
     return dataclasses.replace(_SHAPES[size], folder=folder, **changes)
 
 
-def _print(**line: Any) -> None:
+def _print(**line: object) -> None:
     rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in line.items()}
     print(json.dumps(rounded), flush=True)
 
@@ -138,7 +140,7 @@ def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"stray argument {argv[1]!r}")
     workers = Workers()
-    on_cpu = workers.call("ours", "on_cpu")
+    on_cpu = workers.call("ours", "machine")["on_cpu"]
     if _MINUTES.value is not None or not on_cpu:
         workers.limit(_ACCELERATOR_MINUTES if _MINUTES.value is None else _MINUTES.value)
     for size in _SIZE.value or (["small", "paper"] if on_cpu else ["paper"]):

@@ -5,13 +5,14 @@ import importlib
 import multiprocessing
 import os
 import time
-from typing import Any
 from unittest import mock
+
+from fixedpoint_flow.options import Json
 
 _SECONDS_TO_CLEAN_UP = 5
 
 
-def _call(module: str, function: str, *arguments: Any) -> Any:
+def _call(module: str, function: str, *arguments: object) -> Json:
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
@@ -26,7 +27,7 @@ class Workers:
         """From this long after the start, a call is killed and raises TimeoutError."""
         self._end = self._start + 60 * minutes - _SECONDS_TO_CLEAN_UP
 
-    def call(self, module: str, function: str, *arguments: Any, preload: str = "") -> Any:
+    def call(self, module: str, function: str, *arguments: object, preload: str = "") -> Json:
         """`module.function(*arguments)`, with the library `preload` loaded before all others."""
         seconds = None if self._end is None else self._end - time.monotonic()
         spawn = multiprocessing.get_context("spawn")

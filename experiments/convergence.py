@@ -9,16 +9,11 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    by = presets.chooser(preset)
-    return presets.study(
+    settings = presets.choose(
         preset,
-        "convergence",
-        presets.teacher,
-        presets.langflow,
-        models=("teacher", "langflow"),
-        examples=by(8, 256, 256, 256),
-        times=tuple(i / 10 for i in range(10)),
-        damping=0.3,
-        max_evals=200,
-        compared_max_evals=by(20, 40, 200, 200),
+        dict(examples=256, damping=0.3, max_evals=200, compared_max_evals=200),
+        smoke=dict(examples=8, compared_max_evals=20),
+        quick=dict(compared_max_evals=40),
     )
+    settings |= dict(models=("teacher", "langflow"), times=tuple(i / 10 for i in range(10)))
+    return presets.study(preset, "convergence", presets.teacher, presets.langflow, **settings)

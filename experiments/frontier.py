@@ -9,19 +9,22 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    by = presets.chooser(preset)
-    config = presets.study(
+    steps = presets.choose(
         preset,
-        "frontier",
-        presets.teacher,
-        presets.elf_star,
-        presets.offline,
-        presets.online,
-        models=("teacher", "elf_star", "offline", "online"),
-        flow_steps=by((4,), (1, 2, 4, 8, 32), *[(1, 2, 4, 8, 16, 32)] * 2),
-        map_steps=by((1, 4), *[(1, 2, 4, 8)] * 3),
-        guidance=by((1.0, 3.0), (0.5, 1.0, 3.0), *[(1.0, 2.0, 3.0, 4.0, 5.0)] * 2),
-        temperature=(1.4, 1.0, 0.7),
+        dict(flow_steps=(1, 2, 4, 8, 16, 32), map_steps=(1, 2, 4, 8)),
+        smoke=dict(flow_steps=(4,), map_steps=(1, 4)),
+        quick=dict(flow_steps=(1, 2, 4, 8, 32)),
     )
-    config.eval.num_samples = by(16, 128, 512, 1024)
+    controls = presets.choose(
+        preset,
+        dict(guidance=(1.0, 2.0, 3.0, 4.0, 5.0), temperature=(1.4, 1.0, 0.7)),
+        smoke=dict(guidance=(1.0, 3.0)),
+        quick=dict(guidance=(0.5, 1.0, 3.0)),
+    )
+    stages = presets.teacher, presets.elf_star, presets.offline, presets.online
+    models = ("teacher", "elf_star", "offline", "online")
+    config = presets.study(preset, "frontier", *stages, models=models, **steps, **controls)
+    config.eval.update(
+        presets.choose(preset, gpu=dict(num_samples=512), paper=dict(num_samples=1024))
+    )
     return config

@@ -14,8 +14,9 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    by, student = presets.chooser(preset), presets.online(preset)
-    student.update(steps=student.steps // 2, reuse=by(1, 1, 4, 4))
-    student.loss.update(student_start=by(True, True, False, False), max_evals=by(2, 2, 4, 4))
+    short = dict(reuse=1, loss=dict(student_start=True, max_evals=2))
+    long = dict(reuse=4, loss=dict(student_start=False, max_evals=4))
+    student = presets.online(preset)
+    student.update(presets.choose(preset, long, smoke=short, quick=short), steps=student.steps // 2)
     student.loss.update(diagonal_share=0.25, full_jump_share=0.4, edge_share=0.3)
     return presets.experiment(preset, presets.teacher, online_fast=student)

@@ -11,22 +11,16 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    by = presets.chooser(preset)
-    config = presets.study(
+    settings = presets.choose(
         preset,
-        "oracle",
-        presets.teacher,
-        presets.online,
-        examples=by(16, 256, 256, 256),
-        times=(0.1, 0.3, 0.5, 0.7, 0.9),
-        max_evals=by(8, 32, 32, 32),
-        guidance=1.0,
-        flow_steps=by((1, 32), *[(1, 2, 4, 8, 32)] * 3),
-        fine_steps=by(16, 64, 128, 128),
-        fine_evals=8,
+        dict(examples=256, max_evals=32, flow_steps=(1, 2, 4, 8, 32), fine_steps=128),
+        smoke=dict(examples=16, max_evals=8, flow_steps=(1, 32), fine_steps=16),
+        quick=dict(fine_steps=64),
     )
+    settings |= dict(times=(0.1, 0.3, 0.5, 0.7, 0.9), guidance=1.0, fine_evals=8)
+    config = presets.study(preset, "oracle", presets.teacher, presets.online, **settings)
     config.data.update(source="markov", packing="windows")
-    config.eval.update(judge="markov", num_samples=by(64, 1024, 1024, 1024))
+    config.eval.update(judge="markov", num_samples=64 if preset == "smoke" else 1024)
     config.teacher.full_vocabulary = False
     config.teacher.latents.update(kind="random", dim=8)
     config.teacher.flow.update(presets.teacher("smoke").flow)

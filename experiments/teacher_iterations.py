@@ -22,5 +22,5 @@ def get_config(preset: str = "quick") -> ConfigDict:
         offline=True,
         ablation=True,
     )
-    config.eval.num_samples = presets.chooser(preset)(16, 256, 512, 1024)
+    config.eval.num_samples = dict(smoke=16, quick=256, gpu=512, paper=1024)[preset]
     return config

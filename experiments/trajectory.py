@@ -9,7 +9,7 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    examples = presets.chooser(preset)(8, 256, 256, 256)
+    examples = 8 if preset == "smoke" else 256
     return presets.study(
         preset,
         "trajectory",

@@ -12,17 +12,18 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    by = presets.chooser(preset)
-    return presets.study(
+    solve = presets.choose(
         preset,
-        "warm_start",
-        presets.teacher,
-        presets.langflow,
-        models=("teacher", "langflow"),
-        num_steps=by(4, 8, placeholder(int), placeholder(int)),
-        max_evals=100,
-        damping=0.3,
-        tol=by(1e-2, 1e-3, 1e-3, placeholder(float)),
-        guidance=by((1.0, 3.0), (0.5, 1.0, 3.0), *[(1.0, 1.5, 2.0, 3.0, 5.0)] * 2),
-        temperature=by((1.0, 0.7), (1.4, 1.0, 0.7), *[(1.2, 1.1, 1.0, 0.9, 0.8)] * 2),
+        dict(num_steps=placeholder(int), max_evals=100, damping=0.3, tol=1e-3),
+        smoke=dict(num_steps=4, tol=1e-2),
+        quick=dict(num_steps=8),
+        paper=dict(tol=placeholder(float)),
     )
+    controls = presets.choose(
+        preset,
+        dict(guidance=(1.0, 1.5, 2.0, 3.0, 5.0), temperature=(1.2, 1.1, 1.0, 0.9, 0.8)),
+        smoke=dict(guidance=(1.0, 3.0), temperature=(1.0, 0.7)),
+        quick=dict(guidance=(0.5, 1.0, 3.0), temperature=(1.4, 1.0, 0.7)),
+    )
+    stages, models = (presets.teacher, presets.langflow), ("teacher", "langflow")
+    return presets.study(preset, "warm_start", *stages, models=models, **solve, **controls)

@@ -4,7 +4,6 @@ Names load on first use, so the maths costs only jax and chex to import.
 """
 
 import importlib
-from typing import Any
 
 _HOMES = {
     "core.flow": ("interpolate", "velocity", "jump", "semigroup_weight", "semigroup_target"),
@@ -16,14 +15,19 @@ _HOMES = {
     "objectives.regression": ("regression_loss",),
     "objectives.cdeq": ("cdeq_loss",),
     "objectives.flow_map": ("flow_map_loss",),
+    "options": ("Range",),
+    "models.base": ("Family", "Model"),
+    "models.tokens": ("TokenModel",),
+    "methods.base": ("Method", "Sampler", "Auxiliary"),
+    "methods.samplers": ("FLOW_SAMPLER", "FLOW_MAP_SAMPLER"),
     "runs.run": ("load_run", "Run"),
-    "runs.foreign": ("import_checkpoint",),
+    "runs.conversion": ("import_checkpoint",),
     "runs.generation": ("generate",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

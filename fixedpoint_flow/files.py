@@ -8,9 +8,9 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.options import Json
 
 
 @contextlib.contextmanager
@@ -50,15 +50,15 @@ def write_text(path: Path, text: str) -> None:
         os.fsync(file.fileno())
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     """Replaces the file in one step."""
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
+def read_versioned(path: Path, version: int) -> Json:
     """A JSON object whose `format` is one that this release can open."""
     try:
-        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+        record: Json = json.loads(path.read_text(encoding="utf-8-sig"))
         found = record["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: {brief(error)}") from error
@@ -67,6 +67,6 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return record
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """A short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

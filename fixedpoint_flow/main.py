@@ -11,13 +11,15 @@
   ... --mode=check
 
 The presets are smoke, quick (the default), gpu and paper.
+--mode=sample also takes the options of the run's sampler, such as --guidance, --churn or
+--renoise. --mode=sample --run=DIR --help lists them.
 """
 
 import importlib
 import inspect
+import itertools
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from absl import flags
 
@@ -35,9 +37,10 @@ _MODES = {
     "export": "convert.export_run",
     "check": "self_check.check",
 }
+_HELP = ("--help", "-h", "--helpfull")
 _STRING, _INTEGER, _FLOAT = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
-_FLAGS: dict[str, tuple[Any, str, dict[str, Any]]] = {
-    "config": (_STRING, "An experiment, as FILE[:PRESET] or NAME[:PRESET].", {}),
+_FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
+    "config": (_STRING, "An experiment, as FILE[:PRESET] or NAME[:PRESET]; or a run's code.", {}),
     "workdir": (_STRING, "Where runs and prepared text go. Default: runs.", {}),
     "dry_run": (flags.DEFINE_bool, "Print the stages to run and their cost; train nothing.", {}),
     "device_memory": (_FLOAT, "GB a device, for --dry_run.", {"lower_bound": 0.001}),
@@ -50,15 +53,8 @@ _FLAGS: dict[str, tuple[Any, str, dict[str, Any]]] = {
     "run": (_STRING, "A run's folder.", {}),
     "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1}),
     "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1}),
-    "length": (_INTEGER, "Tokens a sample, if not the run's own.", {"lower_bound": 2}),
+    "length": (_INTEGER, "Tokens a sample, for an imported run.", {"lower_bound": 2}),
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
-    "guidance": (_FLOAT, "ELF's guidance weight.", {"lower_bound": 0.01, "upper_bound": 100}),
-    "temperature": (_FLOAT, "LangFlow's temperature.", {"lower_bound": 0.01, "upper_bound": 100}),
-    "churn": (_FLOAT, "Noise between a flow's steps.", {"lower_bound": 0, "upper_bound": 100}),
-    "renoise": (_FLOAT, "Noise between a flow map's steps.", {"lower_bound": 0, "upper_bound": 1}),
-    "max_evals": (_INTEGER, "Fixed-point iterations a step.", {"lower_bound": 1}),
-    "solver": (flags.DEFINE_enum, "Of those iterations.", {"enum_values": ["picard", "anderson"]}),
-    "tol": (_FLOAT, "The residual at which they stop early.", {"lower_bound": 0}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
     "samples": (flags.DEFINE_multi_string, "Texts to score. Repeat it for a frontier.", {}),
@@ -72,43 +68,65 @@ _FLAGS: dict[str, tuple[Any, str, dict[str, Any]]] = {
     "unit": (_STRING, "A text file's documents: line (default), paragraph or file.", {}),
     "tokenizer": (_STRING, "A Hub model or a folder. Default: GPT-2's.", {}),
     "checkpoint": (_STRING, "A .ckpt or .safetensors file, or OWNER/MODEL/FILE on the Hub.", {}),
-    "kind": (_STRING, "teacher, elf_star, offline, online or langflow.", {}),
+    "kind": (_STRING, "The method that trained it. A wrong name lists the right ones.", {}),
 }
 
 
-def _define() -> flags.FlagValues:
+def _define(names: Sequence[str]) -> flags.FlagValues:
     values = flags.FlagValues()
     flags.DEFINE_enum("mode", "train", list(_MODES), "What to do.", values, case_sensitive=False)
-    for name, (define, text, options) in _FLAGS.items():
+    for name in names:
+        define, text, options = _FLAGS[name]
         define(name, None, help=text, flag_values=values, **options)
     return values
 
 
+def _refuse_repeats(arguments: Sequence[str]) -> None:
+    """The later value would win without a word."""
+    seen: dict[str, str] = {}
+    for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue="--"):
+        name, has_value, value = argument.lstrip("-").partition("=")
+        if not argument.startswith("-") or name in ("sweep", "samples"):
+            continue
+        if not has_value:
+            value = "true" if following.startswith("--") else following
+        if seen.setdefault(name, value) != value:
+            raise UserError(f"--{name} is given twice, as {seen[name]} and {value}; give it once")
+
+
 def _start(argv: Sequence[str]) -> None:
-    values = _define()
-    if len(argv) < 2 or {"--help", "-h", "--helpfull"} & set(argv):
+    values, arguments = _define(list(_FLAGS)), list(argv[1:])
+    arguments = values.read_flags_from_files(["--help" if a in _HELP else a for a in arguments])
+    chooser = _define([])
+    chooser(["", *arguments], known_only=True)
+    mode, names_run = chooser.mode, any(a.partition("=")[0] == "--run" for a in arguments)
+    if not arguments or ("--help" in arguments and not (mode == "sample" and names_run)):
         print(__doc__, values.get_help(include_special_flags=False).split(":\n", 1)[1], sep="\n")
         return
-    rest = values(argv, known_only=True)[1:]
-    given = {name: values[name].value for name in _FLAGS if values[name].present}
-    if rest and not (values.mode == "train" and rest[0].startswith("--config.")):
-        values(argv)  # Names an unknown flag, and the nearest known ones.
-        raise UserError(f"stray argument {rest[0]!r}; write flags as --name=value")
+    _refuse_repeats(arguments)
+
+    module, function = _MODES[mode].split(".")
+    job = getattr(importlib.import_module(f"fixedpoint_flow.jobs.{module}"), function)
+    parameters = inspect.signature(job).parameters
+    own = _define(names := [name for name in parameters if name in _FLAGS])
+    rest = own(["", *arguments], known_only=True)[1:]
+    given = {name: own[name].value for name in names if own[name].present}
     for value in given.values():
         for item in value if isinstance(value, list) else [value]:
             files.require_local(str(item))
-    if rest:
+    others = [a for a in rest if not (mode == "train" and a.startswith("--config."))]
+    if "sampler_flags" in parameters:
+        given["sampler_flags"] = rest
+    elif others and (name := others[0].lstrip("-").partition("=")[0]) in _FLAGS:
+        raise UserError(f"--{name} does not apply to --mode={mode}")
+    elif rest and others[:1] == rest[:1]:
+        values(["", *rest])  # Names an unknown flag, and the nearest known ones.
+        raise UserError(f"stray argument {rest[0]!r}; write flags as --name=value")
+    elif rest:
         given["overrides"] = rest
-
-    module, function = _MODES[values.mode].split(".")
-    job = getattr(importlib.import_module(f"fixedpoint_flow.jobs.{module}"), function)
-    parameters = inspect.signature(job).parameters
-    for name in given:
-        if name not in parameters:
-            raise UserError(f"--{name} does not apply to --mode={values.mode}")
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and not given.get(name):
-            raise UserError(f"--mode={values.mode} needs --{name}")
+            raise UserError(f"--mode={mode} needs --{name}")
     job(**given)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import json
+import logging
 import os
 import shutil
 import socket
@@ -99,6 +100,13 @@ def unfinish(folder):
     (folder / "manifest.json").write_text(json.dumps(manifest | {"digest": None}))
     shutil.rmtree(folder / "weights")
     return folder
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """The command line sends our log to stderr alone."""
+    monkeypatch.setattr(logging.getLogger("fixedpoint_flow"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(scope="session")

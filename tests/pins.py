@@ -17,9 +17,9 @@ from train_only import pipeline
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main, presets
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.jobs import settings
+from fixedpoint_flow.jobs.overrides import load
 from fixedpoint_flow.networks import gpt2, untrained
-from fixedpoint_flow.training.pipeline import as_json
+from fixedpoint_flow.training.identity import as_json
 
 ROOT = Path(__file__).resolve().parent.parent
 STEPS = 12
@@ -43,7 +43,7 @@ TRAINED = {
 
 def overrides(name):
     experiment, first = TRAINED[name]
-    stages = settings.load(f"{experiment}:smoke")["stages"]
+    stages = load(f"{experiment}:smoke")["stages"]
     own = [f"{stages[0]}.{setting}" for setting in first]
     seed = ["online.seed=1"] * (name == "unfinished")
     return [*TEXT, *own, *seed, *(f"{stage}.steps={STEPS}" for stage in stages)]
@@ -52,23 +52,23 @@ def overrides(name):
 def outputs(run):
     """The run's tokens, and its network's values for one fixed input."""
     x = np.linspace(-1, 1, 4 * run.model.network.latent_dim, dtype=np.float32).reshape(1, 4, -1)
+    model = run.model.replace(params=run.model.params)  # Which lets a teacher be asked to jump.
     call = jax.jit(lambda model: (model.denoise(x, 0.3, -x), model.two_time(x, 0.2, 0.7)))
     return {
         "tokens": fpf.generate(jax.random.key(0), run, 4, num_steps=2).tolist(),
-        "values": np.ravel(call(run.model)).round(6).tolist(),
+        "values": np.ravel(call(model)).round(6).tolist(),
     }
 
 
 def run_ids(config):
     """Each stage's id. Names stand for the text and for the teacher's weights."""
     stages, ids = pipeline(config, "unused"), {}
-    data = stages.settings["data"]
-    text = {"digest": data["source"], "length": data["length"], "packing": data["packing"]}
+    data = stages.experiment.data
+    text = {"digest": data.source, "length": data.length, "packing": data.packing}
     stages.corpus = types.SimpleNamespace(identity=lambda: text)
-    for name in stages.settings["stages"]:
-        parent = stages.settings[name]["parent"]
-        teacher = types.SimpleNamespace(identity=[ids[parent]]) if parent else None
-        ids[name] = stages._identify(name, teacher, None)
+    for stage in map(stages.experiment.stages.get, stages.experiment.order):
+        teacher = types.SimpleNamespace(identity=[ids[stage.parent]]) if stage.parent else None
+        ids[stage.name] = stages.run_id(stage, teacher, None)
     return ids
 
 
@@ -78,7 +78,7 @@ def pin_runs():
     runs = {}
     for name, (experiment, _) in TRAINED.items():
         stages = pipeline(f"{experiment}:smoke", ".", *overrides(name))
-        folder = stages.run(stages.chain()[-1]).path
+        folder = stages.run(stages.experiment.order[-1]).path
         runs[name] = {"folder": folder.name, "experiment": experiment, "settings": overrides(name)}
         shutil.rmtree(folder / "events")
         if name == "unfinished":
@@ -97,12 +97,12 @@ def pin_runs():
 def pin_experiments():
     files = sorted((ROOT / "experiments").glob("[!_]*.py"))
     configs = [f"{file.stem}:{preset}" for file in files for preset in presets.PRESETS]
-    return {c: {"ids": run_ids(c), "settings": as_json(settings.load(c))} for c in configs}
+    return {c: {"ids": run_ids(c), "settings": as_json(load(c))} for c in configs}
 
 
 def pin_sources(workdir):
     stages = [pipeline(f"teacher:{preset}", workdir) for preset in ("smoke", "quick", "gpu")]
-    found = {s.settings["data"]["source"]: s.corpus.identity()["digest"] for s in stages}
+    found = {s.experiment.data.source: s.corpus.identity()["digest"] for s in stages}
     shutil.rmtree(workdir)
     return found
 

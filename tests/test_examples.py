@@ -1,11 +1,15 @@
 """The files in `examples/`, run as a user would."""
 
+import json
 import runpy
+import shutil
 import sys
 
+import jax
 import pytest
-from conftest import ROOT
+from conftest import ROOT, finish, spawn
 
+import fixedpoint_flow as fpf
 from fixedpoint_flow.training.progress import read_metrics
 
 EXAMPLES = ROOT / "examples"
@@ -22,6 +26,23 @@ def test_own_solver(teacher, monkeypatch):
     results = runpy.run_path(str(EXAMPLES / "own_solver.py"))
     assert 1 < results["calls"]["heavy ball"] < 100
     assert results["tokens"].shape == (2, 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, options", [("own_network", {"renoise": 0.5}), ("own_method", {"noise": 0.8})]
+)
+def test_a_copy_learns_and_its_run_samples_without_it(name, options, smoke, tmp_path):
+    copy = shutil.copy(EXAMPLES / f"{name}.py", tmp_path / f"{name}.py")
+    folder = smoke(copy).folder
+    best = {row["model"]: row["gppl"] for row in json.loads((folder / "results.json").read_text())}
+    assert list(best.values())[-1] < best["unigram"] / 2
+    key, options = jax.random.key(0), {"num_steps": 3, "guidance": 2.0, **options}
+    expected = fpf.generate(key, fpf.load_run(folder, config=copy), 8, **options)
+    copy.unlink()
+    flags = (f"--{flag}={value}" for flag, value in options.items())
+    lines = finish(spawn("--mode=sample", f"--run={folder}", *flags)).out.splitlines()
+    assert [json.loads(line)["tokens"] for line in lines] == expected.tolist()
 
 
 @pytest.mark.slow

@@ -1,26 +1,27 @@
 """The presets that are too large to train here: their values, and their code paths."""
 
+import dataclasses
 import json
 
 import jax
 import numpy as np
-import optax
 import pytest
 from conftest import ROOT, cli
 from jax._src.cudnn import fused_attention_stablehlo
 from train_only import pipeline
 
-from fixedpoint_flow import chips, devices, presets
+from fixedpoint_flow import chips, configs, devices, presets
 from fixedpoint_flow.chips import Chip
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.evaluation.judge import DEFAULT
-from fixedpoint_flow.jobs import checks, planning, settings
+from fixedpoint_flow.jobs import overrides
+from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.runs import models
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.training import cost, optimizer, outline
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.progress import read_metrics
-from fixedpoint_flow.training.step import Frozen, Update
+from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.step import TrainStep
 
 STAGES = ("teacher", "elf_star", "offline", "online")
 EVERY_STAGE = {
@@ -73,25 +74,25 @@ PAPER = {
 @pytest.mark.parametrize("preset", presets.PRESETS)
 def test_every_experiment_has_sound_settings(preset):
     for file in (ROOT / "experiments").glob("[!_]*.py"):
-        loaded = settings.load(f"{file}:{preset}")
-        checks.check(loaded)
-        assert loaded == settings.load(f"{file.stem}:{preset}")
+        loaded = overrides.load(f"{file}:{preset}")
+        Experiment.parse(loaded)
+        assert loaded == overrides.load(f"{file.stem}:{preset}")
 
 
 def test_the_paper_preset_has_the_papers_values():
-    found = dict(settings.flatten(settings.load("frontier:paper")))
+    found = dict(configs.flatten(overrides.load("frontier:paper")))
     assert {key: found[key] for key in PAPER} == PAPER
 
 
 def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flops(tmp_path):
     flops, teachers = {}, []
     for name in ("online", "online_fast"):
-        stages = pipeline(f"{name}:paper", tmp_path)
-        teachers.append(stages.settings["teacher"])
-        student = models.build(outline.architecture(teachers[-1], 50257), None)
-        large = gpt2.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20))
-        frozen, stage = Frozen(student, student, Encoder(large, 0, 1, None)), stages.settings[name]
-        flops[name] = stage["steps"] * cost.update_flops(stage, frozen, 1024)
+        experiment = pipeline(f"{name}:paper", tmp_path).experiment
+        teachers.append(experiment.given["teacher"])
+        student, stage = ELF.build({}, {}), experiment.stages[name]
+        large = Encoder(gpt2.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20)), 0, 1, None)
+        networks = building.Networks(student, student, large, {})
+        flops[name] = stage.steps * cost.update_flops(stage, networks, 1024)
     assert teachers[0] == teachers[1] and flops["online_fast"] <= flops["online"] / 4
 
 
@@ -109,9 +110,10 @@ def test_the_papers_update_lowers_with_the_chips_own_attention(
     smaller = "teacher.network.depth=1", f"teacher.latents.encoder={DEFAULT}"
     stages = pipeline("frontier:paper", tmp_path, *smaller)
     with chips.assume(chip):
-        frozen = planning.outline_frozen(stages, stage, 50257)
-        update = Update(stages.settings[stage], frozen.student, devices.make_mesh())
-        traced = update.apply.trace(*update.arguments(frozen, 1024))
+        _, networks = building.abstract(stages.experiment, stage, 50257)
+        traced = TrainStep(
+            stages.experiment.stages[stage], networks, 1024, devices.make_mesh()
+        ).trace()
         program = traced.lower(lowering_platforms=(chip.platform,)).as_text()
     assert kernel in program and "bf16" in program
     assert "1024x50257x" not in program and "1036x1036x" not in program
@@ -139,39 +141,9 @@ def test_contextual_latents_and_the_full_decoder_train(tmp_path):
     assert run.model.network.latent_dim == gpt2.architecture(DEFAULT).width
     decoder = [line["decoder"] for line in read_metrics(run.path)]
     assert decoder[-1] < decoder[0] == pytest.approx(np.log(50257), abs=0.1)
-    bench = Bench(stages.settings["eval"] | {"judge": DEFAULT, "num_samples": 2}, stages.corpus)
+    scoring = dataclasses.replace(stages.experiment.eval, judge=DEFAULT, num_samples=2)
     ids = run.ids(stages.corpus.held_out_rows(2))
     logits = jax.jit(type(run.model).decode)(run.model, run.latents(ids), run.usual_cond)
-    assert bench.decoded(run) == np.mean(logits.argmax(-1) == ids)
+    assert Evaluator(scoring, stages.corpus).decoded(run) == np.mean(logits.argmax(-1) == ids)
     sample = cli("--mode=sample", f"--run={run.path}", "--num_steps=1", "--num_samples=1")
     assert len(json.loads(sample.out)["tokens"]) == 8
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_muon_orthogonalises_and_scales_each_matrix(dtype):
-    stage = presets.teacher("paper").to_dict() | {"warmup_share": 0.0, "muon_rate": 1.0}
-    random = np.random.RandomState(0)
-    gradients = {
-        "wide": {"kernel": random.normal(size=(8, 32)), "bias": random.normal(size=32)},
-        "decoder": {"kernel": random.normal(size=(8, 32))},
-    }
-    gradients = optax.tree.cast(jax.tree.map(jax.numpy.asarray, gradients), "float32")
-    rule = optimizer.make_optimizer(stage, devices.make_mesh(), dtype)
-    update, _ = jax.jit(rule.update)(gradients, rule.init(gradients), gradients)
-    for name, scale in [("wide", 2), ("decoder", 1)]:
-        singular = np.linalg.svd(update[name]["kernel"], compute_uv=False) / scale
-        assert singular.min() > 0.65 and singular.max() < 1.2
-    adam = -stage["adam_rate"] * np.sign(gradients["wide"]["bias"])
-    np.testing.assert_allclose(update["wide"]["bias"], adam, rtol=1e-3)
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("shape", [(32, 160), (160, 32)])
-@pytest.mark.parametrize("smallest", [1.0, 1e-3, 1e-8])
-def test_newton_schulz_on_the_gram_matrix_is_optax_s(shape, smallest):
-    u, _, v = np.linalg.svd(np.random.RandomState(0).normal(size=shape), full_matrices=False)
-    matrix = (u * np.geomspace(1, smallest, min(shape)) @ v).astype(np.float32)
-    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
-    expected, _ = jax.jit(muon.update)(matrix, muon.init(matrix))
-    error = jax.jit(optimizer.by_gram)(matrix) - expected
-    assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected)

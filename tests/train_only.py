@@ -6,19 +6,19 @@ python tests/train_only.py EXPERIMENT WORKDIR [KEY=VALUE ...]
 import sys
 from pathlib import Path
 
-from fixedpoint_flow.jobs import checks, settings
+from fixedpoint_flow.jobs import overrides
 from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
 
-def pipeline(experiment, workdir, *overrides):
-    loaded = settings.load(experiment, [f"--config.{override}" for override in overrides])
-    checks.check(loaded)
-    return Pipeline(loaded, Path(workdir))
+def pipeline(experiment, workdir, *settings):
+    loaded = overrides.load(experiment, [f"--config.{setting}" for setting in settings])
+    return Pipeline(Experiment.parse(loaded), Path(workdir))
 
 
 def train(*arguments):
     stages = pipeline(*arguments)
-    return stages.run(stages.chain()[-1])
+    return stages.run(stages.experiment.order[-1])
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -38,7 +38,7 @@ def reduce_logits(reduce: Callable[..., Array], logits: Readout | Array, *extras
         return reduce(logits.logits(), *extras)
 
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
-    def one_position(inputs: Any) -> Array:
+    def one_position(inputs: list[Array]) -> Array:
         return reduce(logits._replace(features=inputs[0]).logits(), *inputs[1:])
 
     by_position = [jnp.swapaxes(a, 0, 1) for a in (logits.features, *extras)]

@@ -1,15 +1,16 @@
 """The two samplers: Euler steps around a fixed-point solve, and flow-map jumps."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import row_times, velocity
-from fixedpoint_flow.core.solvers import Solver, fixed_point, picard
-from fixedpoint_flow.core.types import Array, Cond, Denoise, Record, TwoTime
+from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
+from fixedpoint_flow.core.types import Array, Cond, Denoise, Record, Tree, TwoTime
+from fixedpoint_flow.options import NonNegative, Share, check
 
 
 class Sample(NamedTuple):
@@ -23,11 +24,13 @@ class Sample(NamedTuple):
 
     x: Array
     num_evals: Array
-    trace: Any
+    trace: Tree = None
 
 
+# The state, the last estimate, and a count of calls.
+_Carry = tuple[Array, Array, Array]
 # (x, z, a, b, last, fresh noise) -> (x, z, calls)
-_Step = Callable[[Array, Array, Array, Array, Array, Array], tuple[Array, Array, Array | int]]
+_Step = Callable[[Array, Array, Array, Array, Array, Array], _Carry]
 
 
 def _walk(
@@ -37,13 +40,13 @@ def _walk(
     grid = jnp.asarray(grid)
     chex.assert_rank(grid, 1)
     chex.assert_axis_dimension_gt(grid, 0, 1)
-    num_steps = len(grid) - 1
+    num_steps = grid.shape[0] - 1
     if fresh is not None:
         chex.assert_shape(fresh, (num_steps - 1, *x0.shape))
         fresh = jnp.concatenate([fresh, jnp.zeros_like(x0)[None]])
     keep = record or (lambda x: None)
 
-    def advance(carry: Any, i: Array) -> Any:
+    def advance(carry: _Carry, i: Array) -> tuple[_Carry, Tree]:
         x, z, total = carry
         if fresh is None:
             noise = jax.random.normal(jax.random.fold_in(key, i), x.shape, x.dtype)
@@ -58,9 +61,14 @@ def _walk(
     return Sample(x, num_evals, trace)
 
 
-def _is_zero(value: Any) -> bool:
+def _is_zero(value: object) -> bool:
     """Whether an option is known to be off while tracing, so that no noise need be drawn."""
     return isinstance(value, int | float) and value == 0
+
+
+def _check_known(name: str, value: object, annotation: object) -> None:
+    if isinstance(value, int | float):
+        check(name, value, annotation)
 
 
 def sample_flow(
@@ -72,7 +80,7 @@ def sample_flow(
     noise_scale: float,
     cond: Cond = None,
     max_evals: int = 1,
-    solver: Solver = picard(),
+    solver: SolverOrName = picard(),
     tol: float | None = None,
     warm_start: bool = True,
     churn: float = 0.0,
@@ -103,8 +111,9 @@ def sample_flow(
       min_gap: the floor under `1 - a`.
       fresh: standard normal noise `[N - 1, *x0.shape]` to use in place of draws from `key`.
     """
+    _check_known("churn", churn, NonNegative)
 
-    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> Any:
+    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
         if not _is_zero(churn):
             kept = jnp.where(last, 1.0, jnp.clip(1 - churn * (b - a), 0, 1))
             x, a = kept * x + (1 - kept) * noise_scale * noise, kept * a
@@ -140,13 +149,14 @@ def sample_flow_map(
     `jump`, and `renoise=1` goes to the data and back with new noise. The other arguments are those
     of `sample_flow`.
     """
+    _check_known("renoise", renoise, Share)
     kept = jnp.sqrt(1 - renoise**2)
 
-    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> Any:
+    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
         delta = two_time(x, row_times(a, x), row_times(1 - (1 - b) * kept, x), cond)
         x0_hat = (x - a * delta) / (1 - a)
         if not _is_zero(renoise):
             x0_hat = kept * x0_hat + renoise * noise_scale * noise
-        return b * delta + (1 - b) * x0_hat, z, 1
+        return b * delta + (1 - b) * x0_hat, z, jnp.int32(1)
 
     return _walk(step, key, x0, grid, fresh, record)

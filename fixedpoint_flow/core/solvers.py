@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol, runtime_checkable
 
 import chex
 import jax
@@ -10,16 +10,18 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row, row_sum
 from fixedpoint_flow.core.gradients import without_gradient
-from fixedpoint_flow.core.types import Array, Record
+from fixedpoint_flow.core.types import Array, Record, Tree
+from fixedpoint_flow.options import OneOf, Range, check
 
 
+@runtime_checkable
 class Solver(Protocol):
     """Any object with these two methods. It must treat each row of the batch on its own."""
 
-    def init(self, z: Array) -> Any:
+    def init(self, z: Array) -> Tree:
         """The solver's state, a tree of arrays, before the first call at `z`."""
 
-    def update(self, state: Any, z: Array, fz: Array) -> tuple[Array, Any]:
+    def update(self, state: Tree, z: Array, fz: Array) -> tuple[Array, Tree]:
         """The next input and state, given that `f(z) = fz`."""
 
 
@@ -38,7 +40,7 @@ class Solution(NamedTuple):
     residual: Array
     num_evals: Array
     converged: Array
-    trace: Any
+    trace: Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,7 @@ class _Anderson:
         empty = jnp.zeros((len(z), self.history, z.size // len(z)), jnp.result_type(z, "float32"))
         return jnp.zeros((), jnp.int32), empty, empty
 
-    def update(self, state: Any, z: Array, fz: Array) -> tuple[Array, Any]:
+    def update(self, state: Tree, z: Array, fz: Array) -> tuple[Array, Tree]:
         count, residuals, proposals = state
         slot = count % self.history
         residual = (fz - z).reshape(len(z), -1).astype(residuals.dtype)
@@ -85,6 +87,8 @@ class _Anderson:
 
 def picard(*, damping: float = 0.0) -> Solver:
     """Plain iteration, `z ← damping · z + (1 - damping) f(z)`."""
+    if isinstance(damping, int | float):
+        check("damping", damping, Annotated[float, Range(high=1, open_high=True)])
     return _Picard(damping)
 
 
@@ -100,6 +104,9 @@ def anderson(*, history: int = 3, mixing: float = 0.9, ridge: float = 1e-4) -> S
 
 
 SOLVERS = {"picard": picard(), "anderson": anderson()}
+SolverOrName = Annotated[str, OneOf(tuple(SOLVERS))] | Solver
+# The calls made, the next input, the solver's state, and the solution so far.
+_Carry = tuple[Array | int, Array, Tree, Solution]
 
 
 def relative_distance(a: Array, b: Array) -> Array:
@@ -113,7 +120,7 @@ def fixed_point(
     z0: Array,
     *,
     max_evals: int,
-    solver: Solver = picard(),
+    solver: SolverOrName = picard(),
     tol: float | None = None,
     record: Record | None = None,
 ) -> Solution:
@@ -123,7 +130,7 @@ def fixed_point(
       f: maps a batch `[B, ...]` to one of the same shape, each row on its own.
       z0: the first input.
       max_evals: the most calls of f; exactly this many when `tol` is None.
-      solver: proposes each next input.
+      solver: proposes each next input. "picard" and "anderson" name those with their defaults.
       tol: a row whose relative residual is at most this freezes; the loop ends when all have.
       record: what to keep of each iterate. After an early end the trace repeats the last entry.
 
@@ -133,22 +140,25 @@ def fixed_point(
     """
     if max_evals < 1:
         raise ValueError(f"max_evals must be at least 1, not {max_evals}")
+    check("solver", solver, SolverOrName)
+    rule = SOLVERS[solver] if isinstance(solver, str) else solver
     z0 = jax.lax.stop_gradient(jnp.asarray(z0, jnp.result_type(z0, float)))
     rows = z0.shape[:1]
 
-    def keep(z: Array) -> Any:
+    def keep(z: Array) -> Tree:
         return None if record is None else jax.lax.stop_gradient(record(z))
 
-    def unfinished(carry: Any) -> Array:
+    def unfinished(carry: _Carry) -> Array:
         calls, _, _, last = carry
-        return calls < max_evals if tol is None else (calls < max_evals) & ~last.converged.all()
+        more = jnp.less(calls, max_evals)
+        return more if tol is None else more & ~last.converged.all()
 
-    def iterate(carry: Any) -> Any:
+    def iterate(carry: _Carry) -> _Carry:
         calls, z, state, last = carry
         value = without_gradient(f, z).astype(z.dtype)
         chex.assert_equal_shape([value, z])
         residual, converged = relative_distance(z, value), last.converged
-        z_next, state = jax.lax.stop_gradient(solver.update(state, z, value))
+        z_next, state = jax.lax.stop_gradient(rule.update(state, z, value))
         if tol is not None:
             frozen = per_row(last.converged, z)
             value, z_next = jnp.where(frozen, last.value, value), jnp.where(frozen, z, z_next)
@@ -165,7 +175,8 @@ def fixed_point(
         converged=jnp.zeros(rows, bool),
         trace=jax.tree.map(lambda a: jnp.broadcast_to(a, (max_evals + 1, *a.shape)), keep(z0)),
     )
-    calls, _, _, solution = jax.lax.while_loop(unfinished, iterate, (0, z0, solver.init(z0), start))
+    first: _Carry = 0, z0, rule.init(z0), start
+    calls, _, _, solution = jax.lax.while_loop(unfinished, iterate, first)
     if tol is None:
         return solution
     reached = jnp.minimum(jnp.arange(max_evals + 1), calls)

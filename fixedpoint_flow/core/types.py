@@ -18,11 +18,11 @@ Denoise = Callable[[Array, Array, Array, Cond], Array]
 TwoTime = Callable[[Array, Array, Array, Cond], Array]
 """`two_time(x, s, t, cond)`: the two-time denoiser that carries x from time s to time t."""
 
-Decode = Callable[[Array, Cond], Any]
+Decode = Callable[[Array, Cond], Tree]
 """`decode(x, cond)`: token logits `[B, L, V]`, as an array or as a `Readout`."""
 
 Quantile = Callable[[Array], Array]
 """An increasing map from probabilities to times, with 0 to 0 and 1 to 1."""
 
-Record = Callable[[Array], Any]
+Record = Callable[[Array], Tree]
 """What to keep of each iterate: any tree of arrays."""

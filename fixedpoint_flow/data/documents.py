@@ -6,9 +6,9 @@ import itertools
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from fixedpoint_flow.errors import UserError, brief
 
@@ -57,7 +57,7 @@ def _too_long(where: str) -> UserError:
     return UserError(f"{where} is longer than the limit of {MAX_DOCUMENT:,} characters")
 
 
-def as_text(value: Any, where: str) -> str:
+def as_text(value: object, where: str) -> str:
     """One checked document, with Unix line ends. A null is an empty document."""
     if isinstance(value, bytes):
         value = value.decode("utf-8-sig", "surrogateescape")
@@ -74,8 +74,9 @@ def as_text(value: Any, where: str) -> str:
     return value.replace("\r\n", "\n")
 
 
-def _open(path: Path, mode: str, **options: Any) -> Any:
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **options)
+def _open(path: Path, mode: str, **options: str) -> IO:
+    opener: Callable[..., IO] = gzip.open if path.suffix.lower() == ".gz" else open  # type: ignore[assignment]
+    return opener(path, mode, **options)
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:

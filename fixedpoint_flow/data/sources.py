@@ -10,11 +10,11 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from fixedpoint_flow.data import documents, markov, sotu
 from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
 from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.options import Json
 
 _SOTU = {"sotu": sotu.paragraphs, "sotu-common": sotu.common_passages}
 _TFDS_NEEDS = {"tensorflow": r"\btf\.\w", "apache_beam": r"(import |lazy_imports\.)apache_beam\b"}
@@ -28,13 +28,13 @@ class Source:
     """
 
     name: str
-    stamp: Any
+    stamp: object
     documents: Callable[[], Iterator[str]]
     tokenizer: Callable[[], Tokenizer]
     fetch: Callable[[], None] = lambda: None
 
 
-def _file_stamps(files: Iterable[Path]) -> list[Any]:
+def _file_stamps(files: Iterable[Path]) -> list[object]:
     stats = ((file, file.stat()) for file in files)
     return [(str(f.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats]
 
@@ -49,7 +49,7 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {brief(error)}") from error
 
 
-def _column_of(records: Callable[[], Iterable[Any]], name: str, column: str) -> Iterator[str]:
+def _column_of(records: Callable[[], Iterable[Json]], name: str, column: str) -> Iterator[str]:
     with _reading(name):
         for number, record in enumerate(records(), 1):
             value = record[documents.pick_column(record, column, name)]
@@ -60,10 +60,10 @@ def _tfds_folder() -> Path:
     return Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
 
 
-def _tfds_records(name: str) -> Iterable[Any]:
+def _tfds_records(name: str) -> Iterable[Json]:
     import tensorflow_datasets as tfds
 
-    records: Iterable[Any]
+    records: Iterable[Json]
     if Path(name).is_dir():
         records = tfds.builder_from_directory(name).as_data_source(split="train")
     else:
@@ -93,30 +93,30 @@ def _fetch_tfds(name: str) -> None:
         builder.download_and_prepare(file_format="array_record")
 
 
-def _hub_records(name: str) -> Iterable[Any]:
+def _hub_records(name: str) -> Iterable[Json]:
     try:
         import datasets
     except ImportError as error:
         raise UserError("Hugging Face data sets need the extra: pip install '.[hf]'") from error
     path, _, subset = name.partition(":")
-    records: Iterable[Any] = datasets.load_dataset(
+    records: Iterable[Json] = datasets.load_dataset(
         path, subset or None, split="train", streaming=True
     )
     return records
 
 
-def _local_stamp(folder: Path) -> list[Any]:
+def _local_stamp(folder: Path) -> list[object]:
     return _file_stamps(sorted(f for f in folder.rglob("*") if f.is_file()))
 
 
 def resolve(name: str, column: str = "text", unit: str = "line", tokenizer: str = GPT2) -> Source:
     """Finds a corpus without reading it. A missing file is an error here."""
 
-    def source(stamp: Any, read: Callable[[], Iterator[str]]) -> Source:
+    def source(stamp: object, read: Callable[[], Iterator[str]]) -> Source:
         stamp = [stamp, column, unit, tokenizer]
         return Source(name, stamp, read, lambda: Tokenizer.load(tokenizer))
 
-    def data_set(records: Callable[[str], Iterable[Any]], path: str, folder: Path) -> Source:
+    def data_set(records: Callable[[str], Iterable[Json]], path: str, folder: Path) -> Source:
         stamp = [name, _local_stamp(folder)]
         return source(stamp, lambda: _column_of(lambda: records(path), name, column))
 

@@ -10,7 +10,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -20,6 +19,7 @@ from fixedpoint_flow import files
 from fixedpoint_flow.data import sources
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Json
 
 FORMAT = 1
 INDEX, TOKENS = "store.json", "tokens.bin"
@@ -34,7 +34,7 @@ class Store:
     """An open token store. Every document in the stream is followed by end-of-text."""
 
     path: Path
-    index: dict[str, Any]
+    index: Json
     tokens: np.ndarray
 
     @property
@@ -97,7 +97,7 @@ def _tokenised(documents: Iterable[str], tokenizer: Tokenizer, dtype: str) -> It
         return np.fromiter(itertools.chain.from_iterable(rows), dtype)
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        pending: collections.deque[Any] = collections.deque()
+        pending: collections.deque[concurrent.futures.Future[np.ndarray]] = collections.deque()
         batch, size = [], 0
         for piece in _pieces(documents):
             batch.append(piece)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class LanguageModel:
         hub.model_file(name, "model.safetensors")
 
     @functools.cached_property
-    def _model(self) -> Any:
+    def _model(self) -> gpt2.Pretrained:
         return jax.device_put(gpt2.load(self.name), devices.along(devices.make_mesh(), None))
 
     def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,10 @@ from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation import metrics
 from fixedpoint_flow.evaluation.judge import Judge
+from fixedpoint_flow.options import Json
 
 PROTOCOLS = ("paper", "text")
-Scores = dict[str, Any]
+Scores = Json
 
 # Score: its warning, how far it may pass the data's, and its limit where there is no data.
 _EXCESSES = {

@@ -22,17 +22,19 @@ def prepare(
 
 def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:
     """Makes a new run folder from an official checkpoint, and prints its path."""
-    from fixedpoint_flow.runs import foreign  # JAX would add to the memory that `prepare` takes.
+    from fixedpoint_flow.runs import conversion  # JAX would add to the memory of `prepare`.
     from fixedpoint_flow.runs.run import save_run
 
     files.require_vacant(Path(run))
-    print(save_run(foreign.import_checkpoint(checkpoint, kind=kind, length=length), Path(run)).path)
+    print(
+        save_run(conversion.import_checkpoint(checkpoint, kind=kind, length=length), Path(run)).path
+    )
 
 
 def export_run(run: str, output: str) -> None:
     """Writes a run as an official checkpoint, and prints its path."""
-    from fixedpoint_flow.runs import foreign
+    from fixedpoint_flow.runs import conversion
     from fixedpoint_flow.runs.run import load_run
 
-    foreign.export_checkpoint(load_run(run), Path(output))
+    conversion.export_checkpoint(load_run(run), Path(output))
     print(output)

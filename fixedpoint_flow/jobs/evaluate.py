@@ -3,34 +3,36 @@
 import logging
 from pathlib import Path
 
-from fixedpoint_flow import presets
+from fixedpoint_flow import options, presets
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.runs import code, manifest
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.studies import report, summary
-from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.training.pipeline import DATA
+from fixedpoint_flow.training.settings import Scoring
 
 _log = logging.getLogger(__name__)
 
 
-def _chain(folder: Path) -> dict[str, runs.Run]:
+def _chain(folder: Path, config: str) -> dict[str, runs.Run]:
     """The run, after those of its teachers that still lie beside it."""
-    chain = [runs.load_run(folder)]
-    while teacher := chain[0].manifest["teacher"]:
+    chain, offered = [runs.load_run(folder, config=config)], code.in_file(config)
+    while teacher := chain[0].metadata.teacher:
         beside = folder.resolve().parent / teacher["id"]
-        if not (beside / runs.MANIFEST).is_file():
+        if not (beside / manifest.FILENAME).is_file():
             break
-        if runs.read_manifest(beside)["digest"] != teacher["digest"]:
+        if manifest.read(beside).digest != teacher["digest"]:
             _log.warning("%s has changed since it taught this run, and is left out", beside)
             break
-        chain.insert(0, runs.load_run(beside))
-    return {run.manifest["name"]: run for run in chain}
+        chain.insert(0, runs.open_run(beside, offered))
+    return {run.metadata.name: run for run in chain}
 
 
 def _corpus(run: runs.Run, folder: Path, source: str, workdir: Path) -> Corpus | None:
-    data = run.manifest.get("data", {"packing": "wrapped"})
+    data = run.metadata.data or {"packing": "wrapped"}
     if source:
         store = stores.obtain(source, workdir / DATA)
     elif "store" in data and (folder / data["store"] / stores.INDEX).is_file():
@@ -38,11 +40,12 @@ def _corpus(run: runs.Run, folder: Path, source: str, workdir: Path) -> Corpus |
     else:
         _log.warning("no controls: the run's text is not at hand; name it with --source")
         return None
-    return Corpus(store, run.manifest["length"], data["packing"])
+    return Corpus(store, run.metadata.length, data["packing"])
 
 
 def evaluate(
     run: str,
+    config: str = "",
     num_steps: int | None = None,
     num_samples: int | None = None,
     seed: int | None = None,
@@ -54,9 +57,9 @@ def evaluate(
 ) -> None:
     """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
     folder = Path(run)
-    stored = runs.read_manifest(folder).get("config") or presets.experiment("quick").to_dict()
+    stored = manifest.read(folder).config or presets.experiment("quick").to_dict()
     runtime.start(stored["compute"]["cpu_devices"])
-    chain = _chain(folder)
+    chain = _chain(folder, config)
     given = {
         "num_samples": num_samples,
         "seed": seed,
@@ -68,7 +71,9 @@ def evaluate(
     settings = stored["eval"] | {name: value for name, value in given.items() if value is not None}
     goal = list(chain.values())[-1]
     settings["judge"] = settings["judge"] or summary.judge_of(goal)
-    bench = Bench(settings, _corpus(goal, folder, source, Path(workdir)))
-    findings = summary.summarise(chain, bench, num_steps)
+    evaluator = Evaluator(
+        options.record(Scoring, settings), _corpus(goal, folder, source, Path(workdir))
+    )
+    findings = summary.summarise(chain, evaluator, num_steps)
     report.write(findings, folder)
     print(findings.text())

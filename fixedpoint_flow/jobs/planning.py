@@ -1,65 +1,28 @@
 """`--dry_run`: what an experiment still has to train, and what that will take."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from fixedpoint_flow import chips, devices
+from fixedpoint_flow import chips, devices, options
 from fixedpoint_flow.data import sources
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.runs import generation, models
-from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.models.base import count_params
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.targets import cards, roofline
-from fixedpoint_flow.training import cost, fitting, outline
+from fixedpoint_flow.training import building, cost, fitting, rehearsal
 from fixedpoint_flow.training.pipeline import DATA, Pipeline
-from fixedpoint_flow.training.step import Frozen, share_devices
+from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.training.step import share_devices
 
 _GB = 1e9
-
-
-def _shaped(model: models.Model) -> models.Model:
-    return model.replace(params=models.param_shapes(model))
-
-
-def _model(pipeline: Pipeline, name: str, vocab_size: int) -> tuple[models.Model, str]:
-    """A stage's model without weights, and the name of its encoder if it has one."""
-    stage = pipeline.settings[name]
-    if given := stage["run"] or stage["init"]:
-        run = runs.read_outline(Path(given))
-        latents = run.manifest["latents"]
-        model = run.model
-    elif stage["parent"]:
-        model, encoder = _model(pipeline, stage["parent"], vocab_size)
-        return model.replace(network=model.student_network(stage["kind"])), encoder
-    else:
-        latents = stage.get("latents", {"kind": "learned"})
-        model = models.build(outline.architecture(stage, vocab_size), None)
-    if latents["kind"] == "contextual":
-        return model, latents["encoder"]
-    shape = model.network.vocab_size, model.network.latent_dim
-    return model.replace(table=jax.ShapeDtypeStruct(shape, jnp.float32)), ""
-
-
-def outline_frozen(pipeline: Pipeline, name: str, vocab_size: int) -> Frozen:
-    """All that a stage's update holds frozen, as shapes only."""
-    dtype = chips.compute_dtype(pipeline.settings["precision"])
-    parent = pipeline.settings[name]["parent"]
-    student, encoder_name = _model(pipeline, name, vocab_size)
-    teacher = encoder = None
-    if parent:
-        teacher = _shaped(_model(pipeline, parent, vocab_size)[0].with_compute(dtype=dtype))
-    if encoder_name:
-        scalar, vocabulary = jnp.zeros(()), jnp.arange(student.network.vocab_size)
-        shapes = gpt2.outline(gpt2.architecture(encoder_name, dtype))
-        encoder = Encoder(shapes, scalar, scalar, vocabulary)
-    return Frozen(student.with_compute(dtype=dtype), teacher, encoder)
 
 
 class Machine(NamedTuple):
@@ -99,8 +62,8 @@ def _duration(seconds: float) -> str:
 
 
 def _roofline(fitted: fitting.Fitted, card: cards.Card, steps: int) -> dict[str, str]:
-    floor, count = roofline.estimate(fitted.program.as_text() or "", card), fitted.update.mesh.size
-    weights = sum(4 * leaf.size for leaf in jax.tree.leaves(fitted.update.state_shapes.params))
+    floor, count = roofline.estimate(fitted.program.as_text() or "", card), fitted.step.mesh.size
+    weights = sum(4 * leaf.size for leaf in jax.tree.leaves(fitted.step.state_shapes.params))
     exchanged = [f"{kind} {size / _GB:.3g} GB" for kind, size in floor.exchanged.items()]
     return {
         "exchanged": f"{', '.join(exchanged) or 'nothing'} an update, "
@@ -112,69 +75,81 @@ def _roofline(fitted: fitting.Fitted, card: cards.Card, steps: int) -> dict[str,
     }
 
 
-def _sampling(pipeline: Pipeline, name: str, student: models.Model, where: Machine) -> str:
-    settings, stage = pipeline.settings, pipeline.settings[name]
-    length = settings["data"]["length"]
-    manifest = {"kind": stage["kind"], "sample": stage["sample"], "length": length}
-    run = runs.Run(_shaped(student), {**manifest, "precision": settings["precision"]}, {})
-    rows = devices.rows_at_a_time(length)
-    program = generation.compile_sampler(run, devices.make_mesh(where.devices[:1]), rows)
+def _listed(settings: Json) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+
+
+def _loss(stage: Stage) -> str:
+    function = stage.loss_function
+    settings = _listed(stage.loss) or _listed(options.defaults(stage.method.loss_options(function)))
+    others = "".join(f"; and it trains a {name}" for name in stage.auxiliaries)
+    return f"{getattr(function, '__name__', stage.kind)}({settings}){others}"
+
+
+def _flops(formula: float | None, fitted: fitting.Fitted, steps: int) -> str:
+    if formula is not None:
+        return f"{formula:.3g} an update, {formula * steps:.3g} in all"
+    counted = (fitted.program.cost_analysis() or {}).get("flops", 0.0)
+    counted *= fitted.step.mesh.size
+    return f"at least {counted:.3g} an update; the compiler's count, which takes a loop's body once"
+
+
+def _sampling(run: Run, where: Machine) -> str:
+    rows, mesh = devices.rows_at_a_time(run.metadata.length), devices.make_mesh(where.devices[:1])
+    program = generation.trace_sampler(run, mesh, rows).lower().compile()
     memory = fitting.Memory.of(program)
-    line = (
-        f"{sum(memory) / _GB:.3g} GB a device for {rows} texts in {stage['sample']['num_steps']} "
-        f"steps: {_verdict(memory, where.limit)}"
-    )
+    line = f"{sum(memory) / _GB:.3g} GB a device for {rows} texts: {_verdict(memory, where.limit)}"
     if where.card is None:
         return line
     seconds = roofline.estimate(program.as_text() or "", where.card).seconds
     return f"{line}; an estimate of {1e3 * seconds / rows:.3g} ms a text or more"
 
 
-def _estimate(pipeline: Pipeline, name: str, vocab_size: int, where: Machine) -> Iterator[str]:
-    settings, stage = pipeline.settings, pipeline.settings[name]
-    length, steps = settings["data"]["length"], stage["steps"]
-    yield f"{name}: to train, {steps:,} updates of {stage['batch_size']} x {length} tokens"
+def _estimate(experiment: Experiment, name: str, vocab_size: int, where: Machine) -> Iterator[str]:
+    stage, length, compute = experiment.stages[name], experiment.data.length, experiment.compute
+    rehearsal.rehearse(experiment, name, vocab_size)
+    yield f"{name}: to train, {stage.steps:,} updates of {stage.batch_size} x {length} tokens"
     with chips.assume(where.chip):
-        frozen = outline_frozen(pipeline, name, vocab_size)
+        run, networks = building.abstract(experiment, name, vocab_size)
         mesh, start = share_devices(stage, where.devices), time.process_time()
-        fitted = fitting.fit(stage, settings["compute"], frozen, length, mesh, where.limit)
-        flops = cost.update_flops(stage, frozen, length)
+        fitted = fitting.fit(stage, compute, networks, length, mesh, where.limit)
         verdict = _verdict(fitted.memory, where.limit)
         if not fitted.memory.fits(where.limit):
             verdict += f"; {fitting.REMEDY}"
-        elif changed := fitting.changes(fitted.update, settings["compute"]):
+        elif changed := fitting.changes(fitted.step, compute):
             verdict += f", as the job will use {changed} unasked"
         facts = {
-            "parameters": f"{models.count_params(frozen.student):,}, "
-            f"computing in {frozen.student.network.dtype.name}",
-            "FLOPs": f"{flops:.3g} an update, {flops * steps:.3g} in all",
+            "parameters": f"{count_params(run.model.params):,}, "
+            f"computing in {networks.student.dtype.name}",
+            "loss": _loss(stage),
+            "FLOPs": _flops(cost.update_flops(stage, networks, length), fitted, stage.steps),
             "compiling": f"{time.process_time() - start:.0f} CPU-seconds here",
             "memory": f"{sum(fitted.memory) / _GB:.3g} GB a device on {mesh.size} {where.name} "
-            f"device(s), with accumulate={fitted.update.accumulate}: {verdict}",
+            f"device(s), with accumulate={fitted.step.accumulate}: {verdict}",
         }
         if where.card:
-            facts |= _roofline(fitted, where.card, steps)
-        facts["sampling"] = _sampling(pipeline, name, frozen.student, where)
+            facts |= _roofline(fitted, where.card, stage.steps)
+        facts["sampler"] = _listed(generation.sampler_settings(run))
+        facts["sampling"] = _sampling(run, where)
     yield from (f"  {label:<11} {fact}" for label, fact in facts.items())
 
 
 def plan(pipeline: Pipeline, where: Machine) -> Iterator[str]:
     """Lines on each stage. It compiles, but reads no text and writes nothing in the workdir."""
-    source, reading = pipeline.settings["data"]["source"], pipeline.reading
-    store = stores.find(source, pipeline.workdir / DATA, **reading)
+    data = pipeline.experiment.data
+    store = stores.find(data.source, pipeline.workdir / DATA, **data.reading)
     if store:
-        yield f"data: {source}, prepared, {len(store.tokens):,} tokens"
+        yield f"data: {data.source}, prepared, {len(store.tokens):,} tokens"
     else:
-        yield f"data: {source}, to prepare; until then sizes assume the whole vocabulary"
-    for variant, name in catalogue.needs(pipeline):
-        root: Mapping[str, Any] = variant.settings[variant.chain(name)[0]]
+        yield f"data: {data.source}, to prepare; until then sizes assume the whole vocabulary"
+    for experiment, name in catalogue.needs(pipeline.experiment):
+        variant = Pipeline(experiment, pipeline.workdir)
         if store and (run := variant.obtain(name, train=False)):
             yield f"{name}: done, {run.path}"
-        elif given := variant.settings[name]["run"]:
-            yield f"{name}: done, {runs.read_outline(Path(given)).path}"
-        elif store and "full_vocabulary" in root:
-            vocabulary = outline.vocabulary_of(root, variant.corpus)
-            yield from _estimate(variant, name, len(vocabulary), where)
+        elif given := experiment.stages[name].run:
+            yield f"{name}: done, {Path(given)}"
+        elif store:
+            yield from _estimate(experiment, name, variant.vocab_size(name), where)
         else:
-            words = store.tokenizer if store else sources.resolve(source, **reading).tokenizer()
-            yield from _estimate(variant, name, words.size, where)
+            size = sources.resolve(data.source, **data.reading).tokenizer().size
+            yield from _estimate(experiment, name, size, where)

@@ -21,11 +21,13 @@ from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.methods.registry import METHODS
+from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.networks import attention, gpt2, untrained
-from fixedpoint_flow.runs import checkpoints, generation, models
-from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs import checkpoints, generation, manifest
 from fixedpoint_flow.training import progress
 from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
 # Long enough for the fused kernels of accelerators.
 _LENGTH, _STEPS = 128, 40
@@ -80,22 +82,22 @@ def _attention_checks(limit: float) -> Iterator[Check]:
 
 
 def _experiment(workdir: Path) -> Pipeline:
-    """Every kind of stage, tiny, with the teacher on contextual latents."""
-    builders = presets.teacher, presets.elf_star, presets.offline, presets.online, presets.langflow
-    config = presets.experiment("smoke", *builders)
+    """Every kind of stage, tiny, with the first on contextual latents."""
+    config = presets.experiment("smoke", *(m.stage for m in METHODS.values() if m.stage))
+    first = config[config.stages[0]]
     encoder = gpt2.GPT2(markov.tokenizer().size, _LENGTH, depth=2, width=32, heads=2)
     untrained.write_gpt2(encoder, workdir / "encoder", std=0.1)
     config.data.update(length=_LENGTH, packing="wrapped")
     config.compute.update(log_every=_STEPS // 4, checkpoint_every=_STEPS // 2, max_skipped=1)
-    config.teacher.update(full_vocabulary=True)
-    config.teacher.latents.update(kind="contextual", encoder=str(workdir / "encoder"))
-    config.teacher.latents.update(mean=0.0, std=1.0)
+    first.update(full_vocabulary=True)
+    first.latents.update(kind="contextual", encoder=str(workdir / "encoder"))
+    first.latents.update(mean=0.0, std=1.0)
     for name in config.stages:
         config[name].update(steps=_STEPS, batch_size=config[name].group_size * jax.device_count())
-    return Pipeline(config.to_dict(), workdir)
+    return Pipeline(Experiment.parse(config.to_dict()), workdir)
 
 
-def _denoise(model: models.Model, x: Array) -> Array:
+def _denoise(model: Model, x: Array) -> Array:
     return model.denoise(x, 0.3, -x)
 
 
@@ -104,7 +106,7 @@ def _update(stages: Pipeline, name: str) -> float:
     assert run.path
     if not all(line["grad_norm"] > 0 for line in progress.read_metrics(run.path)):
         raise ValueError("an update had no gradient")
-    shape = jax.device_count(), _LENGTH, run.model.network.latent_dim
+    shape = jax.device_count(), _LENGTH, run.model.latent_dim
     x = np.random.RandomState(0).normal(size=shape).astype(np.float32)
     found = devices.map_rows(_denoise, run.model.with_compute(dtype=chips.compute_dtype()), x, 1)
     with chips.assume(chips.Chip("cpu")), jax.default_device(jax.devices("cpu")[0]):
@@ -120,21 +122,21 @@ def _sample(stages: Pipeline, name: str) -> float:
 
 
 def _resume(stages: Pipeline) -> float:
-    """Takes the teacher back to its checkpoint at half way, and trains it to the end again."""
-    run = stages.run("teacher")
+    """Takes the first stage back to its checkpoint at half way, and trains it to the end again."""
+    run = stages.run(name := stages.experiment.order[0])
     assert run.path
-    files.write_json(run.path / runs.MANIFEST, run.manifest | {"digest": None})
+    files.write_json(run.path / manifest.FILENAME, run.manifest | {"digest": None})
     shutil.rmtree(run.path / checkpoints.FOLDER / str(_STEPS))
     if checkpoints.saved_steps(run.path) != [_STEPS // 2]:
         raise ValueError("there is no checkpoint to resume from")
-    return _distance(stages.variant().run("teacher").model.params, run.model.params)
+    return _distance(stages.variant().run(name).model.params, run.model.params)
 
 
 def _checks(workdir: Path) -> Iterator[Check]:
     limit, stages = _TOLERANCE[chips.compute_dtype().name], _experiment(workdir)
     yield Check("float32 product", "against float64", 1e-5, _product)
     yield from _attention_checks(limit)
-    for name in stages.settings["stages"]:
+    for name in stages.experiment.order:
         update, sample = (functools.partial(f, stages, name) for f in (_update, _sample))
         yield Check(f"update {name}", "the trained network against a CPU's float32", limit, update)
         yield Check(f"sample {name}", "tokens that change with the batch", 2 * limit, sample)
@@ -144,7 +146,7 @@ def _checks(workdir: Path) -> Iterator[Check]:
 
 def _describe() -> Iterator[str]:
     plugins = (d for d in importlib.metadata.distributions() if d.name.startswith(_BACKENDS))
-    versions = {"python": platform.python_version(), **runs.versions()}
+    versions = {"python": platform.python_version(), **manifest.versions()}
     versions |= {plugin.name: plugin.version for plugin in plugins}
     chip, device = chips.current(), jax.devices()[0]
     capability = f", compute capability {chip.capability}" if chip.capability else ""

@@ -8,34 +8,48 @@ import jax
 
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.jobs import checks, cluster, planning, runtime, settings
+from fixedpoint_flow.jobs import cluster, planning, runtime
+from fixedpoint_flow.jobs import overrides as settings
 from fixedpoint_flow.runs import checkpoints
 from fixedpoint_flow.studies import catalogue, report, summary
-from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
 from fixedpoint_flow.targets import cards
-from fixedpoint_flow.training.pipeline import Pipeline, as_json
+from fixedpoint_flow.training import rehearsal
+from fixedpoint_flow.training.identity import as_json
+from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
 SCORES = "scores"
 _log = logging.getLogger(__name__)
 
 
-def _bench(pipeline: Pipeline) -> Bench:
-    """Everything that scoring needs, so that nothing missing shows only after the training."""
-    bench = Bench(pipeline.settings["eval"], pipeline.corpus, pipeline.workdir / SCORES)
+def _experiment(config: str, overrides: Sequence[str], point: dict[str, str]) -> Experiment:
+    for key in point:
+        if any(override.partition("=")[0] == f"--config.{key}" for override in overrides):
+            raise UserError(f"{key} is given twice: by --config.{key} and by --sweep")
+    swept = [f"--config.{key}={value}" for key, value in point.items()]
+    return Experiment.parse(settings.load(config, [*overrides, *swept]))
+
+
+def _evaluator(pipeline: Pipeline) -> Evaluator:
+    """Tries all that can be tried, so that no mistake shows only after some training."""
+    corpus = pipeline.corpus
     pipeline.check_given_runs()
-    return bench
+    for experiment, name in catalogue.needs(pipeline.experiment):
+        rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
+    return Evaluator(pipeline.experiment.eval, corpus, pipeline.workdir / SCORES)
 
 
-def _carry_out(pipeline: Pipeline, bench: Bench) -> tuple[Findings, Path]:
-    if "study" in pipeline.settings:
-        name = pipeline.settings["study"]["name"]
-        findings = catalogue.STUDIES[name](pipeline, bench)
-        identity = [as_json(pipeline.settings), [run.manifest["digest"] for run in findings.runs]]
-        folder = pipeline.workdir / f"{name}-{files.fingerprint(identity)}"
+def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path]:
+    experiment = pipeline.experiment
+    if experiment.study:
+        findings = catalogue.carry_out(pipeline, evaluator)
+        identity = [as_json(experiment.given), [run.metadata.digest for run in findings.runs]]
+        folder = pipeline.workdir / f"{experiment.study['name']}-{files.fingerprint(identity)}"
     else:
-        chain = {name: pipeline.run(name) for name in pipeline.chain()}
-        findings, goal = summary.summarise(chain, bench), list(chain.values())[-1]
+        runs = {name: pipeline.run(name) for name in experiment.needed}
+        findings, goal = summary.summarise(runs, evaluator), runs[experiment.order[-1]]
         assert goal.path
         folder = goal.path
     report.write(findings, folder)
@@ -63,18 +77,15 @@ def train(
         # Only then does the CUDA plugin load without a GPU, and it leaves real ones alone.
         jax.config.update("jax_platforms", "cpu")
     points, root = settings.grid(sweep), Path(workdir).expanduser()
-    pipelines = []
-    for point in points:
-        swept = [f"--config.{key}={value}" for key, value in point.items()]
-        pipelines.append(Pipeline(settings.load(config, [*overrides, *swept]), root))
-        checks.check(pipelines[-1].settings)
-        study = pipelines[-1].settings.get("study")
-        if study and study["name"] not in catalogue.STUDIES:
-            raise UserError(f"study.name must be one of {', '.join(catalogue.STUDIES)}")
-    compute = pipelines[0].settings["compute"]
-    runtime.start(compute["cpu_devices"], compute["fast_compile"] and not target)
+    pipelines = [Pipeline(_experiment(config, overrides, point), root) for point in points]
+    compute = pipelines[0].experiment.compute
+    runtime.start(compute.cpu_devices, compute.fast_compile and not target)
     checkpoints.report_failed_saves_once()
     cluster.join(distributed, coordinator, num_processes, process_id)
+    for pipeline in pipelines:
+        for experiment, name in catalogue.needs(pipeline.experiment):
+            rehearsal.check_networks(experiment, name)
+    pipelines[0].experiment.warn_of_unread_keys()
     if dry_run:
         machine = planning.machine(target, device_memory)
         for point, pipeline in zip(points, pipelines, strict=True):
@@ -84,15 +95,15 @@ def train(
                 print(line, flush=True)
         return
 
-    benches, outcomes = [_bench(pipeline) for pipeline in pipelines], []
-    for point, pipeline, bench in zip(points, pipelines, benches, strict=True):
+    evaluators, outcomes = [_evaluator(pipeline) for pipeline in pipelines], []
+    for point, pipeline, evaluator in zip(points, pipelines, evaluators, strict=True):
         if point:
             _log.info("sweep: %s", summary.label(point))
-        outcomes.append(_carry_out(pipeline, bench))
+        outcomes.append(_carry_out(pipeline, evaluator))
     findings, folder = outcomes[0]
     if sweep:
         findings = summary.compare(points, outcomes)
-        identity = [as_json(pipeline.settings) for pipeline in pipelines]
+        identity = [as_json(pipeline.experiment.given) for pipeline in pipelines]
         folder = root / f"sweep-{files.fingerprint(identity)}"
         report.write(findings, folder)
     if jax.process_index() == 0:

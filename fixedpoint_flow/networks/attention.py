@@ -6,14 +6,13 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow import chips
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.types import Array, Tree
 
 _LONG, _TILE, _WIDEST_FUSED_HEAD = 256, 128, 128
 
@@ -68,8 +67,10 @@ def cudnn(q: Array, k: Array, v: Array, causal: bool) -> Array:
     """cuDNN's fused kernel, whose heads must be a multiple of 8 wide."""
     n = q.shape[-1]
     q, k, v = (_padded(a, 3, 8) for a in (q, k, v))
-    options: dict[str, Any] = {"scale": n**-0.5, "is_causal": causal, "implementation": "cudnn"}
-    return jax.nn.dot_product_attention(q, k, v, **options)[..., :n]
+    mixed = jax.nn.dot_product_attention(
+        q, k, v, scale=n**-0.5, is_causal=causal, implementation="cudnn"
+    )
+    return mixed[..., :n]
 
 
 def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = False) -> Array:
@@ -82,7 +83,7 @@ def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = Fals
     _, length, heads, n = q.shape
     q, k, v = (_padded(a, 1, _TILE).swapaxes(1, 2) for a in (q * n**-0.5, k, v))
     size = q.shape[2]
-    blocks: Any = [max(b for b in range(_TILE, 4 * _TILE + 1, _TILE) if size % b == 0)] * 8
+    blocks: Tree = [max(b for b in range(_TILE, 4 * _TILE + 1, _TILE) if size % b == 0)] * 8
     mask = (kernels.CausalMask if causal else kernels.FullMask)((size, size))
     real = jnp.asarray(np.arange(size) < length, jnp.int32)
     kernel = kernels.make_splash_mha_single_device(
@@ -90,7 +91,7 @@ def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = Fals
         block_sizes=kernels.BlockSizes(*blocks),
         interpret=interpret,
     )
-    mixed: Any = jax.vmap(functools.partial(kernel, segment_ids=kernels.SegmentIds(real, real)))
+    mixed: Tree = jax.vmap(functools.partial(kernel, segment_ids=kernels.SegmentIds(real, real)))
     return mixed(q, k, v).swapaxes(1, 2)[:, :length]
 
 

@@ -1,11 +1,13 @@
 """ELF: a bidirectional transformer that is told its times by prefix tokens."""
 
-from typing import Any
+from typing import Annotated
 
 import chex
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+from jax.nn.initializers import Initializer, normal
+from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.readout import Readout
@@ -13,6 +15,7 @@ from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Gain, Linear
+from fixedpoint_flow.options import Count, NonNegative, OneOf, Positive, Range, Whole
 
 SIZES = {
     "XXS": {"depth": 1, "width": 32, "heads": 2},
@@ -96,25 +99,25 @@ class ELF(nn.Module):
 
     latent_dim: int = 1280
     vocab_size: int = 50257
-    depth: int = 12
-    width: int = 768
-    heads: int = 12
-    mlp_width: int = 0
-    bottleneck: int = 128
-    time_tokens: int = 4
-    guidance_tokens: int = 4
-    mode_tokens: int = 4
-    phase_tokens: int = 0
-    time_scale: float = 1.0
-    embed_std: float = 0.02
+    depth: Count = 12
+    width: Count = 768
+    heads: Count = 12
+    mlp_width: Whole = 0
+    bottleneck: Count = 128
+    time_tokens: Annotated[int, Range(2)] = 4
+    guidance_tokens: Count = 4
+    mode_tokens: Whole = 4
+    phase_tokens: Whole = 0
+    time_scale: Positive = 1.0
+    embed_std: Positive = 0.02
     broadcast: bool = False
-    decoder: str = "head"
-    prior_weight: float = 0.0
+    decoder: Annotated[str, OneOf(("head", "tied", "nearest"))] = "head"
+    prior_weight: NonNegative = 0.0
     remat: bool = False
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     def _prefix(self, s: Array, t: Array, guidance: Array, phase: Array, decoding: bool) -> Array:
-        def tokens(name: str, count: int, init: Any = nn.initializers.normal(0.02)) -> Array:
+        def tokens(name: str, count: int, init: Initializer = normal(0.02)) -> Array:
             return self.param(f"{name}_tokens", init, (1, count, self.width))
 
         embed_time = layers.ScalarEmbedder(self.width, self.embed_std, name="time_embedder")

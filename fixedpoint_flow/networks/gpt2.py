@@ -1,7 +1,7 @@
 """GPT-2, as the frozen encoder and as the judge, with weights from the Hub or a folder."""
 
 import json
-from typing import Any
+from typing import cast
 
 import chex
 import flax.linen as nn
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax import struct, traverse_util
+from jax.typing import DTypeLike
 
 from fixedpoint_flow import chips, hub
 from fixedpoint_flow.core.readout import Readout, cross_entropy
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
@@ -51,7 +52,7 @@ class GPT2(nn.Module):
     width: int
     heads: int
     epsilon: float = 1e-5
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
@@ -69,20 +70,19 @@ class GPT2(nn.Module):
 class Pretrained(struct.PyTreeNode):
     """A GPT-2 with its weights, as a tree that can be passed to a compiled function."""
 
-    params: Any
+    params: Tree
     network: GPT2 = struct.field(pytree_node=False)
 
     def hidden(self, tokens: Array) -> Array:
         """The last hidden state, `[B, L, width]`."""
-        hidden: Any = self.network.apply({"params": self.params}, tokens)
-        return hidden
+        return cast(Array, self.network.apply({"params": self.params}, tokens))
 
     def nll(self, hidden: Array, tokens: Array) -> Array:
         """The negative log-likelihood of each token after the first, `[B, L - 1]`."""
         return cross_entropy(Readout(hidden[:, :-1], self.params["wte"].T), tokens[:, 1:])
 
 
-def architecture(name: str, dtype: Any = jnp.float32) -> GPT2:
+def architecture(name: str, dtype: DTypeLike = jnp.float32) -> GPT2:
     """The network that a Hub model or a folder describes, without its weights."""
     settings = json.loads(hub.model_file(name, "config.json").read_text(encoding="utf-8"))
     if settings.get("model_type") != "gpt2":
@@ -95,7 +95,12 @@ def architecture(name: str, dtype: Any = jnp.float32) -> GPT2:
     )
 
 
-def outline(network: GPT2) -> Pretrained:
+def pass_flops(network: GPT2, length: int) -> float:
+    """The matrix multiplications of one pass over one row, without the head."""
+    return network.depth * layers.block_flops(length, network.width, 8 * network.width**2)
+
+
+def abstract(network: GPT2) -> Pretrained:
     """The weights as shapes only. The blocks' maps have the type that the network computes in."""
     shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, 1), int))["params"]
     flat = {
@@ -128,9 +133,9 @@ def input_embeddings(name: str) -> np.ndarray:
     return _read(name, "wte.weight")
 
 
-def load(name: str, dtype: Any = jnp.float32) -> Pretrained:
+def load(name: str, dtype: DTypeLike = jnp.float32) -> Pretrained:
     """A GPT-2 from the Hub or a folder, held on the host in the precision that it computes in."""
-    shaped = outline(architecture(name, dtype))
+    shaped = abstract(architecture(name, dtype))
     params = traverse_util.flatten_dict(shaped.params)
     # The largest first, since each is in memory twice for a moment.
     for path in sorted(params, key=lambda path: -params[path].size):

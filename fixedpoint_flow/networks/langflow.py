@@ -1,18 +1,18 @@
 """LangFlow (arXiv:2604.11748): a diffusion transformer that predicts tokens."""
 
-from typing import Any
-
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear
+from fixedpoint_flow.options import Count
 
 _JUMP_TIME_SCALE = 30.0
 
@@ -57,13 +57,13 @@ class LangFlow(nn.Module):
     """
 
     vocab_size: int = 50257
-    depth: int = 12
-    width: int = 768
-    heads: int = 12
-    cond_width: int = 128
+    depth: Count = 12
+    width: Count = 768
+    heads: Count = 12
+    cond_width: Count = 128
     jumps: bool = False
     remat: bool = False
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @property
     def latent_dim(self) -> int:

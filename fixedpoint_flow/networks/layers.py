@@ -14,6 +14,7 @@ from fixedpoint_flow import chips
 from fixedpoint_flow.core import gradients
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.errors import UserError
 
 XAVIER = nn.initializers.xavier_uniform()
 ZEROS = nn.initializers.zeros
@@ -173,6 +174,17 @@ def rotate(x: Array, positions: np.ndarray, gain: Array | None = None) -> Array:
     halves, gain = x.reshape(*x.shape[:-1], 2, half), gain.reshape(2, half)
     cos, sin = cos[..., None, :], np.stack([-sin, sin], axis=-2)
     return (halves * (gain * cos) + jnp.flip(halves, -2) * (gain[::-1] * sin)).reshape(x.shape)
+
+
+def check_heads(stage: str, width: int, heads: int) -> None:
+    """Refuses heads whose channels `rotate` cannot pair."""
+    if width % (2 * heads):
+        raise UserError(f"{stage}.network.width must be a multiple of twice the {heads} heads")
+
+
+def block_flops(tokens: int, width: int, mlp_weights: int) -> float:
+    """The matrix multiplications of one transformer block over one row."""
+    return 2.0 * tokens * (4 * width**2 + mlp_weights + 2 * tokens * width)
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -26,7 +26,7 @@ def write_gpt2(network: gpt2.GPT2, folder: Path, std: float = 0.02) -> None:
     (folder / "config.json").write_text(json.dumps(settings), encoding="utf-8")
     random = np.random.default_rng(0)
     tensors: dict[str, np.ndarray] = {}
-    for path, leaf in traverse_util.flatten_dict(gpt2.outline(network).params).items():
+    for path, leaf in traverse_util.flatten_dict(gpt2.abstract(network).params).items():
         shape = leaf.shape[1:] if path[0] == "h" else leaf.shape
         weight = std * random.standard_normal(shape, np.float32) + (path[-1] == "scale")
         tensors |= dict.fromkeys(gpt2.hub_names(path, network.depth), weight)

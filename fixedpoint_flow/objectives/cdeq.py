@@ -1,14 +1,15 @@
 """Fixed-point distillation by consistency along the teacher's iterates (CDEQ)."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row, row_sum
-from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point
+from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.options import Positive, Range, Share
 
 FIRST_PHASE, LAST_PHASE, PHASE_RATE = 0.002, 5.0, 0.3
 _UNSNAPPED_TAIL = 3
@@ -28,14 +29,14 @@ def cdeq_loss(
     teacher: Denoise,
     batch: rows.Batch,
     *,
-    noise_scale: float = rows.NOISE_SCALE,
+    noise_scale: Positive = rows.NOISE_SCALE,
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = rows.GUIDANCE,
-    max_evals: int = 20,
-    solver: Solver = anderson(),
-    cold_share: float = 0.25,
-    snap_share: float = 0.1,
-    local_weight: float = 0.2,
+    max_evals: Annotated[int, Range(2)] = 20,
+    solver: SolverOrName = anderson(),
+    cold_share: Share = 0.25,
+    snap_share: Share = 0.1,
+    local_weight: Share = 0.2,
 ) -> rows.Loss:
     """Teaches the student to reach the teacher's fixed point z* from any of its iterates zʲ.
 
@@ -87,7 +88,7 @@ def evaluate(
     draw: Draw,
     *,
     max_evals: int = 20,
-    solver: Solver = anderson(),
+    solver: SolverOrName = anderson(),
     local_weight: float = 0.2,
 ) -> rows.Loss:
     """The loss for one draw. gⱼ and gⱼ₋₁ share a call, so the student runs three times."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.options import Positive, Share
 
 
 def cross_entropy_loss(
@@ -16,10 +17,10 @@ def cross_entropy_loss(
     denoise: Denoise,
     batch: rows.Batch,
     *,
-    noise_scale: float,
-    quantile: Quantile,
+    noise_scale: Positive = 1.0,
+    quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = None,
-    self_cond_share: float = 0.5,
+    self_cond_share: Share = 0.5,
 ) -> rows.Loss:
     """The cross-entropy of the logits `classify(I_t, t, z)` against `batch["tokens"]`.
 

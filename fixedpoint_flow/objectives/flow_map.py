@@ -1,15 +1,16 @@
 """Flow-map distillation: match the teacher's fixed point, and agree with your own two jumps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import semigroup_target
 from fixedpoint_flow.core.gradients import without_gradient
-from fixedpoint_flow.core.solvers import Solver, fixed_point, picard
+from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
 from fixedpoint_flow.core.types import Array, Denoise, Quantile, TwoTime
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.options import Count, Positive, Share
 
 
 class Draw(NamedTuple):
@@ -26,15 +27,15 @@ def flow_map_loss(
     teacher: Denoise,
     batch: rows.Batch,
     *,
-    noise_scale: float = rows.NOISE_SCALE,
+    noise_scale: Positive = rows.NOISE_SCALE,
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = rows.GUIDANCE,
-    max_evals: int = 8,
-    solver: Solver = picard(),
-    tol: float | None = None,
-    diagonal_share: float = 0.5,
-    full_jump_share: float = 1 / 32,
-    edge_share: float = 0.0,
+    max_evals: Count = 8,
+    solver: SolverOrName = picard(),
+    tol: Positive | None = None,
+    diagonal_share: Share = 0.5,
+    full_jump_share: Share = 1 / 32,
+    edge_share: Share = 0.0,
     student_start: bool = False,
 ) -> rows.Loss:
     """`mse(δ_{t,t}, z*)` over the diagonal rows plus `mse(δ_{s,t}, sg T(δ))` over the others.
@@ -55,9 +56,10 @@ def flow_map_loss(
     noising_key, times_key = jax.random.split(key)
     s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share, edge_share))
     start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
-    solve: dict[str, Any] = {"max_evals": max_evals, "solver": solver, "tol": tol}
-    draw = Draw(start, u, t)
-    return evaluate(two_time, teacher, x1, draw, diagonal, student_start=student_start, **solve)
+    given = two_time, teacher, x1, Draw(start, u, t), diagonal
+    return evaluate(
+        *given, max_evals=max_evals, solver=solver, tol=tol, student_start=student_start
+    )
 
 
 def draw_levels(
@@ -82,7 +84,7 @@ def evaluate(
     diagonal: int,
     *,
     max_evals: int = 8,
-    solver: Solver = picard(),
+    solver: SolverOrName = picard(),
     tol: float | None = None,
     student_start: bool = False,
 ) -> rows.Loss:

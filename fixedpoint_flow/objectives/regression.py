@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 
-from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point
+from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.options import Count, Positive
 
 
 def regression_loss(
@@ -13,12 +14,12 @@ def regression_loss(
     teacher: Denoise,
     batch: rows.Batch,
     *,
-    noise_scale: float = rows.NOISE_SCALE,
+    noise_scale: Positive = rows.NOISE_SCALE,
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = rows.GUIDANCE,
-    max_evals: int = 20,
-    solver: Solver = anderson(),
-    tol: float | None = None,
+    max_evals: Count = 20,
+    solver: SolverOrName = anderson(),
+    tol: Positive | None = None,
 ) -> rows.Loss:
     """`mse(student(I_t, t, 0), z*)`, with z* the teacher's fixed point from a cold start.
 

@@ -7,6 +7,7 @@ from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.options import Positive, Share
 
 
 def self_conditioned_loss(
@@ -14,10 +15,10 @@ def self_conditioned_loss(
     denoise: Denoise,
     batch: rows.Batch,
     *,
-    noise_scale: float = rows.NOISE_SCALE,
+    noise_scale: Positive = rows.NOISE_SCALE,
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = rows.GUIDANCE,
-    self_cond_share: float = 0.5,
+    self_cond_share: Share = 0.5,
     min_gap: float = 0.05,
     plain: bool = False,
 ) -> rows.Loss:

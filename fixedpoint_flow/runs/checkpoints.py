@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +14,26 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
+from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.options import Json
 
 FOLDER = "checkpoints"
 _log = logging.getLogger(__name__)
 
 
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [error, *_causes(error.__cause__)] if error else []
+
+
 def _system_error(error: BaseException | None) -> str | None:
     """The system's words for a failed read or write. Tensorstore buries them in a long line."""
-    if found := re.search(r"(?:os_error_code='|\[Errno )(\d+)", str(error)):
-        return os.strerror(int(found[1]))
-    return _system_error(error.__cause__) if error else None
+    found = re.search(r"(?:os_error_code='|\[Errno )(\d+)", " ".join(map(str, _causes(error))))
+    return os.strerror(int(found[1])) if found else None
 
 
 def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return _system_error(error) or brief(error)
+    return _system_error(error) or brief(_causes(error)[-1])
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -52,16 +54,19 @@ def _reported(action: str) -> Iterator[None]:
         raise UserError(f"cannot {action}: {_root_cause(error)}") from error
 
 
-def save_weights(folder: Path, params: Any) -> None:
+def save_weights(folder: Path, params: Tree) -> None:
     """Stores weights with no record of the devices that held them."""
     with _reported(f"write {folder}"), ocp.StandardCheckpointer() as writer:
         writer.save(folder.absolute(), jax.tree.map(np.asarray, params), force=True)
 
 
-def load_weights(folder: Path, shapes: Any) -> Any:
-    """Weights as NumPy arrays."""
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+def load_weights(folder: Path, shapes: Tree) -> Tree:
+    """Weights as NumPy arrays. With None for their shapes, whichever the folder has."""
     with _reported(f"read {folder}"), ocp.PyTreeCheckpointer() as reader:
+        if shapes is None:
+            stored = reader.metadata(folder.absolute()).item_metadata.tree
+            shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), stored)
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
         return reader.restore(folder.absolute(), ocp.args.PyTreeRestore(shapes, as_numpy))
 
 
@@ -71,7 +76,7 @@ def saved_steps(run: Path) -> list[int]:
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
-def latest_ema(run: Path, shapes: Any) -> tuple[int, Any]:
+def latest_ema(run: Path, shapes: Tree) -> tuple[int, Tree]:
     """The step and the EMA weights of a run's newest checkpoint."""
     if not (steps := saved_steps(run)):
         raise UserError(f"{run} has no weights yet: its training has saved no checkpoint")
@@ -79,35 +84,37 @@ def latest_ema(run: Path, shapes: Any) -> tuple[int, Any]:
 
 
 @jax.jit
-def _checksum(tree: Any) -> jax.Array:
+def _checksum(tree: Tree) -> jax.Array:
     """The sum of all the 32-bit words, which does not depend on how they are sharded."""
     words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
     return jnp.stack([jnp.sum(w, dtype=jnp.uint32) for w in words]).sum(dtype=jnp.uint32)
 
 
 class Checkpoints:
-    """The two newest checkpoints of a run. Each holds `ema`, the rest of the state, and notes."""
+    """The two newest checkpoints of a run. Each holds `ema`, the other state and its progress."""
 
     def __init__(self, run: Path):
         self._run = run
-        self._manager: Any = None
+        self._manager: ocp.CheckpointManager | None = None
 
-    def _open(self) -> Any:
+    def _open(self) -> ocp.CheckpointManager:
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         return ocp.CheckpointManager((self._run / FOLDER).absolute(), options=options)
 
-    def _read(self, manager: Any, step: int, target: dict[str, Any]) -> tuple[Any, Any]:
+    def _read(
+        self, manager: ocp.CheckpointManager, step: int, target: dict[str, Tree]
+    ) -> tuple[Tree, Json]:
         request = {name: ocp.args.StandardRestore(part) for name, part in target.items()}
         found = manager.restore(
             step, args=ocp.args.Composite(**request, notes=ocp.args.JsonRestore())
         )
-        parts, notes = {name: found[name] for name in target}, dict(found["notes"])
-        if int(_checksum(parts)) != notes.pop("checksum"):
+        parts, progress = {name: found[name] for name in target}, dict(found["notes"])
+        if int(_checksum(parts)) != progress.pop("checksum"):
             raise ValueError("its checksum is wrong")
-        return parts, notes
+        return parts, progress
 
-    def restore(self, target: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """The newest sound checkpoint, sharded like `target`, and its notes; None for a new run."""
+    def restore(self, target: dict[str, Tree]) -> tuple[Tree, Json] | None:
+        """The newest sound checkpoint, sharded like `target`, and its progress; or None."""
         steps = saved_steps(self._run)
         for tried, step in enumerate(steps):
             try:
@@ -140,10 +147,10 @@ class Checkpoints:
     def _saving(self) -> contextlib.AbstractContextManager[None]:
         return _reported(f"save a checkpoint in {self._run} (the earlier ones are intact)")
 
-    def save(self, step: int, parts: dict[str, Any], notes: dict[str, Any]) -> None:
+    def save(self, step: int, parts: dict[str, Tree], progress: Json) -> None:
         """Copies the state to the host, and writes it while training goes on."""
         request = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
-        notes = {**notes, "checksum": int(_checksum(parts))}
+        notes = {**progress, "checksum": int(_checksum(parts))}
         with self._saving():
             self._manager = self._manager or self._open()
             self._manager.save(

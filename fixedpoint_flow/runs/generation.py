@@ -1,106 +1,102 @@
 """From a run to tokens."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from fixedpoint_flow import chips, devices
-from fixedpoint_flow.core.sampling import sample_flow, sample_flow_map
-from fixedpoint_flow.core.solvers import SOLVERS
-from fixedpoint_flow.core.times import time_grid
+from fixedpoint_flow import chips, devices, options
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.runs import models
-from fixedpoint_flow.runs.run import FLOW_MAP_KINDS, Run
-
-_FLOW_OPTIONS = ("churn", "warm_start", "random_grid", "max_evals", "solver", "tol")
-
-
-def _require_one(name: str, count: int) -> None:
-    if count < 1:
-        raise UserError(f"{name} must be at least 1, not {count}")
+from fixedpoint_flow.methods.base import TWO_STEPS, Sampler
+from fixedpoint_flow.options import Count, Json, Option
+from fixedpoint_flow.runs import programs
+from fixedpoint_flow.runs.run import Run
 
 
-def sampler_settings(run: Run, **options: Any) -> dict[str, Any]:
-    """The run's stored sampler settings, with `options` in their place where they are not None."""
-    options = {name: value for name, value in options.items() if value is not None}
-    settings = {**run.manifest["sample"], "length": run.manifest["length"]}
-    allowed = ["num_steps", "length", run.model.knob]
-    if run.kind in FLOW_MAP_KINDS:
-        allowed.append("renoise")
-        if options.get("num_steps", settings["num_steps"]) == 2:
-            settings["renoise"] = settings["renoise_two_steps"]
-    else:
-        allowed += _FLOW_OPTIONS
-    if unknown := sorted(set(options) - set(allowed)):
-        raise UserError(
-            f"{unknown[0]} does not apply to this run, which takes {', '.join(allowed)}"
-        )
-    settings |= options
-    _require_one("num_steps", settings["num_steps"])
-    if isinstance(solver := settings.get("solver"), str):
-        if solver not in SOLVERS:
-            raise UserError(f"solver must be one of {', '.join(SOLVERS)}, not {solver!r}")
-        settings["solver"] = SOLVERS[solver]
-    return {name: settings[name] for name in allowed if settings.get(name) is not None}
+def _stored(run: Run) -> programs.Stored:
+    return programs.open_stored(run.path, (run.metadata.code or {})["file"])
 
 
-def _write(
-    shared: tuple[Array, models.Model, Array],
-    indices: Array,
-    *,
-    jumps: bool,
-    num_steps: int,
-    length: int,
-    random_grid: bool = False,
-    **options: Any,
+def sampler_options(run: Run) -> dict[str, Option]:
+    """What `generate` takes for this run, but for `batch_size`."""
+    return programs.options_of(run.sampler, run.model) if run.sampler else _stored(run).options
+
+
+def control_of(run: Run) -> str:
+    """The option that trades the run's entropy for likelihood; or empty."""
+    return run.model.control if run.sampler else _stored(run).control
+
+
+def _plain(value: object, option: Option) -> object:
+    """A Python value that can be hashed. A whole number becomes a float where the option is one."""
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and value.size == 1:
+        value = value.item()
+    if option.type is float and isinstance(value, int):
+        return float(value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def sampler_settings(run: Run, **given: object) -> Json:
+    """The sampler's defaults, then the run's stored settings, then those `given` and not None."""
+    given = {name: value for name, value in given.items() if value is not None}
+    known, stored = sampler_options(run), {**run.metadata.sample, "length": run.metadata.length}
+    if unknown := sorted(set(given) - set(known)):
+        raise UserError(f"{unknown[0]} does not apply to this run, which takes {', '.join(known)}")
+    settings = options.defaults(known) | stored
+    if (settings | given)["num_steps"] == 2:
+        settings |= {k.removesuffix(TWO_STEPS): v for k, v in stored.items() if TWO_STEPS in k}
+    settings = {k: _plain(v, known[k]) for k, v in (settings | given).items() if k in known}
+    options.check_all("", settings, known)
+    return settings
+
+
+def _sample(
+    shared: Tree, indices: Array, *, sampler: Sampler, static: tuple[tuple[str, Hashable], ...]
 ) -> tuple[Array, Array]:
-    key, model, strength = shared
-    options.update(noise_scale=model.flow.noise_scale, cond={model.knob: jnp.full(1, strength)})
-
-    def one(index: Array) -> Any:
-        noise_key, grid_key, step_key = jax.random.split(jax.random.fold_in(key, index), 3)
-        noise = jax.random.normal(noise_key, (1, length, model.network.latent_dim))
-        if jumps:
-            x0, grid = model.flow.noise_scale * noise, time_grid(num_steps, model.flow.quantile)
-            return sample_flow_map(step_key, model.two_time, x0, grid, **options)
-        plan = model.plan_flow(noise, num_steps, grid_key if random_grid else None)
-        return sample_flow(step_key, *plan, **options)
-
-    sample = jax.vmap(one)(indices)
-    ids = models.likeliest(model, sample.x[:, 0], {model.knob: strength})
-    return ids, sample.num_evals[:, 0] + model.decoder_passes
+    key, model, numbers = shared
+    keys = jax.vmap(lambda index: jax.random.fold_in(key, index))(indices)
+    return programs.sample_ids(sampler, model, keys, dict(static) | numbers)
 
 
-def _arguments(key: Array, run: Run, options: dict[str, Any]) -> tuple[Tree, dict[str, Any]]:
-    """What `_write` takes besides the samples' numbers: arrays, and static settings."""
-    settings = sampler_settings(run, **options)
-    strength = jnp.float32(settings.pop(run.model.knob))
-    model = run.model.with_compute(dtype=chips.compute_dtype(run.manifest["precision"]))
-    return (key, model, strength), {"jumps": run.kind in FLOW_MAP_KINDS, **settings}
+def _call(key: Array, run: Run, given: Json) -> tuple[Callable[..., Tree], Tree, Json]:
+    """A function of the samples' numbers, with its arrays and its static settings."""
+    settings = sampler_settings(run, **given)
+    if run.sampler is None:
+        stored = _stored(run)
+        numbers = {name: np.float32(settings[name]) for name in stored.ranges}
+        program = {"program": stored.program(settings), "num_steps": settings["num_steps"]}
+        return programs.replay, (key, run.model, numbers), program
+    # A zero stays static, so that what it turns off is left out of the program.
+    numbers = {k: np.float32(v) for k, v in settings.items() if isinstance(v, float) and v}
+    static = tuple(sorted(item for item in settings.items() if item[0] not in numbers))
+    model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
+    return _sample, (key, model, numbers), {"sampler": run.sampler, "static": static}
 
 
-def compile_sampler(run: Run, mesh: Mesh, rows: int, **options: Any) -> jax.stages.Compiled:
+def trace_sampler(run: Run, mesh: Mesh, rows: int) -> jax.stages.Traced:
     """The program that writes `rows` samples on each device. The run's weights may be shapes."""
-    shared, static = _arguments(jax.random.key(0), run, options)
-    numbers = jax.ShapeDtypeStruct((rows * mesh.size,), jnp.int32, sharding=devices.along(mesh, 0))
-    lowered = devices.over_rows(_write, mesh, **static).lower(devices.copied(shared, mesh), numbers)
-    return lowered.compile()
+    function, shared, static = _call(jax.random.key(0), run, {})
+    indices = jax.ShapeDtypeStruct((rows * mesh.size,), jnp.int32, sharding=devices.along(mesh, 0))
+    return devices.over_rows(function, mesh, **static).trace(devices.copied(shared, mesh), indices)
 
 
-def write(
-    key: Array, run: Run, num_samples: int, *, batch_size: int | None = None, **options: Any
+def sample_tokens(
+    key: Array, run: Run, num_samples: int, *, batch_size: int | None = None, **given: object
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `generate`, and also the network passes that each sample took, decoding included."""
-    _require_one("num_samples", num_samples)
-    length = options.get("length") or run.manifest["length"]
-    batch_size = batch_size or devices.rows_at_a_time(length)
-    shared, static = _arguments(key, run, options)
-    ids, passes = devices.map_rows(_write, shared, np.arange(num_samples), batch_size, **static)
-    return run.constants["vocabulary"][ids], passes
+    options.check("num_samples", _plain(num_samples, Option(int)), Count)
+    function, shared, static = _call(key, run, given)
+    batch_size = batch_size or devices.rows_at_a_time(sampler_settings(run, **given)["length"])
+    options.check("batch_size", _plain(batch_size, Option(int)), Count)
+    ids, passes = devices.map_rows(function, shared, np.arange(num_samples), batch_size, **static)
+    vocabulary = run.constants["vocabulary"]
+    if ids.min() < 0 or ids.max() >= len(vocabulary):
+        fault = "a state that is not finite" if ids.min() < 0 else "an id outside the vocabulary"
+        raise UserError(f"the sampler ended on {fault}, with {sampler_settings(run, **given)}")
+    return vocabulary[ids], passes
 
 
 def generate(
@@ -110,7 +106,7 @@ def generate(
     *,
     num_steps: int | None = None,
     guidance: float | None = None,
-    **sampler_options: Any,
+    **sampler_options: Tree,
 ) -> np.ndarray:
     """Writes `[num_samples, length]` tokens; `run.texts` turns them into text.
 
@@ -122,9 +118,12 @@ def generate(
       num_samples: how many rows to write.
       num_steps: steps of flow time.
       guidance: ELF's guidance weight. LangFlow takes `temperature` in its place.
-      **sampler_options: `length`, and `batch_size` in rows a device. For a flow map, `renoise`.
-        For the others `churn`, `warm_start`, `max_evals`, `solver` and `tol`, as in `sample_flow`,
-        and `random_grid`.
+      **sampler_options: `length`, `batch_size` in rows a device, and the options of the run's
+        sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
+        `solver` and `tol`, as in `sample_flow`, and `random_grid`.
+
+    Raises:
+      ValueError: for an option that the sampler lacks, or a value outside its range.
     """
-    options = {"num_steps": num_steps, "guidance": guidance, **sampler_options}
-    return write(key, run, num_samples, **options)[0]
+    given = {"num_steps": num_steps, "guidance": guidance, **sampler_options}
+    return sample_tokens(key, run, num_samples, **given)[0]

@@ -3,28 +3,34 @@
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from fixedpoint_flow import devices, files
+from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data import tokenizer as tokenizers
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.methods.base import CONTROLS, Method, Sampler
+from fixedpoint_flow.methods.registry import Code
+from fixedpoint_flow.models.absent import AbsentModel
+from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.runs import checkpoints, models
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import checkpoints, code
+from fixedpoint_flow.runs import manifest as manifests
+from fixedpoint_flow.runs.manifest import Manifest
 
-FORMAT = 1
-MANIFEST, CONSTANTS, WEIGHTS = "manifest.json", "constants.npz", "weights"
-FLOW_MAP_KINDS = ("offline", "online")
-KINDS = ("teacher", "elf_star", *FLOW_MAP_KINDS, "langflow")
-_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "fixedpoint_flow")
+CONSTANTS, WEIGHTS = "constants.npz", "weights"
 _log = logging.getLogger(__name__)
 
 
@@ -34,44 +40,70 @@ class Run:
 
     Attributes:
       model: `denoise`, `two_time` and `decode`, with the EMA weights bound.
-      manifest: what `manifest.json` holds.
+      manifest: what `manifest.json` holds. `metadata` is the same as a typed record.
       constants: `vocabulary`, the tokenizer's id for each of the model's; and the latents' `table`,
         or their `mean` and `std`.
       tokenizer_json: the tokenizer's definition; empty if unknown.
       path: the run's folder; None until it is stored.
+      own_method: a method that is not one of ours, if its code is at hand.
     """
 
-    model: models.Model
-    manifest: dict[str, Any]
+    model: Model
+    manifest: Json
     constants: dict[str, np.ndarray]
     tokenizer_json: str = ""
     path: Path | None = None
+    own_method: Method | None = None
+
+    @property
+    def metadata(self) -> Manifest:
+        """The manifest's fields."""
+        return Manifest.from_json(self.manifest)
+
+    def amended(self, **fields: object) -> Self:
+        """The run with these fields of its manifest changed."""
+        return dataclasses.replace(
+            self, manifest=Manifest.from_json(self.manifest | fields).to_json()
+        )
 
     @property
     def kind(self) -> str:
-        """teacher, elf_star, offline, online or langflow."""
-        return str(self.manifest["kind"])
+        """The name of the method that trained it."""
+        return self.metadata.kind
 
     @property
-    def identity(self) -> list[Any]:
+    def method(self) -> Method | None:
+        """None where that is its author's code, and not at hand."""
+        return self.own_method or code.find_method(self.metadata, ())
+
+    @property
+    def sampler(self) -> Sampler | None:
+        """None where the method or the network is not at hand, and a stored program samples."""
+        method = self.method
+        return method.sampler if method and not isinstance(self.model, AbsentModel) else None
+
+    @property
+    def identity(self) -> list[object]:
         """All that decides what the model computes, as JSON."""
-        return [self.manifest[key] for key in ("digest", "network", "flow", "latents")]
+        known = self.metadata
+        return [known.digest, known.network, known.flow, known.latents, *filter(None, [known.code])]
 
     @property
-    def usual_cond(self) -> dict[str, Any]:
+    def usual_cond(self) -> Json:
         """The guidance or temperature at which the run samples."""
-        return {self.model.knob: np.float32(self.manifest["sample"][self.model.knob])}
+        names, stored = filter(None, [self.model.control]), self.metadata.sample
+        return {name: np.float32(stored.get(name, CONTROLS[name].default)) for name in names}
 
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         """The run's tokenizer. A model that came without one writes its ids as numbers."""
         if self.tokenizer_json:
             return tokenizers.Tokenizer(self.tokenizer_json)
-        if name := self.manifest.get("tokenizer"):
+        if name := self.metadata.tokenizer:
             return tokenizers.Tokenizer.load(name)
         return tokenizers.Tokenizer.of_words([str(i) for i in self.constants["vocabulary"]])
 
-    def texts(self, tokens: Any) -> list[str]:
+    def texts(self, tokens: ArrayLike) -> list[str]:
         """The text of each row of tokens from `generate`."""
         return self.tokenizer.decode(np.asarray(tokens))
 
@@ -79,12 +111,11 @@ class Run:
         """The model's ids for tokens of its vocabulary."""
         return np.searchsorted(self.constants["vocabulary"], tokens).astype(np.int32)
 
-    def encoder(self, dtype: Any = jnp.float32) -> Encoder | None:
+    def encoder(self, dtype: DTypeLike = jnp.float32) -> Encoder | None:
         """The frozen encoder of contextual latents; None where `model.embed` gives them."""
-        latents = self.manifest["latents"]
-        if latents["kind"] != "contextual":
+        if not self.metadata.is_contextual:
             return None
-        model = gpt2.load(latents["encoder"], dtype)
+        model = gpt2.load(self.metadata.latents["encoder"], dtype)
         return Encoder(model, *(self.constants[name] for name in ("mean", "std", "vocabulary")))
 
     def latents(self, ids: np.ndarray) -> np.ndarray:
@@ -95,18 +126,7 @@ class Run:
         return np.asarray(devices.map_rows(Encoder.__call__, encoder, ids, size))
 
 
-def versions() -> dict[str, str]:
-    """The installed versions of the libraries that shape a run."""
-    found = {}
-    for name in _LIBRARIES:
-        try:
-            found[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            found[name] = "not installed"
-    return found
-
-
-def digest(params: Any) -> str:
+def digest(params: Tree) -> str:
     """A hash of the weights' names and bits."""
     total = hashlib.sha256()
     for path, leaf in jax.tree.leaves_with_path(params):
@@ -115,54 +135,72 @@ def digest(params: Any) -> str:
     return total.hexdigest()
 
 
-def write_outline(run: Run, folder: Path) -> None:
-    """Stores all of a run but its weights. The manifest comes last, and marks a run folder."""
+def with_weights(model: Model, params: Tree, method: Method | None) -> Model:
+    """The model with the weights that this method trained."""
+    return model.replace(params=params, one_time=bool(method and method.sampler.one_time))
+
+
+def save_without_weights(run: Run, folder: Path) -> None:
+    """The manifest comes last, and marks a run folder."""
     with files.staged(folder / CONSTANTS) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **run.constants)
     if run.tokenizer_json:
         files.write_text(folder / tokenizers.FILENAME, run.tokenizer_json)
-    files.write_json(folder / MANIFEST, run.manifest)
+    files.write_json(folder / manifests.FILENAME, run.manifest)
 
 
 def save_run(run: Run, folder: Path) -> Run:
     """Stores a finished run in a new folder, whole or not at all."""
     files.require_vacant(folder)
     with files.staged(folder) as draft:
-        write_outline(run, draft)
+        save_without_weights(run, draft)
         checkpoints.save_weights(draft / WEIGHTS, run.model.params)
     return dataclasses.replace(run, path=folder)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest of the run in `folder`."""
-    if not (folder / MANIFEST).is_file():
-        raise UserError(f"no run at {folder}: it has no {MANIFEST}")
-    return files.read_versioned(folder / MANIFEST, FORMAT)
-
-
-def read_outline(folder: Path) -> Run:
-    """All of a run but its weights."""
-    manifest = read_manifest(folder)
+def open_without_weights(folder: Path, offered: Sequence[Code] = ()) -> Run:
+    """`offered` are the user's methods and families that the run may need."""
+    manifest = manifests.read(folder)
     with np.load(folder / CONSTANTS, allow_pickle=False) as stored:
         constants = dict(stored)
     tokenizer = folder / tokenizers.FILENAME
     definition = tokenizer.read_text(encoding="utf-8") if tokenizer.is_file() else ""
-    model = models.build(manifest, None, constants.get("table"))
-    return Run(model, manifest, constants, definition, folder)
+    family, network = code.find_family(manifest, offered), manifest.network
+    if family.model is AbsentModel:
+        network = manifest.code or {}
+    model = family.build(network, manifest.flow, constants.get("table"))
+    own = code.find_method(manifest, offered) if manifest.code else None
+    return Run(model, manifest.to_json(), constants, definition, folder, own)
 
 
-def load_run(path: str | os.PathLike[str]) -> Run:
-    """Opens a run folder. A run that is still training gives its latest checkpoint's EMA."""
-    files.require_local(os.fspath(path))
-    run = read_outline(Path(path))
-    manifest, shapes = run.manifest, models.param_shapes(run.model)
-    if manifest["digest"] is None:
-        step, params = checkpoints.latest_ema(Path(path), shapes)
-        _log.warning("%s is not finished: using its checkpoint at step %d", path, step)
-        manifest = {**manifest, "step": step, "digest": digest(params), "unfinished": True}
+def open_run(folder: Path, offered: Sequence[Code] = ()) -> Run:
+    """`load_run`, with the user's code already at hand."""
+    run = open_without_weights(folder, offered)
+    is_absent = isinstance(run.model, AbsentModel)
+    shapes = None if is_absent else run.model.abstract_params(run.metadata.length)
+    if run.metadata.digest is None:
+        step, params = checkpoints.latest_ema(folder, shapes)
+        _log.warning("%s is not finished: using its checkpoint at step %d", folder, step)
+        run = run.amended(step=step, digest=digest(params), unfinished=True)
     else:
-        params = checkpoints.load_weights(Path(path) / WEIGHTS, shapes)
-        if digest(params) != manifest["digest"]:
-            raise UserError(f"the weights in {path} are not those that its manifest names")
-    model = run.model.replace(params=jax.tree.map(jnp.asarray, params))
-    return dataclasses.replace(run, model=model, manifest=manifest)
+        params = checkpoints.load_weights(folder / WEIGHTS, shapes)
+        if digest(params) != run.metadata.digest:
+            raise UserError(f"the weights in {folder} are not those that its manifest names")
+    model = with_weights(run.model, jax.tree.map(jnp.asarray, params), run.method)
+    return dataclasses.replace(run, model=model)
+
+
+def load_run(path: str | os.PathLike[str], *, config: str | os.PathLike[str] = "") -> Run:
+    """Opens a run folder. A run that is still training gives its latest checkpoint's EMA.
+
+    Args:
+      path: the folder.
+      config: for a run of a user's own method or network, the experiment file that has that code.
+        This runs the file. Without it no code is imported, and the run can only generate.
+    """
+    files.require_local(os.fspath(path))
+    run = open_run(Path(path), code.in_file(os.fspath(config)))
+    if config and run.sampler is None:
+        needed = (run.metadata.code or {})["file"]
+        raise UserError(f"{config} does not have the code of {path}, which was in {needed}")
+    return run

@@ -1,33 +1,45 @@
-"""The studies by name, and the runs that each needs."""
+"""The studies by name, and the runs that an experiment needs."""
 
-from collections.abc import Callable
+from typing import Annotated
 
+from fixedpoint_flow import options
 from fixedpoint_flow.studies import convergence, oracle, sampling, teacher_iterations, trajectory
-from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
+from fixedpoint_flow.studies.study import Goal, Settings, Study
 from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
-STUDIES: dict[str, Callable[[Pipeline, Bench], Findings]] = {
-    "convergence": convergence.study,
-    "refinement": sampling.refinement,
-    "warm_start": sampling.warm_start,
-    "trajectory": trajectory.study,
-    "frontier": sampling.frontier,
-    "teacher_iterations": teacher_iterations.study,
-    "oracle": oracle.study,
+STUDIES = {
+    "convergence": Study(convergence.Convergence, convergence.study),
+    "refinement": Study(sampling.Refinement, sampling.refinement),
+    "warm_start": Study(sampling.WarmStart, sampling.warm_start),
+    "trajectory": Study(trajectory.Trajectory, trajectory.study),
+    "frontier": Study(sampling.Frontier, sampling.frontier),
+    "teacher_iterations": Study(teacher_iterations.TeacherIterations, teacher_iterations.study),
+    "oracle": Study(oracle.OracleSettings, oracle.study),
 }
 
 
-def needs(pipeline: Pipeline) -> list[tuple[Pipeline, str]]:
+def _settings(experiment: Experiment) -> Settings:
+    section = experiment.study or {}
+    options.check("study.name", section.get("name"), Annotated[str, options.OneOf(tuple(STUDIES))])
+    return options.record(STUDIES[section["name"]].settings, section, "study.")
+
+
+def carry_out(pipeline: Pipeline, evaluator: Evaluator) -> Findings:
+    """The study that the pipeline's experiment names."""
+    settings = _settings(pipeline.experiment)
+    return STUDIES[settings.name].carry_out(pipeline, evaluator, settings)
+
+
+def needs(experiment: Experiment) -> list[Goal]:
     """Every stage that an experiment or a study obtains, once each and teachers first."""
-    study = pipeline.settings.get("study", {})
-    if study.get("name") == "teacher_iterations":
-        goals = [(route.pipeline, route.stage) for route in teacher_iterations.routes(pipeline)]
-    else:
-        goals = [(pipeline, name) for name in study.get("models", [""])]
+    if not experiment.study:
+        return [(experiment, name) for name in experiment.needed]
     stages = {
-        repr([variant.settings[link] for link in variant.chain(name)]): (variant, name)
-        for variant, goal in goals
+        repr([(link, variant.given[link]) for link in variant.chain(name)]): (variant, name)
+        for variant, goal in _settings(experiment).goals(experiment)
         for name in variant.chain(goal)
     }
     return list(stages.values())

@@ -1,8 +1,9 @@
 """The paper's Fig. 2a: does the iteration settle, how fast, and is it a contraction?"""
 
+import dataclasses
 import logging
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,28 @@ import numpy as np
 from fixedpoint_flow import devices
 from fixedpoint_flow.core.flow import per_row, row_sum
 from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point, picard, relative_distance
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.options import Count, Decay, Share
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import states
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Findings, Plot, Row, Table
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table
+from fixedpoint_flow.studies.study import OfModels
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _FLOOR, _SETTLED, _POWER_STEPS = 1e-6, 1e-3, 10
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Convergence(OfModels):
+    """`max_evals` damped calls find the fixed point that the other solvers are held to."""
+
+    examples: Count
+    times: tuple[Share, ...]
+    damping: Decay
+    max_evals: Count
+    compared_max_evals: Count
 
 
 def contraction(f: Callable[[Array], Array], z: Array) -> dict[str, Array]:
@@ -47,7 +61,7 @@ def contraction(f: Callable[[Array], Array], z: Array) -> dict[str, Array]:
 def _residuals(solver: Solver, outputs: Array) -> Array:
     """`|f(z) - z| / |f(z)|` at each call. The solver is replayed to recover its inputs."""
 
-    def replay(carry: Any, output: Array) -> tuple[Any, Array]:
+    def replay(carry: Tree, output: Array) -> tuple[Tree, Array]:
         z, state = carry
         return solver.update(state, z, output), relative_distance(z, output)
 
@@ -55,7 +69,7 @@ def _residuals(solver: Solver, outputs: Array) -> Array:
     return jax.lax.scan(replay, (cold, solver.init(cold)), outputs)[1]
 
 
-def _measure(shared: Any, x: Array, *, solvers: Any) -> Any:
+def _measure(shared: Tree, x: Array, *, solvers: Sequence[tuple[str, Solver, int]]) -> Tree:
     """The first solver's last iterate is the reference for all."""
     model, t, cond = shared
     f, curves, reference = states.iteration(model, x, t, cond), {}, None
@@ -77,16 +91,16 @@ def _median_calls(residual: np.ndarray) -> float | None:
 
 
 def _examine(
-    name: str, run: Run, bench: Bench, study: Mapping[str, Any]
-) -> tuple[list[Row], list[Row]]:
+    name: str, run: Run, evaluator: Evaluator, settings: Convergence
+) -> tuple[list[Result], list[Result]]:
     solvers = (
-        ("damped", picard(damping=study["damping"]), study["max_evals"]),
-        ("picard", picard(), study["compared_max_evals"]),
-        ("anderson", anderson(), study["compared_max_evals"]),
+        ("damped", picard(damping=settings.damping), settings.max_evals),
+        ("picard", picard(), settings.compared_max_evals),
+        ("anderson", anderson(), settings.compared_max_evals),
     )
-    ids, state = states.held_out(run, bench, study["examples"])
+    ids, state = states.held_out(run, evaluator, settings.examples)
     by_time, pooled = [], []
-    for t in study["times"]:
+    for t in settings.times:
         _log.info("iterating %s at t = %g", name, t)
         shared = run.model, np.float32(t), run.usual_cond
         curves, factors = devices.map_rows(
@@ -118,16 +132,15 @@ def _examine(
     return by_time, by_iteration
 
 
-def study(pipeline: Pipeline, bench: Bench) -> Findings:
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: Convergence) -> Findings:
     """Iterates each model from a cold start at noised held-out rows."""
-    settings = pipeline.settings["study"]
-    runs = {name: pipeline.run(name) for name in settings["models"]}
-    parts = [_examine(name, run, bench, settings) for name, run in runs.items()]
+    runs = {name: pipeline.run(name) for name in settings.models}
+    parts = [_examine(name, run, evaluator, settings) for name, run in runs.items()]
     by_time, by_iteration = ([row for part in parts for row in part[i]] for i in (0, 1))
     columns = ["model", "t", "settled", "damped_calls", "picard_calls", "anderson_calls"]
     columns += ["contraction", "contracting", "spectral_radius"]
     titles = {
-        "distance": f"Mean relative distance to damped iterate {settings['max_evals']}",
+        "distance": f"Mean relative distance to damped iterate {settings.max_evals}",
         "residual": "Mean relative residual",
         "median_residual": "Median relative residual",
     }

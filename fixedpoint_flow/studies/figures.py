@@ -2,25 +2,28 @@
 
 import io
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import matplotlib
 from matplotlib import ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fixedpoint_flow.studies.findings import Plot, Row, label
+from fixedpoint_flow.studies.findings import Plot, Result, label
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C564B")
 _DASHES = ("-", "--", ":", "-.")
 _FEW_POINTS, _PANELS_ACROSS = 12, 3
 
 
-def _name(row: Row, keys: Any) -> str:
+def _name(row: Result, keys: Sequence[str]) -> str:
     parts = ((key, row[key]) for key in keys if row.get(key) is not None)
     return ", ".join(v if isinstance(v, str) else f"{label(k)} {v:g}" for k, v in parts)
 
 
-def _plain_ticks(axis: Any, values: list[float]) -> None:
+def _plain_ticks(axis: Axis, values: list[float]) -> None:
     """Numbers in place of powers of ten, unless the values span many of those."""
     if max(values) < 300 * min(values):
         steps = (1, 2, 5) if max(values) > 6 * min(values) else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
@@ -32,7 +35,7 @@ def _plain_ticks(axis: Any, values: list[float]) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def _draw(axes: Any, plot: Plot, rows: list[Row], names: list[str]) -> None:
+def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
     for i, name in enumerate(names):
         if not (line := [row for row in rows if _name(row, plot.series) == name]):
             continue
@@ -79,7 +82,7 @@ def render(plot: Plot) -> bytes | None:
     down = -(-len(cells) // across)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure((2.2 + 3.6 * across, 0.4 + 3.1 * down), layout="constrained")
-        legend: dict[str, Any] = {}
+        legend: dict[str, Artist] = {}
         for i, (view, panel) in enumerate(cells):
             axes = figure.add_subplot(down, across, i + 1, title=panel)
             _draw(axes, view, [row for row in rows if _name(row, [plot.panel]) == panel], names)

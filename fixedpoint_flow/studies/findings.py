@@ -1,12 +1,13 @@
-"""What a measurement gives: rows of figures, and how to show them."""
+"""What a measurement gives: results, and how to show them."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.run import Run
 
-Row = dict[str, Any]
+Result = Json
 SCORE_COLUMNS = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", "distinct")
 DETAIL_COLUMNS = ("entropy_interval", "rep4", "self_bleu", "copied", "mauve")
 LABELS = {
@@ -29,7 +30,7 @@ def label(key: str) -> str:
     return LABELS.get(key, key if "." in key else key.replace("_", " "))
 
 
-def _shown(key: str, value: Any) -> str:
+def _shown(key: str, value: object) -> str:
     if value is None:
         return "-"
     if isinstance(value, list):
@@ -41,7 +42,7 @@ def _shown(key: str, value: Any) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _cell(row: Row, key: str) -> str:
+def _cell(row: Result, key: str) -> str:
     if key == "matched_gppl" and row.get("matched") is False:
         return f"none; {_shown(key, row[key])} at {row['matched_entropy']:.2f}"
     return _shown(key, row.get(key))
@@ -51,7 +52,7 @@ class Table(NamedTuple):
     """Some columns of some rows. `details` are further columns, for the page alone."""
 
     title: str
-    rows: Sequence[Row]
+    rows: Sequence[Result]
     columns: Sequence[str]
     details: Sequence[str] = ()
 
@@ -79,13 +80,13 @@ class Plot(NamedTuple):
 
     name: str
     title: str
-    rows: Sequence[Row]
+    rows: Sequence[Result]
     x: str
     y: str
     series: Sequence[str] = ("model",)
     panel: str = ""
     log: str = "y"
-    marks: Sequence[Row] = ()
+    marks: Sequence[Result] = ()
 
 
 class Passage(NamedTuple):
@@ -100,7 +101,7 @@ class Findings:
     """`rows` become results.json, and `runs` give the loss curves."""
 
     title: str
-    rows: list[Row]
+    rows: list[Result]
     tables: list[Table]
     plots: list[Plot]
     runs: list[Run]
@@ -128,12 +129,12 @@ class Findings:
         return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def describe(row: Row) -> str:
+def describe(row: Result) -> str:
     """A scored row's model and steps, such as "online, 4 steps"."""
     steps = row.get("steps")
     return row["model"] + (f", {steps} step{'s' * (steps > 1)}" if steps else "")
 
 
-def score_table(title: str, rows: Sequence[Row], *keys: str, after: Sequence[str] = ()) -> Table:
+def score_table(title: str, rows: Sequence[Result], *keys: str, after: Sequence[str] = ()) -> Table:
     """Scored rows, told apart by `keys`."""
     return Table(title, rows, ("model", *keys, *SCORE_COLUMNS, *after), DETAIL_COLUMNS)

@@ -4,9 +4,9 @@ Three things are kept apart: convergence to the learned fixed point, the distanc
 from the Bayes denoiser, and the quality of samples.
 """
 
+import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,18 +22,47 @@ from fixedpoint_flow.data import markov
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation import metrics
 from fixedpoint_flow.evaluation.oracle import Oracle, transition_distance
-from fixedpoint_flow.runs.generation import write
+from fixedpoint_flow.options import Count, Json, Positive, Share
+from fixedpoint_flow.runs.generation import sample_tokens
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import states
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Findings, Plot, Row, Table
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table
+from fixedpoint_flow.studies.study import Goal, Settings
 from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
 _JUMPS = ((0.0, 0.25), (0.25, 0.5), (0.0, 0.5), (0.5, 1.0), (0.25, 1.0), (0.0, 1.0))
 _TABLED_ITERATIONS = (1, 2, 4)
 
 
-def _iterates(shared: Any, x: Array, *, calls: int) -> dict[str, Array]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OracleSettings(Settings):
+    """Jumps are held to `fine_steps` Euler steps of `fine_evals` calls each."""
+
+    examples: Count
+    times: tuple[Share, ...]
+    max_evals: Count
+    guidance: Positive
+    flow_steps: tuple[Count, ...]
+    fine_steps: Count
+    fine_evals: Count
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        student, data = experiment.stages[experiment.order[-1]], experiment.data
+        if not student.parent or student.method.sampler.one_time:
+            raise UserError("the oracle needs a flow map as the last of its stages")
+        latents = experiment.stages[student.parent].latents
+        if (data.source, data.packing, latents and latents.kind) != (
+            markov.NAME,
+            "windows",
+            "random",
+        ):
+            raise UserError("the oracle needs data.source=markov, windows and random latents")
+        return [(experiment, student.parent), (experiment, student.name)]
+
+
+def _iterates(shared: Tree, x: Array, *, calls: int) -> dict[str, Array]:
     teacher, oracle, t, cond = shared
     f, bayes = states.iteration(teacher, x, t, cond), oracle.denoise(x, t, x)
     trace = fixed_point(f, jnp.zeros_like(x), max_evals=calls, record=lambda z: z).trace
@@ -48,7 +77,7 @@ def _iterates(shared: Any, x: Array, *, calls: int) -> dict[str, Array]:
     }
 
 
-def _jump_errors(shared: Any, x: Array, *, steps: int, calls: int) -> dict[str, Array]:
+def _jump_errors(shared: Tree, x: Array, *, steps: int, calls: int) -> dict[str, Array]:
     teacher, student, oracle, s, t, cond = shared
     landed = jump(student.two_time(x, row_times(s, x), row_times(t, x), cond), x, s, t)
     follow = functools.partial(
@@ -69,7 +98,7 @@ def _jump_errors(shared: Any, x: Array, *, steps: int, calls: int) -> dict[str, 
     }
 
 
-def _quality(name: str, steps: int | None, tokens: np.ndarray, chain: markov.Chain) -> Row:
+def _quality(name: str, steps: int | None, tokens: np.ndarray, chain: markov.Chain) -> Result:
     tokens = np.minimum(tokens, len(chain.start) - 1)
     nll = chain.nll(tokens).mean(axis=1)
     return {
@@ -84,60 +113,66 @@ def _quality(name: str, steps: int | None, tokens: np.ndarray, chain: markov.Cha
 
 
 def _samples(
-    runs: Mapping[str, Run], oracle: Oracle, bench: Bench, settings: Mapping[str, Any]
-) -> list[Row]:
-    assert bench.corpus
-    count, seed, length = bench.settings["num_samples"], bench.settings["seed"], bench.corpus.length
-    key, chain = jax.random.key(seed), oracle.chain
+    runs: Mapping[str, Run], oracle: Oracle, evaluator: Evaluator, settings: OracleSettings
+) -> list[Result]:
+    assert evaluator.corpus
+    count, seed, length = (
+        evaluator.settings.num_samples,
+        evaluator.settings.seed,
+        evaluator.corpus.length,
+    )
+    key, chain, flow = jax.random.key(seed), oracle.chain, next(iter(runs.values())).model.flow
     rows = [_quality("data", None, chain.sample(seed, count, length), chain)]
     x0 = oracle.noise_scale * jax.random.normal(key, (count, length, oracle.table.shape[1]))
-    for steps in settings["flow_steps"]:
-        grid = time_grid(steps, runs["teacher"].model.flow.quantile)
+    for steps in settings.flow_steps:
+        grid = time_grid(steps, flow.quantile)
         x = sample_flow(key, oracle.denoise, x0, grid, noise_scale=oracle.noise_scale).x
         rows.append(_quality("oracle", steps, np.asarray(oracle.nearest(x)), chain))
     for name, run in runs.items():
-        options = {"guidance": settings["guidance"], "length": length}
-        options |= {"churn": 0.0} if name == "teacher" else {}
-        for steps in settings["flow_steps"] if name == "teacher" else run.manifest["eval_steps"]:
+        options: Json = {"guidance": settings.guidance, "length": length}
+        options |= {"churn": 0.0} if run.model.one_time else {}
+        for steps in settings.flow_steps if run.model.one_time else run.metadata.eval_steps:
             rows.append(
-                _quality(name, steps, write(key, run, count, num_steps=steps, **options)[0], chain)
+                _quality(
+                    name,
+                    steps,
+                    sample_tokens(key, run, count, num_steps=steps, **options)[0],
+                    chain,
+                )
             )
     return rows
 
 
-def study(pipeline: Pipeline, bench: Bench) -> Findings:
-    """Needs the markov source, packed in windows, and a teacher with a table."""
-    settings, data = pipeline.settings["study"], pipeline.settings["data"]
-    tabled = pipeline.settings["teacher"]["latents"]["kind"] == "random"
-    if (data["source"], data["packing"], tabled) != (markov.NAME, "windows", True):
-        raise UserError("the oracle needs data.source=markov, windows and random latents")
-    runs = {name: pipeline.run(name) for name in ("teacher", "online")}
-    teacher, student = (run.model for run in runs.values())
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: OracleSettings) -> Findings:
+    """Holds the last stage and its teacher to the exact answers."""
+    runs = {name: pipeline.run(name) for _, name in settings.goals(pipeline.experiment)}
+    (teacher_name, taught_by), (student_name, learner) = runs.items()
+    teacher, student = taught_by.model, learner.model
     table = jnp.asarray(teacher.table[: len(markov.WORDS)])
     oracle = Oracle(markov.chain(), table, teacher.flow.noise_scale)
-    _, state = states.held_out(runs["teacher"], bench, settings["examples"])
-    cond = {"guidance": np.float32(settings["guidance"])}
-    size = devices.rows_at_a_time(data["length"])
+    _, state = states.held_out(taught_by, evaluator, settings.examples)
+    cond = {"guidance": np.float32(settings.guidance)}
+    size = devices.rows_at_a_time(pipeline.experiment.data.length)
 
     iterates = []
-    for t in settings["times"]:
+    for t in settings.times:
         shared: Tree = teacher, oracle, np.float32(t), cond
-        found = devices.map_rows(_iterates, shared, state(t), size, calls=settings["max_evals"])
+        found = devices.map_rows(_iterates, shared, state(t), size, calls=settings.max_evals)
         iterates += [
-            {"measure": "iterates", "model": "teacher", "t": float(t), "iteration": j + 1}
+            {"measure": "iterates", "model": teacher_name, "t": float(t), "iteration": j + 1}
             | {key: float(values[:, j].mean()) for key, values in found.items()}
-            for j in range(settings["max_evals"])
+            for j in range(settings.max_evals)
         ]
     jumps = []
-    steps, calls = settings["fine_steps"], settings["fine_evals"]
+    steps, calls = settings.fine_steps, settings.fine_evals
     for s, t in _JUMPS:
         shared = teacher, student, oracle, np.float32(s), np.float32(t), cond
         found = devices.map_rows(_jump_errors, shared, state(s), size, steps=steps, calls=calls)
-        row = {"measure": "jumps", "model": "online", "s": s, "t": t}
+        row = {"measure": "jumps", "model": student_name, "s": s, "t": t}
         jumps.append(row | {key: float(values.mean()) for key, values in found.items()})
-    samples = _samples(runs, oracle, bench, settings)
+    samples = _samples(runs, oracle, evaluator, settings)
 
-    shown = [r for r in iterates if r["iteration"] in (*_TABLED_ITERATIONS, settings["max_evals"])]
+    shown = [r for r in iterates if r["iteration"] in (*_TABLED_ITERATIONS, settings.max_evals)]
     errors = ("to_teacher_flow", "to_true_flow", "teacher_to_true_flow", "same_tokens")
     tables = [
         Table(

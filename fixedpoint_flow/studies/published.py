@@ -32,7 +32,7 @@ TABLES = (
     ),
     _table(
         "Table 3: hours of distillation on 8 B200 GPUs",
-        ("route", "K = 1", "K = 2", "K = 4", "K = 8", "K = 16", "offline"),
+        ("route", "K = 1", "K = 2", "K = 4", "K = 8", "K = 16", "offline route"),
         ("hours", "18", "18", "20", "23", "32", "82"),
     ),
 )

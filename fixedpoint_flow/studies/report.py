@@ -9,7 +9,7 @@ import jinja2
 
 from fixedpoint_flow import files
 from fixedpoint_flow.studies import figures, published
-from fixedpoint_flow.studies.findings import Findings, Plot, Row, describe
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, describe
 from fixedpoint_flow.training.progress import read_metrics
 
 RESULTS, SAMPLES, REPORT, FIGURES = "results.json", "samples.jsonl", "report.html", "figures"
@@ -21,7 +21,7 @@ _TEMPLATES = jinja2.Environment(
 
 def _losses(findings: Findings) -> Plot:
     rows = [
-        {**line, "name": run.manifest["name"], "run": run.manifest["id"]}
+        {**line, "name": run.metadata.name, "run": run.metadata.id}
         for run in findings.runs
         if run.path
         for line in read_metrics(run.path)
@@ -29,9 +29,12 @@ def _losses(findings: Findings) -> Plot:
     return Plot("loss", "Training loss", rows, "step", "loss", ("run",), "name")
 
 
-def _caption(row: Row) -> str:
-    keys = ("point", "start", "guidance", "temperature", "iterations")
-    return ", ".join([describe(row), *(f"{key} {row[key]}" for key in keys if row.get(key))])
+def _caption(row: Result) -> str:
+    settings = {key: row[key] for key in ("point", "start") if key in row} | row.get("sampler", {})
+    shown = (
+        f"{key} {value}" for key, value in settings.items() if key not in ("num_steps", "length")
+    )
+    return ", ".join([describe(row), *shown])
 
 
 def write(findings: Findings, folder: Path) -> None:

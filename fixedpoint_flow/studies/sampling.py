@@ -1,35 +1,72 @@
 """Studies that vary the sampler: the paper's Table 2, Fig. 3, and Figs. 4 and 5 with Table 1."""
 
-from typing import Any
+import dataclasses
 
 from fixedpoint_flow.core.solvers import picard
-from fixedpoint_flow.runs.run import FLOW_MAP_KINDS, Run
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Findings, Plot, Row, score_table
+from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.options import Count, Decay, Positive
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies.evaluator import LADDERS, Evaluator
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, score_table
+from fixedpoint_flow.studies.study import OfIterations, OfModels
 from fixedpoint_flow.training.pipeline import Pipeline
 
 
-def _runs(pipeline: Pipeline) -> dict[str, Run]:
-    return {name: pipeline.run(name) for name in pipeline.settings["study"]["models"]}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Refinement(OfIterations):
+    """The counts of iterations in a step."""
+
+    iterations: tuple[Count, ...]
 
 
-def _frontier(pipeline: Pipeline, bench: Bench, name: str, run: Run, **options: Any) -> list[Row]:
-    """A row for each value of the model's knob, all with the frontier's gPPL at data entropy."""
-    knob = run.model.knob
-    values = pipeline.settings["study"][knob]
-    rows = [bench.row(name, run, **options, **{knob: float(value)}) for value in values]
-    return [row | bench.at_data_entropy(rows) for row in rows]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Controls(OfModels):
+    guidance: tuple[Positive, ...] = LADDERS["guidance"]
+    temperature: tuple[Positive, ...] = LADDERS["temperature"]
 
 
-def refinement(pipeline: Pipeline, bench: Bench) -> Findings:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WarmStart(_Controls, OfIterations):
+    """The long solve, and the values of each control."""
+
+    num_steps: Count | None
+    max_evals: Count
+    damping: Decay
+    tol: Positive | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Frontier(_Controls):
+    """The counts of steps for flows and for flow maps, and the values of each control."""
+
+    flow_steps: tuple[Count, ...] = (1, 2, 4, 32)
+    map_steps: tuple[Count, ...] = (1, 2, 4)
+
+
+def _runs(pipeline: Pipeline, settings: OfModels) -> dict[str, Run]:
+    return {name: pipeline.run(name) for name in settings.models}
+
+
+def _frontier(
+    settings: _Controls, evaluator: Evaluator, name: str, run: Run, **options: Tree
+) -> list[Result]:
+    """A result for each value of the model's control, with their gPPL at the data's entropy."""
+    control = generation.control_of(run)
+    changes = [{control: value} for value in getattr(settings, control)] if control else [{}]
+    rows = [evaluator.score(name, run, **options, **change) for change in changes]
+    return [row | evaluator.at_data_entropy(rows) for row in rows]
+
+
+def refinement(pipeline: Pipeline, evaluator: Evaluator, settings: Refinement) -> Findings:
     """More warm iterations in each step, without churn."""
-    runs = _runs(pipeline)
+    runs = _runs(pipeline, settings)
     rows = [
-        bench.measure(name, run, max_evals=calls, warm_start=True, churn=0.0)
+        evaluator.measure(name, run, max_evals=calls, warm_start=True, churn=0.0)
         for name, run in runs.items()
-        for calls in pipeline.settings["study"]["iterations"]
+        for calls in settings.iterations
     ]
-    everything = [*bench.controls, *rows]
+    everything = [*evaluator.controls, *rows]
     return Findings(
         "More iterations in each step",
         everything,
@@ -39,17 +76,17 @@ def refinement(pipeline: Pipeline, bench: Bench) -> Findings:
     )
 
 
-def warm_start(pipeline: Pipeline, bench: Bench) -> Findings:
+def warm_start(pipeline: Pipeline, evaluator: Evaluator, settings: WarmStart) -> Findings:
     """Warm and cold frontiers, with one iteration a step and with many damped ones."""
-    settings, runs, rows = pipeline.settings["study"], _runs(pipeline), []
-    many = {"solver": picard(damping=settings["damping"]), "tol": settings["tol"]}
+    runs, rows = _runs(pipeline, settings), []
+    many = {"solver": picard(damping=settings.damping), "tol": settings.tol}
     for name, run in runs.items():
-        for budget in ({"max_evals": 1}, {"max_evals": settings["max_evals"], **many}):
+        for budget in ({"max_evals": 1}, {"max_evals": settings.max_evals, **many}):
             for start in ("warm", "cold"):
-                options = {"num_steps": settings["num_steps"], "warm_start": start == "warm"}
-                found = _frontier(pipeline, bench, name, run, churn=0.0, **options, **budget)
+                options = {"num_steps": settings.num_steps, "warm_start": start == "warm"}
+                found = _frontier(settings, evaluator, name, run, churn=0.0, **options, **budget)
                 rows += [{**row, "start": start} for row in found]
-    everything = [*bench.controls, *rows]
+    everything = [*evaluator.controls, *rows]
     keys = ("steps", "start", "iterations", "guidance", "temperature")
     series = ("start", "iterations")
     return Findings(
@@ -62,17 +99,21 @@ def warm_start(pipeline: Pipeline, bench: Bench) -> Findings:
     )
 
 
-def frontier(pipeline: Pipeline, bench: Bench) -> Findings:
+def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Findings:
     """Every model over steps and guidance, with the time that a sample takes."""
-    settings, runs, rows, usual = pipeline.settings["study"], _runs(pipeline), [], []
+    runs, rows, usual = _runs(pipeline, settings), [], []
     for name, run in runs.items():
-        for steps in settings["map_steps" if run.kind in FLOW_MAP_KINDS else "flow_steps"]:
-            timed = {"seconds": bench.seconds(run, num_steps=steps)}
-            found = [row | timed for row in _frontier(pipeline, bench, name, run, num_steps=steps)]
-            knob, stored = run.model.knob, run.manifest["sample"][run.model.knob]
-            usual.append(min(found, key=lambda row: abs(row[knob] - stored)))  # noqa: B023
+        for steps in settings.flow_steps if run.model.one_time else settings.map_steps:
+            timed = {"seconds": evaluator.seconds(run, num_steps=steps)}
+            found = [
+                row | timed for row in _frontier(settings, evaluator, name, run, num_steps=steps)
+            ]
+            gaps = [
+                sum(abs(row[k] - v) for k, v in run.usual_cond.items() if k in row) for row in found
+            ]
+            usual.append(found[gaps.index(min(gaps))])
             rows += found
-    title, marks = "At each model's usual guidance", bench.controls
+    title, marks = "At each model's usual guidance", evaluator.controls
     return Findings(
         "Quality against steps, entropy and time",
         [*marks, *rows],

@@ -7,19 +7,19 @@ import numpy as np
 
 from fixedpoint_flow.core.flow import interpolate
 from fixedpoint_flow.core.types import Array, Cond
-from fixedpoint_flow.runs.models import Model
+from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.evaluator import Evaluator
 
 
 def held_out(
-    run: Run, bench: Bench, count: int
+    run: Run, evaluator: Evaluator, count: int
 ) -> tuple[np.ndarray, Callable[[float], np.ndarray]]:
     """The model's ids for at most `count` held-out rows, and their state `I_t` at any time."""
-    assert bench.corpus
-    ids = run.ids(bench.corpus.held_out_rows(count))
+    assert evaluator.corpus
+    ids = run.ids(evaluator.corpus.held_out_rows(count))
     x1 = jax.device_put(run.latents(ids))
-    noise = np.random.RandomState(bench.settings["seed"]).normal(size=x1.shape).astype(np.float32)
+    noise = np.random.RandomState(evaluator.settings.seed).normal(size=x1.shape).astype(np.float32)
     return ids, lambda t: np.asarray(interpolate(run.model.flow.noise_scale * noise, x1, t))
 
 

@@ -1,12 +1,14 @@
 """The table that ends an experiment, and the one that ends a sweep."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fixedpoint_flow.data import markov
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Row, describe, score_table
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Result, describe, score_table
 
 
 def judge_of(run: Run) -> str:
@@ -14,32 +16,44 @@ def judge_of(run: Run) -> str:
     return markov.NAME if run.tokenizer.digest() == markov.tokenizer().digest() else ""
 
 
-def summarise(chain: Mapping[str, Run], bench: Bench, num_steps: int | None = None) -> Findings:
+def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
+    """The further ways to sample a teacher that its students' methods are compared with."""
+    asked: dict[str, Json] = {}
+    for run in runs:
+        if run.method and run.metadata.teacher == teacher.metadata.reference():
+            asked |= run.method.teacher_samplers
+    known = generation.sampler_options(teacher).keys()
+    return {name: ways for name, ways in asked.items() if teacher.sampler and ways.keys() <= known}
+
+
+def summarise(
+    runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None = None
+) -> Findings:
     """Scores the controls, and each run at its `eval_steps`. The last run is the goal."""
-    goal, rows = list(chain)[-1], []
-    for name, run in chain.items():
-        steps = [num_steps] if num_steps and name == goal else run.manifest["eval_steps"]
-        contextual = bench.corpus and run.manifest["latents"]["kind"] == "contextual"
-        decoded: Row = {"decoded": bench.decoded(run)} if contextual else {}
-        rows += [bench.measure(name, run, num_steps=n) | decoded for n in steps]
-        if run.kind == "teacher" and any(other.kind == "elf_star" for other in chain.values()):
-            rows.append(bench.measure(f"{name}_cold", run, warm_start=False))
+    goal, rows = list(runs)[-1], []
+    for name, run in runs.items():
+        steps = [num_steps] if num_steps and name == goal else run.metadata.eval_steps
+        contextual = evaluator.corpus and run.metadata.is_contextual
+        decoded: Result = {"decoded": evaluator.decoded(run)} if contextual else {}
+        rows += [evaluator.measure(name, run, num_steps=n) | decoded for n in steps]
+        for suffix, options in _for_students(run, runs.values()).items():
+            rows.append(evaluator.measure(f"{name}_{suffix}", run, **options))
     shown = [row for row in rows if row["model"] == goal]
-    everything = [*bench.controls, *rows]
+    everything = [*evaluator.controls, *rows]
     plots = [
-        Plot("gppl", "gPPL by steps", rows, "steps", "gppl", log="xy", marks=bench.controls),
-        Plot("frontier", "gPPL against entropy", rows, "entropy", "gppl", marks=bench.controls),
+        Plot("gppl", "gPPL by steps", rows, "steps", "gppl", log="xy", marks=evaluator.controls),
+        Plot("frontier", "gPPL against entropy", rows, "entropy", "gppl", marks=evaluator.controls),
     ]
     return Findings(
-        chain[goal].manifest["id"],
+        runs[goal].metadata.id,
         everything,
         [
             score_table(
-                f"Judged by {bench.scorer.judge.name}", everything, "steps", after=["decoded"]
+                f"Judged by {evaluator.scorer.judge.name}", everything, "steps", after=["decoded"]
             )
         ],
         plots,
-        list(chain.values()),
+        list(runs.values()),
         passages=[Passage(describe(r), [(t, False)]) for r in shown for t in r["texts"][:2]],
     )
 
@@ -56,7 +70,7 @@ def compare(
     rows, tabled = [], []
     runs: dict[str, Run] = {}
     for point, (findings, folder) in zip(points, outcomes, strict=True):
-        runs |= {run.manifest["id"]: run for run in findings.runs}
+        runs |= {run.metadata.id: run for run in findings.runs}
         marks = {**point, "point": label(point), "folder": folder.name}
         own = findings.tables[0].rows
         if findings.runs[-1].path == folder:

@@ -1,56 +1,78 @@
 """The paper's Table 3: how many teacher calls does online distillation need?"""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Count, Json
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.bench import Bench
+from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings, Plot, score_table
+from fixedpoint_flow.studies.study import Goal, Settings
 from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
 
 ABLATION = "our_ablation"
 
 
 class Route(NamedTuple):
-    """One way to a flow map: its name in the table, and the stage of a pipeline that ends it."""
+    """One way to a flow map: its name in the table, its last stage, and its teacher's calls."""
 
     name: str
-    pipeline: Pipeline
+    experiment: Experiment
     stage: str
+    calls: int | None
 
 
-def routes(pipeline: Pipeline) -> list[Route]:
-    """Online for each number of calls, offline, and from a teacher without self-conditioning."""
-    settings = pipeline.settings["study"]
-    found = [
-        Route("online", pipeline.variant(online={"loss": {"max_evals": calls}}), "online")
-        for calls in settings["iterations"]
-    ]
-    if settings["offline"]:
-        found.append(Route("offline", pipeline, "offline"))
-    if settings["ablation"]:
-        plain = pipeline.variant(
-            teacher={"run": "", "loss": {"self_cond_share": 0.0}}, online={"loss": {"max_evals": 1}}
-        )
-        found.append(Route(ABLATION, plain, "online"))
-    return found
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TeacherIterations(Settings):
+    """The counts of teacher calls; and whether to add the offline route and our ablation."""
+
+    iterations: tuple[Count, ...]
+    offline: bool
+    ablation: bool
+
+    def routes(self, experiment: Experiment) -> list[Route]:
+        """The online student is the one whose parent is a teacher, and the others are offline."""
+        students = [name for name in experiment.goals if experiment.stages[name].parent]
+        direct = [n for n in students if not experiment.stages[experiment.stages[n].parent].parent]
+        if not direct or "max_evals" not in experiment.stages[direct[-1]].loss:
+            raise UserError("study.name=teacher_iterations needs a student with loss.max_evals")
+        student, teacher = direct[-1], experiment.stages[direct[-1]].parent
+
+        def route(name: str, calls: int, **changes: Json) -> Route:
+            changes[student] = {"loss": {"max_evals": calls}}
+            return Route(name, experiment.variant(**changes), student, calls)
+
+        found = [route(student, calls) for calls in self.iterations]
+        if self.offline:
+            found += [
+                Route(name, experiment, name, None) for name in students if name not in direct
+            ]
+        if self.ablation:
+            plain = {teacher: {"run": "", "loss": {"self_cond_share": 0.0}}}
+            found.append(route(ABLATION, 1, **plain))
+        return found
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        return [(route.experiment, route.stage) for route in self.routes(experiment)]
 
 
-def study(pipeline: Pipeline, bench: Bench) -> Findings:
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: TeacherIterations) -> Findings:
     """Trains and scores each route. Its time counts every stage after the teacher."""
     rows = []
     runs: dict[str, Run] = {}
-    for name, variant, stage in routes(pipeline):
-        chain = [variant.run(link) for link in variant.chain(stage)]
-        runs |= {run.manifest["id"]: run for run in chain}
-        calls = variant.settings[stage]["loss"]["max_evals"]
-        training = {
-            "teacher_calls": None if name == "offline" else calls,
-            "train_seconds": sum(run.manifest.get("train_seconds", 0.0) for run in chain[1:]),
-        }
-        for steps in chain[-1].manifest["eval_steps"]:
-            rows.append(bench.measure(name, chain[-1], num_steps=steps) | training)
-    everything = [*bench.controls, *rows]
-    online = [row for row in rows if row["model"] == "online"]
+    for name, experiment, stage, calls in settings.routes(pipeline.experiment):
+        variant = Pipeline(experiment, pipeline.workdir)
+        chain = [variant.run(link) for link in experiment.chain(stage)]
+        runs |= {run.metadata.id: run for run in chain}
+        seconds = sum(run.metadata.train_seconds or 0.0 for run in chain[1:])
+        training = {"teacher_calls": calls, "train_seconds": seconds}
+        for steps in chain[-1].metadata.eval_steps:
+            rows.append(evaluator.measure(name, chain[-1], num_steps=steps) | training)
+    everything = [*evaluator.controls, *rows]
+    online = [row for row in rows if row["model"] == rows[0]["model"]]
     return Findings(
         "Teacher calls in distillation",
         everything,

@@ -1,30 +1,41 @@
 """The paper's Fig. 6: the text that each iterate decodes to, at one fixed state."""
 
+import dataclasses
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow import devices
 from fixedpoint_flow.core.solvers import fixed_point
-from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.runs.models import likeliest
+from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.options import Count, Decay
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import states
-from fixedpoint_flow.studies.bench import Bench
-from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Row, Table
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Result, Table
+from fixedpoint_flow.studies.study import OfModels
 from fixedpoint_flow.training.pipeline import Pipeline
 
 
-def _decoded(shared: Any, x: Array, *, calls: int) -> Array:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trajectory(OfModels):
+    """Of the `examples` texts, `shown` are printed."""
+
+    time: Decay
+    max_evals: Count
+    examples: Count
+    shown: int
+
+
+def _decoded(shared: Tree, x: Array, *, calls: int) -> Array:
     """The ids of each iterate, `[B, calls, L]`."""
     model, t, cond = shared
     solution = fixed_point(
         states.iteration(model, x, t, cond),
         jnp.zeros_like(x),
         max_evals=calls,
-        record=lambda z: likeliest(model, z, cond),
+        record=lambda z: model.likeliest(z, cond),
     )
     return jnp.swapaxes(solution.trace[1:], 0, 1)
 
@@ -39,40 +50,39 @@ def _marked(run: Run, ids: np.ndarray, changed: np.ndarray) -> list[tuple[str, b
     return [(text[start:end], bool(changed[cut])) for (start, end), cut in spans]
 
 
-def study(pipeline: Pipeline, bench: Bench) -> Findings:
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: Trajectory) -> Findings:
     """Decodes every iterate, and marks the tokens that differ from the one before."""
-    settings = pipeline.settings["study"]
-    runs = {name: pipeline.run(name) for name in settings["models"]}
-    rows: list[Row] = []
+    runs = {name: pipeline.run(name) for name in settings.models}
+    rows: list[Result] = []
     passages = []
     for name, run in runs.items():
-        truth, state = states.held_out(run, bench, settings["examples"])
+        truth, state = states.held_out(run, evaluator, settings.examples)
         ids = devices.map_rows(
             _decoded,
-            (run.model, np.float32(settings["time"]), run.usual_cond),
-            state(settings["time"]),
+            (run.model, np.float32(settings.time), run.usual_cond),
+            state(settings.time),
             devices.rows_at_a_time(truth.shape[1]),
-            calls=settings["max_evals"],
+            calls=settings.max_evals,
         )
         changed = np.diff(ids, axis=1, prepend=ids[:, :1]) != 0
-        for j in range(settings["max_evals"]):
-            row = {"model": name, "t": settings["time"], "iteration": j + 1}
+        for j in range(settings.max_evals):
+            row = {"model": name, "t": settings.time, "iteration": j + 1}
             row["changed"] = float(changed[:, j].mean()) if j else None
             row["correct"] = float(np.mean(ids[:, j] == truth))
-            row["decoded"] = run.texts(run.constants["vocabulary"][ids[: settings["shown"], j]])
+            row["decoded"] = run.texts(run.constants["vocabulary"][ids[: settings.shown, j]])
             rows.append(row)
-        for i in range(min(settings["shown"], len(truth))):
+        for i in range(min(settings.shown, len(truth))):
             unmarked = np.zeros(truth.shape[1], bool)
             passages.append(
                 Passage(f"{name}, text {i + 1}, clean", _marked(run, truth[i], unmarked))
             )
             passages += [
                 Passage(f"iteration {j + 1}", _marked(run, ids[i, j], changed[i, j]))
-                for j in range(settings["max_evals"])
+                for j in range(settings.max_evals)
             ]
     title = "Share of tokens that change, and that equal the clean text"
     return Findings(
-        f"Decoded text by iteration, at t = {settings['time']}",
+        f"Decoded text by iteration, at t = {settings.time}",
         rows,
         [Table(title, rows, ("model", "iteration", "changed", "correct"))],
         [Plot("changes", "Share of tokens that change", rows, "iteration", "changed", log="")],

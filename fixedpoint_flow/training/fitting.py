@@ -1,8 +1,7 @@
 """Fitting an update into a device's memory, by accumulation first and recomputation last."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +12,10 @@ from jax.sharding import Mesh
 from fixedpoint_flow import chips
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.training import cost
-from fixedpoint_flow.training.step import Frozen, Update
+from fixedpoint_flow.training.building import Networks
+from fixedpoint_flow.training.settings import Compute
+from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.training.step import TrainStep
 
 REMEDY = "try a smaller group_size, compute.fsdp, or a smaller network"
 _HEADROOM = 0.9
@@ -41,7 +43,7 @@ class Memory(NamedTuple):
 class Fitted(NamedTuple):
     """An update and its compiled program."""
 
-    update: Update
+    step: TrainStep
     program: jax.stages.Compiled
     memory: Memory
 
@@ -56,9 +58,9 @@ def free_bytes() -> float:
 
 
 def fit(
-    stage: Mapping[str, Any],
-    compute: Mapping[str, Any],
-    frozen: Frozen,
+    stage: Stage,
+    compute: Compute,
+    networks: Networks,
     length: int,
     mesh: Mesh,
     limit: float,
@@ -68,43 +70,43 @@ def fit(
     `compute.accumulate` is the fewest parts, and `compute.remat` forces recomputation. A formula
     makes the first guess and the compiler has the last word, so one compilation is the rule.
     """
-    groups = stage["batch_size"] // stage["group_size"] // mesh.size
-    fewest = min(compute["accumulate"], groups)
+    groups = stage.groups // mesh.size
+    fewest = min(compute.accumulate, groups)
     choices = [parts for parts in range(fewest, groups + 1) if groups % parts == 0]
-    remat, tried = compute["remat"], 1
-    rows = stage["batch_size"] // mesh.size
+    remat, tried = compute.remat, 1
+    rows = stage.batch_size // mesh.size
     memory = Memory(
-        cost.held_bytes(frozen), rows * cost.working_bytes(stage, frozen, length, remat)
+        cost.held_bytes(networks, length), rows * cost.working_bytes(networks, length, remat)
     )
     while True:
         parts = next((n for n in choices if memory.fits(limit, tried / n)), groups)
-        update = Update(
-            stage, frozen.student, mesh, accumulate=parts, fsdp=compute["fsdp"], remat=remat
+        step = TrainStep(
+            stage, networks, length, mesh, accumulate=parts, fsdp=compute.fsdp, remat=remat
         )
-        program = update.compile(frozen, length)
+        program = step.compile()
         memory, tried = Memory.of(program), parts
         if memory.fits(limit) or (parts == groups and (remat or not memory.fits(limit, 0))):
-            return Fitted(update, program, memory)
+            return Fitted(step, program, memory)
         remat = remat or parts == groups
 
 
-def fit_here(
-    stage: Mapping[str, Any], compute: Mapping[str, Any], frozen: Frozen, length: int, mesh: Mesh
-) -> Fitted:
+def fit_here(stage: Stage, compute: Compute, networks: Networks, length: int, mesh: Mesh) -> Fitted:
     """`fit` for this job's own devices. It says what it changed, and refuses what cannot run."""
     limit = free_bytes()
-    update, _, memory = fitted = fit(stage, compute, frozen, length, mesh, limit)
+    step, _, memory = fitted = fit(stage, compute, networks, length, mesh, limit)
     if sum(memory) > limit and not chips.on_cpu():  # A CPU can swap.
         raise UserError(
             f"an update needs {sum(memory) / 1e9:.3g} GB on each device, and {limit / 1e9:.3g} GB "
             f"are free; {REMEDY}"
         )
-    if changed := changes(update, compute):
+    if changed := changes(step, compute):
         _log.info("to fit %.3g GB, using %s", limit / 1e9, changed)
     return fitted
 
 
-def changes(update: Update, compute: Mapping[str, Any]) -> str:
+def changes(step: TrainStep, compute: Compute) -> str:
     """The flags for what `fit` added to the settings; empty if it added nothing."""
-    raised = (name for name in ("accumulate", "remat") if getattr(update, name) > compute[name])
-    return " ".join(f"--config.compute.{name}={getattr(update, name)}" for name in raised)
+    raised = (
+        name for name in ("accumulate", "remat") if getattr(step, name) > getattr(compute, name)
+    )
+    return " ".join(f"--config.compute.{name}={getattr(step, name)}" for name in raised)

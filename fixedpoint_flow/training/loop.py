@@ -2,23 +2,26 @@
 
 import concurrent.futures
 import contextlib
-import copy
+import dataclasses
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 import jax
 import numpy as np
 
 from fixedpoint_flow import devices
+from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import Stopped, UserError
 from fixedpoint_flow.runs.checkpoints import Checkpoints
+from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.fitting import Fitted
-from fixedpoint_flow.training.progress import Progress
-from fixedpoint_flow.training.step import Frozen, State
+from fixedpoint_flow.training.progress import Progress, ProgressState
+from fixedpoint_flow.training.settings import Compute
+from fixedpoint_flow.training.step import Metrics, State
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ def _signals() -> Iterator[list[int]]:
     """Collects the first SIGTERM or Ctrl-C. A second Ctrl-C interrupts at once."""
     heard: list[int] = []
 
-    def hear(number: int, frame: Any) -> None:
+    def hear(number: int, frame: FrameType | None) -> None:
         if heard and number == signal.SIGINT:
             raise KeyboardInterrupt
         heard.append(number)
@@ -43,7 +46,7 @@ def _signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _prefetched(load: Callable[[int], Any], steps: range) -> Iterator[tuple[int, Any]]:
+def _prefetched(load: Callable[[int], jax.Array], steps: range) -> Iterator[tuple[int, jax.Array]]:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         ahead = pool.submit(load, steps.start)
         for step in steps:
@@ -56,57 +59,59 @@ def _on_each_device(flag: bool, mesh: jax.sharding.Mesh) -> jax.Array:
     return jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.full(1, flag))
 
 
-def _parts(state: State) -> dict[str, Any]:
-    return {"ema": state.ema, "state": {"params": state.params, "optimizer": state.optimizer}}
+def _parts(state: State) -> dict[str, Tree]:
+    """Sampling reads `ema` alone. What a method does not use is left out."""
+    rest = {name: part for name, part in state._asdict().items() if jax.tree.leaves(part)}
+    return {"ema": rest.pop("ema"), "state": rest}
 
 
 def train(
     folder: Path,
     fitted: Fitted,
-    frozen: Frozen,
+    networks: Networks,
     start: Callable[[], State],
     load: Callable[[int], jax.Array],
     *,
     seed: int,
     steps: int,
-    compute: Mapping[str, Any],
-) -> tuple[State, dict[str, Any]]:
+    compute: Compute,
+) -> tuple[State, ProgressState]:
     """Trains from the folder's newest checkpoint, or from `start()`, up to `steps`.
 
-    `load(step)` gives a step's token ids. Returns the last state and the progress notes.
+    `load(step)` gives a step's token ids. Returns the last state and the progress made.
     """
-    update, checkpoints = fitted.update, Checkpoints(folder)
-    if restored := checkpoints.restore(_parts(update.state_shapes)):
-        parts, notes = restored
-        state = State(ema=parts["ema"], **parts["state"])
-        _log.info("resuming %s at step %d", folder.name, notes["step"])
+    shapes, checkpoints = fitted.step.state_shapes, Checkpoints(folder)
+    if restored := checkpoints.restore(_parts(shapes)):
+        parts, so_far = restored[0], ProgressState(**restored[1])
+        state = shapes._replace(ema=parts["ema"], **parts["state"])
+        _log.info("resuming %s at step %d", folder.name, so_far.step)
     else:
-        state, notes = start(), None
-    progress = Progress(folder, steps, compute["log_every"], load(0).size, notes)
-    flags = {raised: _on_each_device(raised, update.mesh) for raised in (False, True)}
+        state, so_far = start(), ProgressState()
+    progress = Progress(folder, steps, compute.log_every, load(0).size, so_far)
+    flags = {raised: _on_each_device(raised, fitted.step.mesh) for raised in (False, True)}
 
-    def record(metrics: Any) -> bool:
+    def record(metrics: Metrics) -> bool:
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         stop, finite = bool(values.pop("stop")), bool(values.pop("finite"))
         progress.record(values, finite)
-        if progress.notes["streak"] >= compute["max_skipped"]:
+        if so_far.streak >= compute.max_skipped:
             raise UserError(
-                f"the loss was not finite for {progress.notes['streak']} steps in a row, up to "
-                f"step {progress.notes['step']}; the checkpoints in {folder} are intact"
+                f"the loss was not finite for {so_far.streak} steps in a row, up to "
+                f"step {so_far.step}; the checkpoints in {folder} are intact"
             )
         return stop
 
     with _signals() as heard, contextlib.closing(checkpoints), contextlib.closing(progress):
         unread = None
-        for step, ids in _prefetched(load, range(progress.notes["step"], steps)):
-            state, metrics = fitted.program(state, frozen, seed, step, ids, flags[bool(heard)])
+        for step, ids in _prefetched(load, range(so_far.step, steps)):
+            state, metrics = fitted.program(state, networks, seed, step, ids, flags[bool(heard)])
             # Reading the step before keeps one update queued, so that the devices never wait.
             stop = unread is not None and record(unread)
             unread, done = metrics, step + 1
-            if stop or done == steps or done % compute["checkpoint_every"] == 0:
+            if stop or done == steps or done % compute.checkpoint_every == 0:
                 stop, unread = record(metrics) or stop, None
-                if stop or done == steps or not progress.notes["streak"]:
-                    checkpoints.save(done, _parts(state), copy.deepcopy(progress.notes))
+                if stop or done == steps or not so_far.streak:
+                    checkpoints.save(done, _parts(state), dataclasses.asdict(so_far))
             if stop:
                 raise Stopped(done, heard[0] if heard else signal.SIGTERM)
-    return state, progress.notes
+    return state, so_far

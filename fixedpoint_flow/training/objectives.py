@@ -1,74 +1,63 @@
-"""The losses in the one form that the loop calls.
+"""A stage's losses in the one form that an update calls."""
 
-An objective is `objective(key, student, teacher, batch, **stage.loss) -> (loss, metrics)`, where
-the two models have their weights bound and `teacher` is None for a stage without a parent.
-"""
+import jax
+import jax.numpy as jnp
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from fixedpoint_flow.core.solvers import SOLVERS
+from fixedpoint_flow import options
 from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods.base import LossFunction
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.objectives.cdeq import cdeq_loss
-from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
 from fixedpoint_flow.objectives.decoder import decoder_loss
-from fixedpoint_flow.objectives.flow_map import flow_map_loss
-from fixedpoint_flow.objectives.regression import regression_loss
-from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
-
-Objective = Callable[..., rows.Loss]
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.training.building import Networks
+from fixedpoint_flow.training.stage import Stage
 
 
-def _options(student: Any, options: dict[str, Any]) -> dict[str, Any]:
-    solver = {"solver": SOLVERS[options["solver"]]} if "solver" in options else {}
-    return {**student.flow.loss_options(), **options, **solver}
+def _call(
+    loss: LossFunction, key: Array, networks: Networks, batch: rows.Batch, given: Json, clocks: Json
+) -> rows.Loss:
+    offered = clocks | networks.auxiliaries
+    wanted = {name: offered[name] for name in options.of(loss, skip=4) if name in offered}
+    result = loss(key, networks.student, networks.teacher, batch, **wanted | given)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise ValueError("a loss returns (a number, a dict of metrics)")
+    return jnp.mean(result[0]), result[1]
 
 
-def _self_conditioned(key: Array, student: Any, teacher: Any, batch: Any, **options: Any) -> Any:
-    return self_conditioned_loss(key, student.denoise, batch, **_options(student, options))
+def student_loss(
+    stage: Stage, key: Array, networks: Networks, batch: rows.Batch, clocks: Json
+) -> rows.Loss:
+    """The stage's objective on some rows of a group, and the decoder's loss on the others."""
+    student, keys = networks.student, jax.random.split(key)
+    share = stage.decoder_share * student.decoder_passes
+    decoded, others = rows.split_rows(batch, rows.count_rows(share, stage.group_size))
+    loss, metrics = _call(stage.loss_function, keys[0], networks, others, stage.loss, clocks)
+    if not share:
+        return loss, metrics
+    decoding, more = decoder_loss(
+        keys[1],
+        student.readout,
+        decoded,
+        noise_scale=stage.decoder_noise,
+        guidance=student.flow.guidance,
+    )
+    return (1 - share) * loss + share * decoding, {**metrics, **more}
 
 
-def _cross_entropy(key: Array, student: Any, teacher: Any, batch: Any, **options: Any) -> Any:
-    options = _options(student, options)
-    return cross_entropy_loss(key, student.classify, student.denoise, batch, **options)
-
-
-def _cdeq(key: Array, student: Any, teacher: Any, batch: Any, **options: Any) -> Any:
-    return cdeq_loss(key, student.denoise, teacher.denoise, batch, **_options(student, options))
-
-
-def _regression(key: Array, student: Any, teacher: Any, batch: Any, **options: Any) -> Any:
-    options = _options(student, {name: options[name] for name in ("max_evals", "solver")})
-    return regression_loss(key, student.denoise, teacher.denoise, batch, **options)
-
-
-def _flow_map(key: Array, student: Any, teacher: Any, batch: Any, **options: Any) -> Any:
-    options = _options(student, options)
-    return flow_map_loss(key, student.two_time, teacher.denoise, batch, **options)
-
-
-OBJECTIVES: dict[str, Objective] = {
-    "self_conditioned": _self_conditioned,
-    "cross_entropy": _cross_entropy,
-    "cdeq": _cdeq,
-    "regression": _regression,
-    "flow_map": _flow_map,
-}
-
-
-def stage_objective(stage: Mapping[str, Any]) -> Objective:
-    """The stage's whole loss: its objective on some rows, and the decoder's loss on the others."""
-    main = stage["objective"] if callable(stage["objective"]) else OBJECTIVES[stage["objective"]]
-
-    def objective(keys: Array, student: Any, teacher: Any, batch: rows.Batch) -> rows.Loss:
-        share = stage["decoder_share"] * student.decoder_passes
-        decoded, others = rows.split_rows(batch, rows.count_rows(share, len(batch["x1"])))
-        loss, metrics = main(keys[0], student, teacher, others, **stage["loss"])
-        if not share:
-            return loss, metrics
-        options = {"noise_scale": stage["decoder_noise"], "guidance": student.flow.guidance}
-        decoding, more = decoder_loss(keys[1], student.readout, decoded, **options)
-        return (1 - share) * loss + share * decoding, {**metrics, **more}
-
-    return objective
+def group_loss(
+    stage: Stage, trained: str, key: Array, networks: Networks, ids: Array, clocks: Json
+) -> dict[str, Array]:
+    """The `loss` and metrics of one group, for the auxiliary named `trained` or for the student."""
+    if networks.encoder is None:
+        batch = networks.student.batch(ids)
+    else:
+        batch = {"x1": networks.encoder(ids), "tokens": ids}
+    batch = jax.tree.map(lambda a: jnp.concatenate([a] * stage.reuse), batch)
+    if trained:
+        (function,) = (a.loss for a in stage.method.auxiliaries if a.name == trained)
+        loss, metrics = _call(
+            function, key, networks, batch, stage.auxiliaries[trained].loss, clocks
+        )
+    else:
+        loss, metrics = student_loss(stage, key, networks, batch, clocks)
+    return {**metrics, "loss": loss}

@@ -3,23 +3,22 @@
 import collections
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fixedpoint_flow import chips, devices
 from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.training.stage import AuxiliarySettings, Stage
 
 _UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
 _QUINTIC, _NEWTON_SCHULZ_STEPS, _LARGE = (3.4445, -4.775, 2.0315), 5, 256
 
 
-def route(params: Any) -> Any:
+def route(params: Tree) -> Tree:
     """Muon or Adam for each weight. An embedding table is rows, not a map, so it gets Adam."""
     return jax.tree.map_with_path(
         lambda path, p: "muon" if p.ndim == 2 and path[-1].key != "embedding" else "adam", params
@@ -91,12 +90,12 @@ def _orthogonalise(mesh: Mesh, dtype: DTypeLike) -> optax.GradientTransformation
     return optax.stateless(lambda updates, params: everywhere(updates))
 
 
-def schedule(stage: Mapping[str, Any], peak: float) -> optax.Schedule:
+def schedule(stage: Stage, peak: float, updates: int = 1) -> optax.Schedule:
     """A linear rise over `warmup_share` of the steps, and a linear fall over `decay_share`."""
-    steps = stage["steps"]
-    warmup, decay = (int(stage[name] * steps) for name in ("warmup_share", "decay_share"))
+    steps = stage.steps * updates
+    warmup, decay = int(stage.warmup_share * steps), int(stage.decay_share * steps)
 
-    def rate(step: Any) -> Array:
+    def rate(step: ArrayLike) -> Array:
         rise = jnp.minimum(step / warmup, 1.0) if warmup else 1.0
         fall = jnp.minimum((steps - step) / decay, 1.0) if decay else 1.0
         return jnp.asarray(peak * rise * fall)
@@ -105,16 +104,17 @@ def schedule(stage: Mapping[str, Any], peak: float) -> optax.Schedule:
 
 
 def make_optimizer(
-    stage: Mapping[str, Any], mesh: Mesh, dtype: DTypeLike = jnp.float32
+    stage: Stage, mesh: Mesh, dtype: DTypeLike, auxiliary: AuxiliarySettings | None = None
 ) -> optax.GradientTransformation:
-    """The optimiser that a stage's settings describe. Its state is float32 whatever `dtype`."""
+    """The student's optimiser, or an auxiliary's. Its state is float32 whatever `dtype`."""
+    rates, updates = auxiliary or stage, auxiliary.updates if auxiliary else 1
     muon = optax.chain(
         optax.trace(0.95, nesterov=True),
         _orthogonalise(mesh, dtype),
-        optax.scale_by_learning_rate(schedule(stage, stage["muon_rate"])),
+        optax.scale_by_learning_rate(schedule(stage, rates.muon_rate, updates)),
     )
-    adam = optax.adam(schedule(stage, stage["adam_rate"]), b1=0.9, b2=0.95)
+    adam = optax.adam(schedule(stage, rates.adam_rate, updates), b1=0.9, b2=0.95)
     return optax.chain(
-        optax.clip_by_global_norm(stage["clip_norm"]),
+        optax.clip_by_global_norm(stage.clip_norm),
         optax.partition({"muon": muon, "adam": adam}, route),
     )

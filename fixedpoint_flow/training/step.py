@@ -5,10 +5,11 @@ static split into decoder, diagonal and other rows. Devices and accumulation onl
 groups, so neither changes the update. A group holds each of its texts `reuse` times, encoded once.
 """
 
+import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,43 +19,43 @@ from jax.sharding import Mesh
 
 from fixedpoint_flow import chips, devices, memory
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.devices import SPLIT, WHOLE
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.runs.models import Model, param_shapes
-from fixedpoint_flow.training.objectives import stage_objective
+from fixedpoint_flow.training.building import Networks
+from fixedpoint_flow.training.objectives import group_loss
 from fixedpoint_flow.training.optimizer import make_optimizer
+from fixedpoint_flow.training.stage import Stage
 
-_SMALLEST_SHARDED = 1024
+_SMALLEST_SHARDED, _LAST_KEY = 1024, 2**31 - 1
+_STUDENT = ""
 _log = logging.getLogger(__name__)
 
 Metrics = dict[str, Array]
 
 
 class State(NamedTuple):
-    """All that training changes."""
+    """All that training changes.
+
+    Attributes:
+      auxiliaries: the `params` and `optimizer` of each.
+      teacher: the student's weights at the start of this round; None without rounds.
+    """
 
     params: Tree
     ema: Tree
     optimizer: Tree
+    auxiliaries: dict[str, dict[str, Tree]]
+    teacher: Tree
 
 
-class Frozen(NamedTuple):
-    """All that it does not. `student` has no weights of its own here."""
-
-    student: Model
-    teacher: Model | None
-    encoder: Encoder | None
-
-
-def share_devices(stage: Mapping[str, Any], available: Sequence[jax.Device]) -> Mesh:
+def share_devices(stage: Stage, available: Sequence[jax.Device]) -> Mesh:
     """As many of the devices as can each take the same number of groups."""
-    groups, count = stage["batch_size"] // stage["group_size"], len(available)
+    groups, count = stage.groups, len(available)
     usable = max(n for n in range(1, count + 1) if groups % n == 0)
     if usable < count:
         problem = (
             f"a batch has {groups} group(s), which {count} devices cannot share equally; make "
-            f"batch_size a multiple of {count} times group_size ({stage['group_size']})"
+            f"batch_size a multiple of {count} times group_size ({stage.group_size})"
         )
         if jax.process_count() > 1:
             raise UserError(problem)
@@ -62,7 +63,14 @@ def share_devices(stage: Mapping[str, Any], available: Sequence[jax.Device]) -> 
     return devices.make_mesh(available[:usable])
 
 
-class Update:
+def _with_params(networks: Networks, name: str, params: Tree) -> Networks:
+    if name == _STUDENT:
+        return networks._replace(student=networks.student.replace(params=params))
+    model = networks.auxiliaries[name].replace(params=params)
+    return networks._replace(auxiliaries={**networks.auxiliaries, name: model})
+
+
+class TrainStep:
     """The compiled update of a stage, with the shapes and shardings of its arguments.
 
     Each device works through its groups in `accumulate` parts. With `fsdp` it keeps only its share
@@ -71,27 +79,30 @@ class Update:
 
     def __init__(
         self,
-        stage: Mapping[str, Any],
-        student: Model,
+        stage: Stage,
+        networks: Networks,
+        length: int,
         mesh: Mesh,
         *,
         accumulate: int = 1,
         fsdp: bool = False,
         remat: bool = False,
     ):
-        self._stage, self._fsdp = stage, fsdp
+        self._stage, self._length, self._fsdp = stage, length, fsdp
         self.mesh, self.accumulate, self.remat = mesh, accumulate, remat
-        groups = stage["batch_size"] // stage["group_size"]
-        self.batch_shape = (groups, stage["group_size"] // stage["reuse"])
+        self.batch_shape = (stage.groups, stage.group_size // stage.reuse)
         self.batch_sharding = devices.along(mesh, 0)
-        self._objective = stage_objective(stage)
-        self._optimizer = make_optimizer(stage, mesh, student.network.dtype)
-        shapes = jax.eval_shape(self._start, param_shapes(student))
+        self._optimizers = {
+            name: make_optimizer(stage, mesh, networks.student.dtype, stage.auxiliaries.get(name))
+            for name in (_STUDENT, *stage.auxiliaries)
+        }
+        self._networks = devices.copied(networks, mesh)
+        shapes = jax.eval_shape(self._first_state, 0, self._networks, {})
         self._shardings = jax.tree.map(self._sharding, shapes)
         self.state_shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self._sharding(a)), shapes
         )
-        self.apply = jax.jit(
+        self._jitted = jax.jit(
             self._apply,
             out_shardings=(self._shardings, devices.along(mesh, None)),
             donate_argnums=0,
@@ -105,16 +116,16 @@ class Update:
             return devices.along(self.mesh, None)
         return devices.along(self.mesh, max(axes, key=lambda i: leaf.shape[i]))
 
-    def arguments(self, frozen: Frozen, length: int) -> tuple[Tree, ...]:
-        """Shapes for every argument of `apply`, to lower or compile it without any data."""
-        shape = (*self.batch_shape, length)
+    def trace(self) -> jax.stages.Traced:
+        """The update of `(state, networks, seed, step, ids, stop)`, traced without any data."""
+        shape = (*self.batch_shape, self._length)
         ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
         stop = jax.ShapeDtypeStruct((self.mesh.size,), bool, sharding=self.batch_sharding)
-        return self.state_shapes, devices.copied(frozen, self.mesh), 0, 0, ids, stop
+        return self._jitted.trace(self.state_shapes, self._networks, 0, 0, ids, stop)
 
-    def compile(self, frozen: Frozen, length: int) -> jax.stages.Compiled:
-        """`apply`, for rows of this length."""
-        program = self.apply.lower(*self.arguments(frozen, length)).compile()
+    def compile(self) -> jax.stages.Compiled:
+        """That update as a program."""
+        program = self.trace().lower().compile()
         memory.return_freed()
         return program
 
@@ -126,45 +137,57 @@ class Update:
             jax.device_get(tree),
         )
 
-    def _start(self, params: Tree) -> State:
-        return State(params, params, self._optimizer.init(params))
+    def _first_state(self, seed: Array, networks: Networks, given: Tree) -> State:
+        key, student = jax.random.key(seed), networks.student
+        fresh = student.fresh_params(key, self._length)
+        merged = {**traverse_util.flatten_dict(fresh), **traverse_util.flatten_dict(given)}
+        params, auxiliaries = traverse_util.unflatten_dict(merged), {}
+        for number, (name, model) in enumerate(networks.auxiliaries.items()):
+            own = params
+            if model.describe() != student.describe():
+                own = model.fresh_params(jax.random.fold_in(key, number), self._length)
+                own |= student.replace(params=params).kept_params(model)
+            auxiliaries[name] = {"params": own, "optimizer": self._optimizers[name].init(own)}
+        teacher = params if self._stage.rounds > 1 else None
+        return State(params, params, self._optimizers[_STUDENT].init(params), auxiliaries, teacher)
 
-    def start(self, seed: int, student: Model, given: Mapping[str, Tree]) -> State:
+    def start(self, seed: int, networks: Networks, given: Tree) -> State:
         """The first state: the `given` weights, and fresh ones where the network has more."""
-
-        def first(student: Model, given: Tree) -> State:
-            fresh = student.fresh_params(jax.random.key(seed))
-            merged = {**traverse_util.flatten_dict(fresh), **traverse_util.flatten_dict(given)}
-            return self._start(traverse_util.unflatten_dict(merged))
-
-        state: State = jax.jit(first, out_shardings=self._shardings)(student, self.place(given))
+        first = jax.jit(self._first_state, out_shardings=self._shardings)
+        state: State = first(seed, networks._replace(teacher=None, encoder=None), self.place(given))
         return state
 
-    def _loss(self, params: Tree, frozen: Frozen, keys: Array, ids: Array) -> tuple[Array, Metrics]:
-        """The mean over some groups."""
-        student = frozen.student.replace(params=params).with_compute(remat=self.remat)
-
-        def group(key: Array, ids: Array) -> Metrics:
-            x1 = student.embed(ids) if frozen.encoder is None else frozen.encoder(ids)
-            batch = {"x1": x1, "tokens": ids}
-            batch = jax.tree.map(lambda a: jnp.concatenate([a] * self._stage["reuse"]), batch)
-            loss, metrics = self._objective(jax.random.split(key), student, frozen.teacher, batch)
-            return {**metrics, "loss": loss}
-
-        metrics = jax.tree.map(jnp.mean, jax.vmap(group)(keys, ids))
+    def _loss(
+        self, params: Tree, name: str, networks: Networks, step: Array, keys: Array, ids: Array
+    ) -> tuple[Array, Metrics]:
+        """The mean over some groups, as a function of one network's weights."""
+        stage, networks = self._stage, _with_params(networks, name, params)
+        networks = networks._replace(
+            student=networks.student.with_compute(remat=self.remat),
+            auxiliaries={
+                k: m.with_compute(remat=self.remat) for k, m in networks.auxiliaries.items()
+            },
+        )
+        clocks = {
+            "progress": step / stage.steps,
+            "round_index": step // (stage.steps // stage.rounds),
+        }
+        groups = jax.vmap(lambda key, ids: group_loss(stage, name, key, networks, ids, clocks))
+        metrics = jax.tree.map(jnp.mean, groups(keys, ids))
         return metrics["loss"], metrics
 
     def _gradient(
-        self, params: Tree, frozen: Frozen, key: Array, ids: Array
+        self, name: str, networks: Networks, step: Array, key: Array, ids: Array
     ) -> tuple[Tree, Metrics]:
         """Runs on each device, with that device's groups. Their gradients meet once, at the end."""
         numbers = jax.lax.axis_index(devices.AXIS) * len(ids) + jnp.arange(len(ids))
         keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(numbers)
         keys, ids = (a.reshape(self.accumulate, -1, *a.shape[1:]) for a in (keys, ids))
+        params = networks.auxiliaries.get(name, networks.student).params
 
         @jax.jit
         def part(i: Array | int) -> tuple[Tree, Metrics]:
-            return jax.grad(self._loss, has_aux=True)(params, frozen, keys[i], ids[i])
+            return jax.grad(self._loss, has_aux=True)(params, name, networks, step, keys[i], ids[i])
 
         if self.accumulate == 1:
             total = part(0)
@@ -178,18 +201,63 @@ class Update:
         )
         return mean
 
+    def _descend(
+        self, name: str, networks: Networks, optimizer: Tree, step: Array, key: Array, ids: Array
+    ) -> tuple[Tree, Tree, Metrics]:
+        """One network's next weights and optimiser state."""
+        specs, gradient = (WHOLE, WHOLE, WHOLE, SPLIT), functools.partial(self._gradient, name)
+        spread = devices.on_each(gradient, self.mesh, *specs, results=WHOLE)
+        grads, metrics = spread(networks, step, key, ids)
+        params = networks.auxiliaries.get(name, networks.student).params
+        updates, optimizer = self._optimizers[name].update(grads, optimizer, params)
+        metrics = {**metrics, "grad_norm": optax.tree.norm(grads)}
+        return optax.apply_updates(params, updates), optimizer, metrics
+
+    def _auxiliary(
+        self, name: str, networks: Networks, own: Tree, step: Array, key: Array, ids: Array
+    ) -> tuple[Tree, Metrics]:
+        """All of an auxiliary's updates in this step, each with fresh draws on the same rows."""
+
+        def update(own: Tree, key: Array) -> tuple[Tree, Metrics]:
+            bound = _with_params(networks, name, own["params"])
+            params, optimizer, metrics = self._descend(
+                name, bound, own["optimizer"], step, key, ids
+            )
+            return {"params": params, "optimizer": optimizer}, metrics
+
+        keys = jax.random.split(key, self._stage.auxiliaries[name].updates)
+        own, metrics = jax.lax.scan(update, own, keys)
+        return own, {f"{name}_{metric}": values.mean() for metric, values in metrics.items()}
+
     def _apply(
-        self, state: State, frozen: Frozen, seed: Array, step: Array, ids: Array, stop: Array
+        self, state: State, networks: Networks, seed: Array, step: Array, ids: Array, stop: Array
     ) -> tuple[State, Metrics]:
         """`stop` has a flag for each device, so that all processes hear of a signal together."""
-        key = jax.random.fold_in(jax.random.key(seed), step)
-        specs = WHOLE, WHOLE, WHOLE, SPLIT
-        gradient = devices.on_each(self._gradient, self.mesh, *specs, results=WHOLE)
-        grads, metrics = gradient(state.params, frozen, key, ids)
-        updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, updates)
-        ema = optax.incremental_update(params, state.ema, 1 - self._stage["ema"])
-        norm = optax.tree.norm(grads)
-        finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
-        state = optax.tree.where(finite, State(params, ema, optimizer), state)
-        return state, {**metrics, "grad_norm": norm, "finite": finite, "stop": stop.any()}
+        stage, key = self._stage, jax.random.fold_in(jax.random.key(seed), step)
+        networks = _with_params(networks, _STUDENT, state.params)
+        if state.teacher is not None:
+            renews = step % (stage.steps // stage.rounds) == 0
+            state = state._replace(teacher=optax.tree.where(renews, state.params, state.teacher))
+            networks = networks._replace(teacher=networks.student.replace(params=state.teacher))
+        for name, own in state.auxiliaries.items():
+            networks = _with_params(networks, name, own["params"])
+        auxiliaries = {}
+        metrics: Metrics = {}
+        for number, name in enumerate(stage.auxiliaries):
+            own_key, own = jax.random.fold_in(key, _LAST_KEY - number), state.auxiliaries[name]
+            auxiliaries[name], found = self._auxiliary(name, networks, own, step, own_key, ids)
+            networks = _with_params(networks, name, auxiliaries[name]["params"])
+            metrics |= found
+        params, optimizer, found = self._descend(
+            _STUDENT, networks, state.optimizer, step, key, ids
+        )
+        if wait := max((a.head_start for a in stage.auxiliaries.values()), default=0):
+            params = optax.tree.where(step >= wait, params, state.params)
+        ema = optax.incremental_update(params, state.ema, 1 - stage.ema)
+        metrics |= found
+        prefixes = ("", *(f"{name}_" for name in auxiliaries))
+        watched = [metrics[prefix + name] for prefix in prefixes for name in ("loss", "grad_norm")]
+        finite = jnp.isfinite(jnp.stack(watched)).all()
+        following = State(params, ema, optimizer, auxiliaries, state.teacher)
+        state = optax.tree.where(finite, following, state)
+        return state, {**metrics, "finite": finite, "stop": stop.any()}

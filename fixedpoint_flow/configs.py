@@ -1,0 +1,49 @@
+"""Finding and running an experiment file."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+
+
+def flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each value with its dotted key."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _experiment_file(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    installed = _PACKAGE / "experiments"
+    folder = installed if installed.is_dir() else _PACKAGE.parent / "experiments"
+    known = {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
+    if name not in known:
+        raise UserError(f"no experiment {name}; give a file, or one of {', '.join(known)}")
+    return known[name]
+
+
+def read(config: str) -> ConfigDict:
+    """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`."""
+    name, _, preset = (config, "", "") if Path(config).is_file() else config.rpartition(":")
+    file = _experiment_file(name or preset)
+    spec = importlib.util.spec_from_file_location(f"experiment_{file.stem}", file)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{file} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, "get_config"):
+        raise UserError(f"{file} has no get_config function")
+    settings = module.get_config(preset) if name and preset else module.get_config()
+    if not isinstance(settings, ConfigDict) or "stages" not in settings:
+        raise UserError(f"get_config in {file} must return presets.experiment(...)")
+    return settings

@@ -1,0 +1,154 @@
+"""The records that make a method, and the functions that its author writes."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Protocol
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import options
+from fixedpoint_flow.core.sampling import Sample
+from fixedpoint_flow.core.types import Array, Cond, Tree
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.models.base import Family, Model
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.options import Json, Option, Range
+
+CONTROLS = {
+    "guidance": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
+    "temperature": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
+}
+"""What a model's `control` can be. A sampler gets it in `cond`."""
+
+TWO_STEPS = "_two_steps"
+"""In a stage's `sample`, NAME_two_steps is the default of NAME in two steps."""
+
+CLOCKS = ("progress", "round_index")
+_TAKEN = ("run", "config", "mode", "seed", "output", "num_samples", "batch_size", "length", "key")
+
+
+class LossFunction(Protocol):
+    """A scalar and a dict of scalar metrics, for one group of rows.
+
+    The models have their weights bound, and `teacher` is None for a stage without a parent. The
+    options are the stage's `loss`. A loss that names them also gets each auxiliary network,
+    `progress` (the share of the steps done) and `round_index`.
+    """
+
+    def __call__(
+        self, key: Array, student: Tree, teacher: Tree, batch: Batch, /, *_: Tree, **options: Tree
+    ) -> Loss: ...
+
+
+def same_options_as(*losses: Callable[..., Loss]) -> Callable[[LossFunction], LossFunction]:
+    """For a loss that passes `**options` on: gives it the keywords of the pure losses it calls."""
+
+    def declare(function: LossFunction) -> LossFunction:
+        own = inspect.signature(function)
+        theirs = (p for loss in losses for p in inspect.signature(loss).parameters.values())
+        keywords = {p.name: p for p in theirs if p.kind == p.KEYWORD_ONLY}
+        parameters = [*list(own.parameters.values())[:4], *keywords.values()]
+        function.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+class SampleFunction(Protocol):
+    """One text: a `Sample` of latents `[1, length, d]`, or of ids `[1, length]` for a TokenModel.
+
+    `cond` holds the guidance or temperature. The options are the stage's `sample`, `num_steps`
+    among them. One that is a float arrives as an array, so that a new value needs no compiling.
+    """
+
+    def __call__(
+        self, key: Array, model: Tree, length: int, cond: Cond, /, *_: Tree, **options: Tree
+    ) -> Sample: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A way to write text.
+
+    Attributes:
+      sample: its keywords become config keys, flags and arguments of `generate`.
+      one_time: it follows a flow, so its models are no flow maps.
+    """
+
+    sample: SampleFunction
+    one_time: bool = False
+
+    def __post_init__(self) -> None:
+        if "num_steps" not in self.options:
+            raise UserError("a sampler is sample(key, model, length, cond, *, num_steps, ...)")
+        if taken := [name for name in self.options if name in _TAKEN]:
+            raise UserError(f"a sampler's option cannot be named {taken[0]}, which is a flag")
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """The keywords of `sample`."""
+        found = options.of(self.sample, skip=4)
+        counted = {"annotation": options.Count}
+        return {k: o._replace(**counted) if k == "num_steps" else o for k, o in found.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Auxiliary:
+    """A further network that a method trains, such as a critic. Only the student samples.
+
+    Attributes:
+      name: the keyword under which losses get it, and its section in the stage's settings.
+      loss: differentiated in this network alone, with an optimiser of its own.
+      family: its network. By default it starts as a copy of the student.
+    """
+
+    name: str
+    loss: LossFunction
+    family: Family | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Method:
+    """How a kind of run is trained and sampled.
+
+    Attributes:
+      kind: its name in manifests.
+      loss: what the student is trained on.
+      sampler: how it writes.
+      family: its network. By default a student has its teacher's, and any other stage ELF.
+      auxiliaries: further networks, each updated before the student in every step.
+      alternatives: other losses that a stage's `objective` can name.
+      adapt: adds inputs to the model that a student starts as. None is a teacher it cannot use.
+      passes: network passes a row, given the loss's name and options. A backward one counts two.
+      teacher_samplers: further ways to sample its teacher, by name, to score beside it.
+      stage: its settings in a preset.
+    """
+
+    kind: str
+    loss: LossFunction
+    sampler: Sampler
+    family: Family | None = None
+    auxiliaries: tuple[Auxiliary, ...] = ()
+    alternatives: tuple[LossFunction, ...] = ()
+    adapt: Callable[[Model], Model | None] | None = None
+    passes: Callable[[str, Json], float] | None = None
+    teacher_samplers: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    stage: Callable[[str], ConfigDict] | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w+", self.kind):
+            raise UserError(f"a Method's kind is letters, digits and _, not {self.kind!r}")
+        if not isinstance(self.sampler, Sampler):
+            raise UserError(f"the sampler of {self.kind} must be a Sampler: fpf.Sampler(function)")
+
+    @property
+    def losses(self) -> dict[str, LossFunction]:
+        """By the names that `objective` takes, the default first."""
+        return {getattr(f, "__name__", "loss"): f for f in (self.loss, *self.alternatives)}
+
+    def loss_options(self, loss: LossFunction) -> dict[str, Option]:
+        """The keywords of a loss that come from the settings."""
+        supplied = (*CLOCKS, *(auxiliary.name for auxiliary in self.auxiliaries))
+        return {k: v for k, v in options.of(loss, skip=4).items() if k not in supplied}

@@ -1,0 +1,58 @@
+"""The samplers that our methods share."""
+
+import jax
+
+from fixedpoint_flow.core.sampling import Sample, sample_flow, sample_flow_map
+from fixedpoint_flow.core.solvers import SolverOrName
+from fixedpoint_flow.core.times import time_grid
+from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.methods.base import Sampler
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.options import Count, NonNegative, Share
+
+
+def _flow(
+    key: Array,
+    model: Model,
+    length: int,
+    cond: Cond,
+    *,
+    num_steps: int = 32,
+    churn: NonNegative = 0.0,
+    warm_start: bool = True,
+    random_grid: bool = False,
+    max_evals: Count = 1,
+    solver: SolverOrName = "picard",
+    tol: NonNegative | None = None,
+) -> Sample:
+    noise_key, grid_key, step_key = jax.random.split(key, 3)
+    noise = jax.random.normal(noise_key, (1, length, model.latent_dim))
+    return sample_flow(
+        step_key,
+        *model.plan_flow(noise, num_steps, grid_key if random_grid else None),
+        noise_scale=model.flow.noise_scale,
+        cond=cond,
+        churn=churn,
+        warm_start=warm_start,
+        max_evals=max_evals,
+        solver=solver,
+        tol=tol,
+    )
+
+
+def _flow_map(
+    key: Array, model: Model, length: int, cond: Cond, *, num_steps: int = 4, renoise: Share = 0.0
+) -> Sample:
+    noise_key, _, step_key = jax.random.split(key, 3)
+    scale, grid = model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
+    x0 = scale * jax.random.normal(noise_key, (1, length, model.latent_dim))
+    return sample_flow_map(
+        step_key, model.two_time, x0, grid, noise_scale=scale, cond=cond, renoise=renoise
+    )
+
+
+FLOW_SAMPLER = Sampler(_flow, one_time=True)
+"""Euler steps along `denoise`, by `sample_flow`."""
+
+FLOW_MAP_SAMPLER = Sampler(_flow_map)
+"""Jumps along `two_time`, by `sample_flow_map`."""

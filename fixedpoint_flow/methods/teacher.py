@@ -1,0 +1,57 @@
+"""ELF, the paper's teacher: a self-conditioned flow model."""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.methods import stages
+from fixedpoint_flow.methods.base import Method, same_options_as
+from fixedpoint_flow.methods.samplers import FLOW_SAMPLER
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.elf import ELF
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
+from fixedpoint_flow.options import Json
+
+
+@same_options_as(self_conditioned_loss)
+def self_conditioned(
+    key: Array, student: Model, teacher: None, batch: Batch, **options: Tree
+) -> Loss:
+    """With the model's own noise, times and guidance."""
+    return self_conditioned_loss(
+        key, student.denoise, batch, **student.flow.loss_options() | options
+    )
+
+
+def _passes(objective: str, loss: Json) -> float:
+    return 6.0 if loss["plain"] else 3.0 + 2 * loss["self_cond_share"]
+
+
+def teacher(preset: str) -> ConfigDict:
+    """ELF, trained on the text."""
+    paper = dict(
+        steps=stages.PAPER_STEPS,
+        loss=dict(self_cond_share=0.5, plain=False),
+        network=stages.elf_network(preset),
+        **stages.latent_space(preset),
+        sample=stages.flow_sampling(preset, churn=1.5, warm_start=True),
+        eval_steps=(1, 2, 4, 32),
+    )
+    settings = stages.choose(
+        preset,
+        paper,
+        smoke=dict(steps=500, sample=dict(churn=0.0)),
+        quick=dict(steps=3200, sample=dict(churn=0.05)),
+        gpu=dict(steps=40_000),
+    )
+    return stages.stage(preset, "teacher", "", "self_conditioned", settings)
+
+
+TEACHER = Method(
+    kind="teacher",
+    loss=self_conditioned,
+    sampler=FLOW_SAMPLER,
+    family=ELF,
+    passes=_passes,
+    stage=teacher,
+)

@@ -1,0 +1,32 @@
+"""The model of a stored run whose network is its author's code, when that is not at hand."""
+
+from typing import NoReturn
+
+import flax.linen as nn
+
+from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.models.base import Family, Model
+
+
+class _Elsewhere(nn.Module):
+    file: str
+
+
+class AbsentModel(Model):
+    """Holds the weights. Whatever needs the network says which file to pass."""
+
+    def _refuse(self, *_: Tree, **__: Tree) -> NoReturn:
+        raise UserError(f"this run's network is code of its own: {needs(self.network.file)}")
+
+    _estimate = fresh_params = as_student = logits = _refuse
+
+
+def needs(file: str) -> str:
+    """How to supply the code of a run."""
+    return f"pass {file}, or the experiment that uses it, as --config (config= in load_run)"
+
+
+def absent_family(name: str) -> Family:
+    """Stands for a user's family. Build it with the field `file`."""
+    return Family(name, _Elsewhere, AbsentModel)

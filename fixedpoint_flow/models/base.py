@@ -1,0 +1,317 @@
+"""What every model is, and the family that builds it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from fixedpoint_flow import options
+from fixedpoint_flow.core import times
+from fixedpoint_flow.core.flow import row_times
+from fixedpoint_flow.core.readout import Readout, argmax
+from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile, Time, Tree
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
+from fixedpoint_flow.options import Json, OneOf, Positive
+
+_QUANTILES = {"logit_normal": times.logit_normal, "gumbel": times.gumbel}
+_NOT_STORED = ("parent", "name", "remat", "dtype")
+_FROM_THE_TEXT = ("vocab_size", "latent_dim")
+
+Tensors = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow:
+    """The noise, times and guidance that a teacher was trained with, and its students inherit.
+
+    With `warp`, a network is told each time's quantile level in place of the time. Then 0 and 1,
+    where every sample starts and ends, lie next to times that training draws often.
+    """
+
+    noise_scale: Positive = 2.0
+    times: Annotated[str, OneOf(tuple(_QUANTILES))] = "logit_normal"
+    time_loc: float = -1.5
+    time_scale: Positive = 0.8
+    guidance_min: Positive = 0.5
+    guidance_max: Positive = 5.0
+    warp: bool = False
+
+    @property
+    def quantile(self) -> Quantile:
+        """The distribution of times."""
+        return _QUANTILES[self.times](self.time_loc, self.time_scale)
+
+    @property
+    def guidance(self) -> tuple[float, float]:
+        """The range of guidance weights."""
+        return self.guidance_min, self.guidance_max
+
+    def loss_options(self) -> Json:
+        """The keyword arguments that every flow loss takes."""
+        return {
+            "noise_scale": self.noise_scale,
+            "quantile": self.quantile,
+            "guidance": self.guidance,
+        }
+
+
+def read_cond(cond: Cond, name: str, default: float, x: Array) -> Array:
+    """An entry of `cond`, as `[B]`."""
+    return row_times((cond or {}).get(name, default), x)
+
+
+def nearest(x: Array, table: Array, bias: Array | float = 0.0) -> Readout:
+    """Logits whose largest, but for the bias, is the row of the table nearest to x."""
+    return Readout(x, table.T, bias - jnp.sum(table**2, axis=-1) / 2)
+
+
+class Model(struct.PyTreeNode):
+    """A network and its weights, as a tree: pass it to `jit`, or `replace(params=...)`.
+
+    This class serves any network `(x, z, s, t, cond) -> estimate` over a table of latents, and
+    decodes to the nearest row. Token ids count through the run's vocabulary.
+
+    Attributes:
+      one_time: these weights were trained with s = t alone, so `two_time` is refused.
+    """
+
+    params: Tree
+    table: Tree
+    network: nn.Module = struct.field(pytree_node=False)
+    flow: Flow = struct.field(pytree_node=False)
+    family: "Family" = struct.field(pytree_node=False)
+    one_time: bool = struct.field(pytree_node=False, default=False)
+
+    control = "guidance"
+    """The entry of `cond` that samplers set, to trade entropy for likelihood; or empty."""
+
+    inner_latents = ""
+    """Empty where a stage's settings choose the latents; else "learned" or "none"."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.replace = _replace  # type: ignore[method-assign, assignment]
+
+    @property
+    def knob(self) -> str:
+        """Another name for `control`."""
+        return self.control
+
+    @property
+    def latent_dim(self) -> int:
+        """The d of states `[B, L, d]`."""
+        return int(self.table.shape[1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision that the network computes in."""
+        return jnp.dtype(getattr(self.network, "dtype", None) or jnp.float32)
+
+    @property
+    def decoder_passes(self) -> int:
+        """The network passes that decoding takes: 1, or 0 for a table look-up."""
+        return 0
+
+    def _span(self, x: Array, s: Time, t: Time) -> Array:
+        span = jnp.stack([row_times(s, x), row_times(t, x)])
+        if self.flow.warp:
+            return times.logit_normal_level(span, self.flow.time_loc, self.flow.time_scale)
+        return span
+
+    def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
+        """One pass. `z=None` stands for zero."""
+        cond = {"guidance": 1.0, "phase": FIRST_PHASE, **(cond or {})}  # type: ignore[dict-item]
+        cond = {name: row_times(value, x) for name, value in cond.items()}
+        inputs = x, jnp.zeros_like(x) if z is None else z, *self._span(x, s, t), cond
+        estimate = jnp.asarray(self.network.apply({"params": self.params}, *inputs), jnp.float32)
+        if estimate.shape != x.shape:
+            raise ValueError(f"the network gives {estimate.shape} for a state of {x.shape}")
+        return estimate
+
+    def denoise(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
+        """The estimate of the data from state x at time t, given the earlier estimate z."""
+        return self._estimate(x, z, t, t, cond)
+
+    def two_time(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Array:
+        """The two-time denoiser `δ_{s,t}(x)` of a flow-map student."""
+        if self.one_time:
+            raise UserError(
+                "two_time needs a flow map, and this model is a teacher, trained with s = t alone: "
+                "give its denoise to sample_flow, or distil it first"
+            )
+        return self._estimate(x, None, s, t, cond)
+
+    def readout(self, x: Array, cond: Cond = None) -> Readout:
+        """The logits of `decode`, not yet multiplied out."""
+        return nearest(x, self.table)
+
+    def decode(self, x: Array, cond: Cond = None) -> Array:
+        """Token logits `[B, L, V]` for latents at t = 1."""
+        return self.readout(x, cond).logits()
+
+    def likeliest(self, x: Array, cond: Cond = None) -> Array:
+        """The token ids that a sampler's last state decodes to."""
+        return argmax(self.readout(x, cond))
+
+    def embed(self, ids: Array) -> Array:
+        """The table's latents for token ids."""
+        return jnp.asarray(self.table)[ids]
+
+    def batch(self, ids: Array) -> dict[str, Array]:
+        """What a loss gets for these rows, where no encoder makes the latents."""
+        return {"x1": self.embed(ids), "tokens": ids}
+
+    def plan_flow(
+        self, noise: Array, num_steps: int, key: Array | None
+    ) -> tuple[Denoise, Array, Array]:
+        """The denoiser, start and grid for `sample_flow`, from standard normal noise."""
+        grid = times.time_grid(num_steps, self.flow.quantile, key=key)
+        return self.denoise, self.flow.noise_scale * noise, grid
+
+    def fresh_params(self, key: Array, length: int = 1) -> Tree:
+        """Initial weights, for rows of this length."""
+        x, t = jnp.zeros((1, length, self.latent_dim)), jnp.zeros(1)
+        return self.network.init(key, x, x, t, t, {"guidance": t, "phase": t})["params"]
+
+    def abstract_params(self, length: int = 1) -> Tree:
+        """The tree of the weights, as shapes only."""
+        bare = self.replace(params=None)
+        return jax.eval_shape(lambda m: m.fresh_params(jax.random.key(0), length), bare)
+
+    def params_from_counts(self, counts: np.ndarray) -> Tree:
+        """The weights of a new teacher that start from how often each token occurs."""
+        return {}
+
+    def kept_params(self, other: "Model") -> Tree:
+        """The weights of this model that `other` takes, though it starts afresh."""
+        return {}
+
+    def check(self, stage: str, contextual: bool) -> None:
+        """Refuses settings of the network that cannot work, together or with these latents."""
+        if contextual:
+            raise UserError(f"a {self.family.name} network needs {stage}.latents.kind=table")
+
+    def resized(self, **settings: object) -> Self:
+        """The model with these settings of its network changed."""
+        return self.replace(network=self.network.clone(**settings))  # type: ignore[arg-type]
+
+    def as_student(self) -> Self:
+        """The model that a student of this one starts as."""
+        return self.replace(params=None)
+
+    def with_phase(self) -> Self | None:
+        """The model that also reads `cond["phase"]`, as ELF* must; None if it cannot."""
+        return self
+
+    def student_network(self, kind: str) -> nn.Module:
+        """The network of a student of one of our kinds."""
+        student = self.as_student()
+        return (kind == "elf_star" and student.with_phase() or student).network
+
+    def with_compute(self, **settings: object) -> Self:
+        """The same model with another `dtype` or `remat`, where its network has that field."""
+        known = {name: value for name, value in settings.items() if hasattr(self.network, name)}
+        return self.replace(network=self.network.clone(**known))  # type: ignore[arg-type]
+
+    def describe(self) -> Json:
+        """The architecture and the flow as JSON, from which `Family.build` makes it again."""
+        names = (f.name for f in dataclasses.fields(self.network) if f.name not in _NOT_STORED)
+        fields = {name: options.Option(object, getattr(self.network, name)) for name in names}
+        network = {"family": self.family.name, **options.defaults(fields)}
+        return {"network": network, "flow": dataclasses.asdict(self.flow)}
+
+
+def _replace(self: Model, **updates: Tree) -> Model:
+    """Other weights may have been trained as a flow map."""
+    fresh: Json = {"one_time": False} if "params" in updates else {}
+    return dataclasses.replace(self, **fresh | updates)
+
+
+Model.replace = _replace  # type: ignore[method-assign, assignment]
+
+
+class Imported(NamedTuple):
+    """What a checkpoint implies: fields of a manifest, constants, and the network's tensors."""
+
+    description: Json
+    constants: dict[str, np.ndarray]
+    tensors: Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Importer:
+    """How a family's PyTorch checkpoints are read and written.
+
+    Attributes:
+      kinds: those that a file with these tensors can be; none for a file of another family.
+      describe: reads the sizes from a file's tensors.
+      renames: rules that, each in turn, rewrite a weight's dotted path into its tensor's name.
+      check_export: refuses a model that the authors' code cannot compute. None: never exported.
+    """
+
+    kinds: Callable[[Tensors], tuple[str, ...]]
+    describe: Callable[[Tensors, Path], Imported]
+    renames: tuple[tuple[str, str], ...]
+    check_export: Callable[[Model], None] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """A kind of network.
+
+    Attributes:
+      name: stands in a run's manifest.
+      network: a Flax module's class. Its fields are the keys of a stage's `network`, but for
+        `vocab_size`, `latent_dim`, `dtype` and `remat`, which are filled in if it has them.
+      model: says how the network is called: `Model` for latents, `TokenModel` for tokens.
+      sizes: named sets of fields, for `network.size`.
+      pass_flops: the FLOPs of a pass of a network over one row of a length, if they are known.
+      importer: for checkpoints of other code.
+    """
+
+    name: str
+    network: type[nn.Module]
+    model: type[Model] = Model
+    sizes: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
+    pass_flops: Callable[..., float] | None = None
+    importer: Importer | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.network, type) and issubclass(self.network, nn.Module)):
+            raise UserError("a Family takes a name and a Flax module's class, not an instance")
+
+    @property
+    def options(self) -> dict[str, options.Option]:
+        """The keys of a stage's `network`."""
+        fields = options.of(self.network).items()
+        known = {k: v for k, v in fields if k not in (*_NOT_STORED, *_FROM_THE_TEXT)}
+        size = options.Option(Annotated[str, OneOf(tuple(self.sizes))], None)
+        return {"size": size, **known} if self.sizes else known
+
+    def fields(self, settings: Json) -> Json:
+        """The network's fields that a stage's `network` sets."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        return {
+            **(self.sizes[given.pop("size")] if self.sizes and "size" in given else {}),
+            **given,
+        }
+
+    def build(self, network: Json, flow: Json, table: Tree = None) -> Model:
+        """A model without weights."""
+        known = options.of(self.network)
+        fields = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in network.items() if k in known
+        }
+        return self.model(None, table, self.network(**fields), Flow(**flow), self)
+
+
+def count_params(params: Tree) -> int:
+    """The number of weights."""
+    return sum(leaf.size for leaf in jax.tree.leaves(params))

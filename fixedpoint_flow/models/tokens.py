@@ -1,0 +1,44 @@
+"""Models whose state is the tokens themselves."""
+
+import jax.numpy as jnp
+
+from fixedpoint_flow.core.flow import row_times
+from fixedpoint_flow.core.types import Array, Cond, Time, Tree
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.models.base import Model
+
+
+class TokenModel(Model):
+    """Serves any network `(ids, t) -> logits` with a field `vocab_size`.
+
+    A batch holds `tokens` alone, and a sampler's state is ids `[B, L]`.
+    """
+
+    control = ""
+    inner_latents = "none"
+
+    @property
+    def vocab_size(self) -> int:
+        """The count of the text's ids. Any further one, such as a mask, is the method's own."""
+        return int(self.network.vocab_size)
+
+    @property
+    def latent_dim(self) -> int:
+        raise UserError(f"a {self.family.name} model works on tokens, and has no latents")
+
+    def logits(self, ids: Array, t: Time) -> Array:
+        """One pass, `[B, L, V]`."""
+        logits = self.network.apply({"params": self.params}, ids, row_times(t, ids))
+        return jnp.asarray(logits, jnp.float32)
+
+    def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
+        raise UserError(f"a {self.family.name} model works on tokens: call its logits(ids, t)")
+
+    def likeliest(self, x: Array, cond: Cond = None) -> Array:
+        return x
+
+    def batch(self, ids: Array) -> dict[str, Array]:
+        return {"tokens": ids}
+
+    def fresh_params(self, key: Array, length: int = 1) -> Tree:
+        return self.network.init(key, jnp.zeros((1, length), jnp.int32), jnp.zeros(1))["params"]

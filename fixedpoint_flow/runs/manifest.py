@@ -1,0 +1,91 @@
+"""What a run's `manifest.json` holds."""
+
+import dataclasses
+import importlib.metadata
+from pathlib import Path
+from typing import Self
+
+from fixedpoint_flow import files, options
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Count, Json, Whole
+
+FORMAT, FILENAME = 1, "manifest.json"
+_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "fixedpoint_flow")
+_WRITTEN_WHEN_NULL = ("digest", "teacher", "init")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """docs/formats.md explains the fields."""
+
+    format: int = FORMAT
+    id: str = ""
+    name: str = ""
+    kind: str
+    step: Whole = 0
+    digest: str | None = None
+    teacher: Json | None = None
+    init: Json | None = None
+    network: Json = dataclasses.field(default_factory=dict)
+    flow: Json = dataclasses.field(default_factory=dict)
+    latents: Json = dataclasses.field(default_factory=dict)
+    length: Count
+    precision: str = "auto"
+    sample: Json
+    eval_steps: tuple[Count, ...] = (1,)
+    code: Json | None = None
+    tokenizer: str | None = None
+    imported: str | None = None
+    data: Json | None = None
+    config: Json | None = None
+    versions: Json | None = None
+    skipped_steps: int | None = None
+    train_seconds: float | None = None
+    unfinished: bool | None = None
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        """Checks the fields, and ignores any that it does not know."""
+        return options.record(cls, stored, "the manifest's ")
+
+    def to_json(self) -> Json:
+        """Without the fields that this run does not have."""
+        fields = dataclasses.asdict(self) | {"eval_steps": list(self.eval_steps)}
+        return {k: v for k, v in fields.items() if v is not None or k in _WRITTEN_WHEN_NULL}
+
+    @property
+    def is_contextual(self) -> bool:
+        """Whether an encoder makes the latents."""
+        return self.latents.get("kind") == "contextual"
+
+    def reference(self) -> Json:
+        """Names the run and the whole chain behind it."""
+        named = dict(id=self.id, kind=self.kind, step=self.step, digest=self.digest)
+        return dict(named, teacher=self.teacher)
+
+
+def read(folder: Path) -> Manifest:
+    """The manifest of the run in `folder`."""
+    if not (folder / FILENAME).is_file():
+        raise UserError(f"no run at {folder}: it has no {FILENAME}")
+    stored = files.read_versioned(folder / FILENAME, FORMAT)
+    try:
+        return Manifest.from_json(stored)
+    except UserError as error:
+        raise UserError(f"{folder} is damaged: {error}") from error
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether the folder holds a run whose training has ended."""
+    return (folder / FILENAME).is_file() and bool(read(folder).digest)
+
+
+def versions() -> dict[str, str]:
+    """The installed versions of the libraries that shape a run."""
+    found = {}
+    for name in _LIBRARIES:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = "not installed"
+    return found

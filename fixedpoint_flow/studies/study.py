@@ -1,0 +1,55 @@
+"""What a study is: its settings, the runs that it needs, and what it does with them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.studies.findings import Findings
+from fixedpoint_flow.training.settings import Experiment
+
+Goal = tuple[Experiment, str]
+"""A stage, in the experiment or in a variant of it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The section `study`."""
+
+    name: str
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        """The stages to obtain. This refuses an experiment that the study cannot use."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OfModels(Settings):
+    """For a study of the stages that `models` names."""
+
+    models: tuple[str, ...]
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        if unknown := [name for name in self.models if name not in experiment.stages]:
+            known = ", ".join(experiment.stages)
+            raise UserError(f"study.models may hold {known}, not {unknown[0]!r}")
+        return [(experiment, name) for name in self.models]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OfIterations(OfModels):
+    """For a study that changes the solve within each step of a sampler."""
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        goals = super().goals(experiment)
+        for name in self.models:
+            if not {"max_evals", "warm_start"} <= experiment.stages[name].sample_keys.keys():
+                raise UserError(f"study.models cannot hold {name}, whose sampler does not iterate")
+        return goals
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """`carry_out(pipeline, evaluator, settings)` gets an instance of `settings`."""
+
+    settings: type[Settings]
+    carry_out: Callable[..., Findings]

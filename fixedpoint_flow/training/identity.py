@@ -1,0 +1,66 @@
+"""Settings as JSON, and the hashes that name runs and seed them."""
+
+from collections.abc import Mapping
+
+from fixedpoint_flow import files
+from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.methods import registry
+from fixedpoint_flow.methods.base import Method
+from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.options import Json
+
+_NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
+# A setting that is added later goes here with the value that changes nothing. It is then left out
+# of the hash, and stored runs keep their names.
+_NEUTRAL = {"reuse": 1, "student_start": False}
+
+
+def _without_unset_sizes(section: Mapping[str, Tree]) -> Json:
+    """A student's `network` holds only what differs from its teacher's."""
+    if not (section.get("parent") and "network" in section):
+        return dict(section)
+    network = {name: value for name, value in section["network"].items() if value is not None}
+    others = {name: value for name, value in section.items() if name != "network"}
+    return others | ({"network": network} if network else {})
+
+
+def as_json(value: Tree, key: str = "") -> Tree:
+    """Settings as JSON. Code stands for its name and the source of its file."""
+    if isinstance(value, Mapping):
+        items = _without_unset_sizes(value).items()
+        return {name: as_json(item, f"{key}.{name}".lstrip(".")) for name, item in items}
+    if isinstance(value, tuple | list):
+        return [as_json(item, key) for item in value]
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    try:
+        if isinstance(value, Method | Family):
+            return registry.stamp(value)
+        source = registry.source_file(value).read_text(encoding="utf-8")
+    except (UserError, OSError) as error:
+        raise UserError(
+            f"{key} must hold numbers, text, or functions defined in a file: {error}"
+        ) from error
+    return f"{value.__qualname__}@{files.fingerprint(source)}"
+
+
+def _without_neutral(settings: Json) -> Json:
+    return {
+        name: _without_neutral(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if (name, value) not in _NEUTRAL.items()
+    }
+
+
+def run_id(name: str, stage: Json, seed: int, precision: str, text: Json, sources: Tree) -> str:
+    """A run's folder. `sources` are the identities of its teacher and of its `init`, or None."""
+    hashed = {key: value for key, value in as_json(stage).items() if key not in _NOT_HASHED}
+    settings = _without_neutral(hashed) | {"seed": seed}
+    identity = {"stage": settings, "precision": precision, "data": text, "from": sources}
+    return f"{name}-{files.fingerprint(identity)}"
+
+
+def stream_seed(seed: int, kind: str, init_digest: str | None) -> int:
+    """Stages, and a run and its continuation, must not replay each other's rows and noise."""
+    return int(files.fingerprint([seed, kind, init_digest]), 16) % 2**31

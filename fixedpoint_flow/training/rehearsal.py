@@ -1,0 +1,53 @@
+"""Tracing a user's network, loss and sampler, so that their faults show before any training."""
+
+import contextlib
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from fixedpoint_flow import devices
+from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.methods import registry
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.training import building
+from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.step import TrainStep
+
+_NOT_THE_USERS = (str(Path(__file__).parent.parent), *sysconfig.get_paths().values(), "<")
+
+
+@contextlib.contextmanager
+def _blamed(part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A user's code can raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        place = "".join(f" at {Path(f.filename).name}, line {f.lineno}" for f in theirs[-1:])
+        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
+        raise UserError(f"{part} fails{place}: {cause}") from error
+
+
+def check_networks(experiment: Experiment, name: str) -> None:
+    """Refuses a stage whose network cannot be built from its parent's. It needs no text."""
+    stage, run = experiment.stages[name], building.untrained(experiment, name, vocab_size=2)
+    building.networks(stage, run, None, None)
+
+
+def rehearse(experiment: Experiment, name: str, vocab_size: int) -> None:
+    """Traces a stage's update and sampler, if a user's code has any part in them."""
+    stages = [experiment.stages[link] for link in experiment.chain(name)]
+    is_own = [s.family or callable(s.objective) or not registry.is_ours(s.method) for s in stages]
+    if stages[-1].run or not any(is_own):
+        return
+    mesh = devices.make_mesh(jax.local_devices()[:1])
+    with _blamed(f"{name}.network"):
+        run, networks = building.abstract(experiment, name, vocab_size)
+        step = TrainStep(stages[-1], networks, experiment.data.length, mesh)
+    with _blamed(f"{name}.objective"):
+        step.trace()
+    with _blamed(f"{name}.sample"):
+        generation.trace_sampler(run, mesh, 1)

@@ -1,0 +1,154 @@
+"""An experiment's settings as frozen records, which refuse what cannot work."""
+
+import dataclasses
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from typing import Annotated, Self
+
+from fixedpoint_flow import configs, files, options
+from fixedpoint_flow.data import documents, packing
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.evaluation.scoring import PROTOCOLS
+from fixedpoint_flow.methods.stages import merged
+from fixedpoint_flow.options import Count, Json, OneOf, Range, Seed, Whole
+from fixedpoint_flow.training.stage import Stage
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Data:
+    """The text, and how it becomes rows."""
+
+    source: str
+    column: str
+    unit: Annotated[str, OneOf(documents.UNITS)]
+    tokenizer: str
+    length: Annotated[int, Range(4)]
+    packing: Annotated[str, OneOf(tuple(packing.PACKINGS))]
+
+    @property
+    def reading(self) -> dict[str, str]:
+        """The settings that decide how the source becomes tokens."""
+        return {"column": self.column, "unit": self.unit, "tokenizer": self.tokenizer}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compute:
+    """How the machine does the work. None of it changes a result."""
+
+    accumulate: Count
+    fsdp: bool
+    remat: bool
+    cpu_devices: Whole
+    fast_compile: bool
+    log_every: Count
+    checkpoint_every: Count
+    max_skipped: Count
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """The section `eval`."""
+
+    judge: str
+    protocol: Annotated[str, OneOf(PROTOCOLS)]
+    num_samples: Annotated[int, Range(2)]
+    seed: Seed
+    match_entropy: bool
+    mauve: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """All of a config.
+
+    Attributes:
+      order: the key `stages`: those to train, each after its parent.
+      stages: every section that is a stage.
+      study: the section of that name, or None.
+      given: the config as it came.
+    """
+
+    seed: Seed
+    precision: Annotated[str, OneOf(("auto", "float32", "bfloat16"))]
+    data: Data
+    compute: Compute
+    eval: Scoring
+    order: tuple[str, ...]
+    stages: Mapping[str, Stage]
+    study: Json | None = None
+    given: Json
+
+    @classmethod
+    def parse(cls, given: Json) -> Self:
+        """Raises a `UserError` that names the first bad setting."""
+        for _, value in configs.flatten(given):
+            if isinstance(value, str):
+                files.require_local(value)
+        sections = {k: v for k, v in given.items() if isinstance(v, dict) and "kind" in v}
+        options.check("stages", given["stages"], tuple[Annotated[str, OneOf(tuple(sections))], ...])
+        records: Json = {
+            name: options.record(record, given.get(name, {}), f"{name}.")
+            for name, record in [("data", Data), ("compute", Compute), ("eval", Scoring)]
+        }
+        stages = {name: Stage.parse(name, section) for name, section in sections.items()}
+        parts = dict(records, order=tuple(given["stages"]), stages=stages, given=given)
+        return options.record(cls, given | parts)
+
+    def __post_init__(self) -> None:
+        for place, name in enumerate(self.order):
+            stage = self.stages[name]
+            if stage.parent and stage.parent not in self.order[:place]:
+                raise UserError(
+                    f"{name}.parent cannot be {stage.parent!r}: a student's parent is an earlier "
+                    f"stage, and {' and '.join(self.order[:place]) or 'nothing'} comes before it"
+                )
+            if stage.batch_size % (at_once := stage.group_size * self.compute.accumulate):
+                raise UserError(
+                    f"{name}.batch_size must be a multiple of {at_once}, which is "
+                    f"{name}.group_size times compute.accumulate"
+                )
+
+    def chain(self, name: str = "") -> list[str]:
+        """The stages that lead to this one, itself included. The default is the last."""
+        stage = self.stages[name or self.order[-1]]
+        earlier = self.chain(stage.parent) if stage.parent and not stage.run else []
+        return [*earlier, stage.name]
+
+    @property
+    def goals(self) -> list[str]:
+        """The stages that teach no other."""
+        return [
+            name for name in self.order if all(self.stages[n].parent != name for n in self.order)
+        ]
+
+    @property
+    def needed(self) -> list[str]:
+        """The stages that lead to any goal, in order."""
+        needed = {name for goal in self.goals for name in self.chain(goal)}
+        return [name for name in self.order if name in needed]
+
+    def variant(self, **changes: Json) -> Self:
+        """The same experiment with some settings of some sections changed."""
+        return self.parse(merged(self.given, changes))
+
+    def warn_of_unread_keys(self) -> None:
+        """A file can add any key to a config, and a misspelt one would do nothing."""
+        top = {"stages", *options.of(type(self)), *self.stages}
+        warn_of_unread("", self.given, top)
+        for name in ("data", "compute", "eval"):
+            warn_of_unread(f"{name}.", self.given[name], options.of(type(getattr(self, name))))
+        for name, stage in self.stages.items():
+            warn_of_unread(f"{name}.", stage.given, [*options.of(Stage), *stage.auxiliaries])
+            warn_of_unread(f"{name}.sample.", stage.sample, stage.sample_keys)
+            if name not in (*self.order, *(self.study or {}).get("models", ())):
+                _log.warning("warning: %s is not in stages, so it is not trained", name)
+
+
+def warn_of_unread(prefix: str, section: Json, known: Collection[str]) -> None:
+    """A line for each key of the section that is not known."""
+    for key in (key for key in section if key not in known):
+        near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(key, known, 1))
+        _log.warning("warning: nothing reads the setting %s%s%s", prefix, key, near)

@@ -1,0 +1,137 @@
+"""Training one stage in its folder, from the lock to the finished weights."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from fixedpoint_flow import chips, devices, files
+from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.models.base import count_params
+from fixedpoint_flow.runs import checkpoints, generation, manifest, programs
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.training import building, fitting, identity, loop
+from fixedpoint_flow.training.settings import Compute
+from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.training.step import TrainStep, share_devices
+
+_log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    """A stage to train. `run` has its folder and all else but weights."""
+
+    stage: Stage
+    seed: int
+    run: Run
+    teacher: Run | None
+    init: Run | None
+
+
+@contextlib.contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        if jax.process_index() == 0:
+            try:
+                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            except filelock.Timeout as error:
+                raise UserError(f"another process is already training {folder}") from error
+        multihost_utils.sync_global_devices("run locked")
+        yield
+
+
+def _store_sampler(run: Run, folder: Path) -> None:
+    if run.sampler and run.metadata.code and not (folder / programs.FOLDER).exists():
+        settings, model = (
+            generation.sampler_settings(run),
+            building.with_abstract_weights(run).model,
+        )
+        steps = {settings["num_steps"], *run.metadata.eval_steps}
+        programs.store(folder, run.sampler, model, settings, steps)
+
+
+def _first_weights(job: Job, corpus: Corpus) -> Tree:
+    """Those that do not start at random."""
+    if job.init:
+        return job.init.model.params
+    if job.teacher is None:
+        return job.run.model.params_from_counts(
+            corpus.store.counts[job.run.constants["vocabulary"]]
+        )
+    teacher = job.teacher.model
+    afresh = building.starts_afresh(job.stage, teacher)
+    return teacher.kept_params(job.run.model) if afresh else teacher.params
+
+
+def _batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[int], jax.Array]:
+    """The ids of any step. Each process reads its own devices' rows."""
+
+    def load(number: int) -> jax.Array:
+        count = step.batch_shape[0] * step.batch_shape[1]
+        chosen = corpus.train.choose(seed, number, count).reshape(step.batch_shape)
+        return jax.make_array_from_callback(
+            (*step.batch_shape, corpus.length),
+            step.batch_sharding,
+            lambda share: run.ids(corpus.train.read(chosen[(share or ())[:-1]])),
+        )
+
+    return load
+
+
+def train(job: Job, corpus: Corpus, compute: Compute) -> None:
+    """Starts or resumes the job's run, and stores its weights and finished manifest."""
+    stage, run, folder = job.stage, job.run, job.run.path
+    assert folder
+    dtype, mesh = chips.compute_dtype(run.metadata.precision), share_devices(stage, jax.devices())
+    seed = identity.stream_seed(
+        job.seed, stage.kind, job.init.metadata.digest if job.init else None
+    )
+    with _exclusive(folder):
+        if manifest.is_finished(folder):
+            return
+        if jax.process_index() == 0:
+            _store_sampler(run, folder)
+            runs.save_without_weights(run, folder)
+        networks = building.networks(stage, run, job.teacher, run.encoder(dtype))
+        _log.info(
+            "training %s: %s parameters on %d %s device(s), in %s",
+            folder.name,
+            f"{count_params(run.model.abstract_params(corpus.length)):,}",
+            mesh.size,
+            jax.default_backend(),
+            dtype.name,
+        )
+        fitted = fitting.fit_here(stage, compute, networks, corpus.length, mesh)
+        step, networks = fitted.step, fitted.step.place(networks)
+        state, progress = loop.train(
+            folder,
+            fitted,
+            networks,
+            lambda: step.start(seed, networks, _first_weights(job, corpus)),
+            _batches(run, corpus, seed, step),
+            seed=seed,
+            steps=stage.steps,
+            compute=compute,
+        )
+        gather = jax.jit(lambda tree: tree, out_shardings=devices.along(mesh, None))
+        ema = jax.tree.map(np.asarray, gather(state.ema))
+        checkpoints.save_weights(folder / runs.WEIGHTS, ema)
+        if jax.process_index() == 0:
+            finished = run.amended(
+                step=progress.step,
+                digest=runs.digest(ema),
+                skipped_steps=progress.skipped,
+                train_seconds=round(progress.seconds, 1),
+            )
+            files.write_json(folder / manifest.FILENAME, finished.manifest)
+        multihost_utils.sync_global_devices("run finished")

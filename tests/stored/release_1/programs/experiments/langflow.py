@@ -1,0 +1,12 @@
+"""LangFlow, the paper's second teacher, trained by cross-entropy with self-conditioning.
+
+python -m fixedpoint_flow.main --config=experiments/langflow.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    return presets.experiment(preset, presets.langflow)

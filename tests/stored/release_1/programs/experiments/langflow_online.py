@@ -1,0 +1,13 @@
+"""A flow map distilled online from LangFlow, which the paper does not try.
+
+python -m fixedpoint_flow.main --config=experiments/langflow_online.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    student = presets.online(preset, parent="langflow")
+    return presets.experiment(preset, presets.langflow, langflow_online=student)

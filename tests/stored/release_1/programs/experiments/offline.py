@@ -1,0 +1,12 @@
+"""FMLM* by the offline route: ELF, then ELF*, then the flow map.
+
+python -m fixedpoint_flow.main --config=experiments/offline.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    return presets.experiment(preset, presets.teacher, presets.elf_star, presets.offline)

@@ -1,0 +1,12 @@
+"""FMLM* by the online route: train ELF, then distil its iteration and its flow together.
+
+python -m fixedpoint_flow.main --config=experiments/online.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    return presets.experiment(preset, presets.teacher, presets.online)

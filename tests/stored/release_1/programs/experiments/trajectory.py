@@ -1,0 +1,23 @@
+"""Fig. 6: the decoded text by iteration at a fixed state, with the changes marked.
+
+python -m fixedpoint_flow.main --config=experiments/trajectory.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    examples = presets.chooser(preset)(8, 256, 256, 256)
+    return presets.study(
+        preset,
+        "trajectory",
+        presets.teacher,
+        presets.langflow,
+        models=("teacher", "langflow"),
+        time=0.25,
+        max_evals=6,
+        examples=examples,
+        shown=2,
+    )

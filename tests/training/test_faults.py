@@ -1,0 +1,165 @@
+"""Runs that are killed, damaged, starved of disk or started twice."""
+
+import random
+import shutil
+import signal
+import time
+
+import filelock
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import cli, finish, spawn, unfinish, wait_for
+from train_only import pipeline, train
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow.data import markov
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.runs import checkpoints
+from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.progress import read_metrics
+from fixedpoint_flow.training.settings import Experiment
+
+STEPS = 200
+SETTINGS = (f"teacher.steps={STEPS}", "compute.checkpoint_every=25", "teacher.eval_steps=(1,)")
+FLAGS = ("--config=teacher:smoke", *(f"--config.{setting}" for setting in SETTINGS))
+
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(shared_folder):
+    with filelock.FileLock(shared_folder / "undisturbed.lock"):
+        return train("teacher:smoke", shared_folder / "undisturbed", *SETTINGS)
+
+
+def unfinished(run, workdir):
+    return unfinish(shutil.copytree(run.path, workdir / run.path.name))
+
+
+def damage(folder):
+    largest = max((f for f in folder.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+
+
+def start(workdir):
+    return spawn(*FLAGS, f"--workdir={workdir}", JAX_NUM_CPU_DEVICES="2")
+
+
+def assert_same(folder, run):
+    assert fpf.load_run(folder).manifest["digest"] == run.manifest["digest"]
+    assert (folder / "metrics.jsonl").read_bytes() == (run.path / "metrics.jsonl").read_bytes()
+
+
+def test_kills_change_no_bit(undisturbed, tmp_path):
+    folder, moments = tmp_path / undisturbed.path.name, random.Random(0)
+    for mid_save in (False, True, False):
+        process, known = start(tmp_path), checkpoints.saved_steps(folder)
+        wait_for(lambda known=known: checkpoints.saved_steps(folder) > known, process)
+        if mid_save:
+            wait_for(lambda: list(folder.glob("checkpoints/*tmp*")), process)
+        else:
+            time.sleep(moments.uniform(0, 0.1))
+        process.kill()
+        finish(process)
+    outcome = cli(*FLAGS, f"--workdir={tmp_path}")
+    assert "resuming" in outcome.err
+    assert_same(outcome.folder, undisturbed)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_exits(number, undisturbed, tmp_path):
+    folder, process = tmp_path / undisturbed.path.name, start(tmp_path)
+    wait_for(lambda: read_metrics(folder), process)
+    process.send_signal(number)
+    outcome, (step, *_) = finish(process), checkpoints.saved_steps(folder)
+    assert outcome.status == 128 + number and f"saved at step {step};" in outcome.err
+    assert fpf.load_run(folder).manifest["step"] == step < STEPS
+    assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
+
+
+def test_a_damaged_checkpoint_falls_back_and_says_so(undisturbed, tmp_path):
+    damage(unfinished(undisturbed, tmp_path) / "checkpoints" / str(STEPS))
+    outcome = cli(*FLAGS, f"--workdir={tmp_path}")
+    assert f"checkpoint {STEPS} is damaged" in outcome.err
+    assert f"at step {STEPS - 25}" in outcome.err
+    assert_same(outcome.folder, undisturbed)
+
+
+def test_with_every_checkpoint_damaged_it_does_not_start_again(undisturbed, tmp_path):
+    for checkpoint in (unfinished(undisturbed, tmp_path) / "checkpoints").iterdir():
+        damage(checkpoint)
+    with pytest.raises(UserError, match="every checkpoint .* is damaged"):
+        train("teacher:smoke", tmp_path, *SETTINGS)
+
+
+def test_a_save_that_finds_no_room_loses_no_checkpoint(undisturbed, tmp_path):
+    folder = unfinished(undisturbed, tmp_path)
+    shutil.rmtree(folder / "checkpoints" / str(STEPS))
+    shutil.copytree(undisturbed.path.parent / "data", tmp_path / "data")
+    cramped = (
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000));"
+        "runpy.run_module('fixedpoint_flow.main', run_name='__main__')"
+    )
+    options = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1e9"}
+    outcome = finish(spawn(*FLAGS, f"--workdir={tmp_path}", program=("-c", cramped), **options))
+    assert outcome.status == 1 and "error: cannot save a checkpoint" in outcome.err, outcome.err
+    assert "are intact): File too large" in outcome.err
+    assert checkpoints.saved_steps(folder) == [STEPS - 25]
+    assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
+
+
+def test_a_second_process_on_the_same_run_is_refused(undisturbed, tmp_path):
+    with filelock.FileLock(unfinished(undisturbed, tmp_path) / ".lock"):
+        assert cli(*FLAGS, f"--workdir={tmp_path}").is_refusal("another process")
+
+
+def unreliable(key, student, teacher, batch, *, failures):
+    loss, metrics = fpf.self_conditioned_loss(key, student.denoise, batch, plain=True)
+    return jnp.where(jax.random.bernoulli(key, failures), jnp.nan, 1.0) * loss, metrics
+
+
+def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
+    stages = pipeline("teacher:smoke", tmp_path, "teacher.steps=60", "compute.checkpoint_every=1")
+    teacher = stages.experiment.given["teacher"] | {
+        "objective": unreliable,
+        "loss": {"failures": 0.04},
+    }
+    stages = Pipeline(Experiment.parse(stages.experiment.given | {"teacher": teacher}), tmp_path)
+    stages = stages.variant(compute={"max_skipped": 2})
+    with pytest.raises(UserError, match="not finite for 2 steps in a row"):
+        stages.run("teacher")
+    (folder,) = tmp_path.glob("teacher-*")
+    assert fpf.load_run(folder).manifest["unfinished"]
+
+    run = stages.variant(compute={"max_skipped": 20, "checkpoint_every": 60}).run("teacher")
+    assert run.manifest["skipped_steps"] == read_metrics(folder)[-1]["skipped"] > 2
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.model.params))
+
+
+def test_a_finished_run_is_trained_further_as_a_new_run(undisturbed, tmp_path):
+    further = train("teacher:smoke", tmp_path, *SETTINGS, f"teacher.init={undisturbed.path}")
+    assert further.path.name != undisturbed.path.name
+    assert further.manifest["init"]["digest"] == undisturbed.manifest["digest"]
+    assert read_metrics(further.path)[0]["loss"] < read_metrics(undisturbed.path)[0]["loss"] / 1.5
+
+
+def test_a_changed_corpus_or_teacher_gets_a_new_run(undisturbed, online, tmp_path):
+    assert pipeline("online:smoke", online.parent).obtain("online", train=False).path == online
+    other = pipeline("online:smoke", online.parent, f"teacher.run={undisturbed.path}")
+    assert other.obtain("online", train=False) is None
+
+    markov.tokenizer().save(tmp_path)
+    text, workdir = tmp_path / "walks.txt", unfinished(undisturbed, tmp_path).parent
+    own = (*SETTINGS, f"data.source={text}", f"data.tokenizer={tmp_path}")
+    text.write_text("\n".join(markov.documents()))
+    assert train("teacher:smoke", workdir, *own).path.name == undisturbed.path.name
+    text.write_text("\n".join(markov.documents()) + " ba")
+    assert pipeline("teacher:smoke", workdir, *own).obtain("teacher", train=False) is None
+
+
+def test_weights_that_are_not_the_manifests_are_refused(undisturbed, teacher, tmp_path):
+    folder = shutil.copytree(teacher, tmp_path / "run", ignore=shutil.ignore_patterns("weights"))
+    shutil.copytree(undisturbed.path / "weights", folder / "weights")
+    assert cli("--mode=sample", f"--run={folder}").is_refusal("not those that its manifest names")

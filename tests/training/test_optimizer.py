@@ -1,0 +1,50 @@
+"""Muon and Adam."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from fixedpoint_flow import devices, presets
+from fixedpoint_flow.training import optimizer
+from fixedpoint_flow.training.stage import Stage
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_muon_orthogonalises_and_scales_each_matrix(dtype):
+    changes = {"warmup_share": 0.0, "muon_rate": 1.0}
+    stage = Stage.parse("teacher", presets.teacher("paper").to_dict() | changes)
+    random = np.random.RandomState(0)
+    gradients = {
+        "wide": {"kernel": random.normal(size=(8, 32)), "bias": random.normal(size=32)},
+        "decoder": {"kernel": random.normal(size=(8, 32))},
+    }
+    gradients = optax.tree.cast(jax.tree.map(jax.numpy.asarray, gradients), "float32")
+    rule = optimizer.make_optimizer(stage, devices.make_mesh(), dtype)
+    update, _ = jax.jit(rule.update)(gradients, rule.init(gradients), gradients)
+    for name, scale in [("wide", 2), ("decoder", 1)]:
+        singular = np.linalg.svd(update[name]["kernel"], compute_uv=False) / scale
+        assert singular.min() > 0.65 and singular.max() < 1.2
+    adam = -stage.adam_rate * np.sign(gradients["wide"]["bias"])
+    np.testing.assert_allclose(update["wide"]["bias"], adam, rtol=1e-3)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("shape", [(32, 160), (160, 32)])
+@pytest.mark.parametrize("smallest", [1.0, 1e-3, 1e-8])
+def test_newton_schulz_on_the_gram_matrix_is_optax_s(shape, smallest):
+    u, _, v = np.linalg.svd(np.random.RandomState(0).normal(size=shape), full_matrices=False)
+    matrix = (u * np.geomspace(1, smallest, min(shape)) @ v).astype(np.float32)
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
+    expected, _ = jax.jit(muon.update)(matrix, muon.init(matrix))
+    error = jax.jit(optimizer.by_gram)(matrix) - expected
+    assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected)
+
+
+def test_the_rate_rises_holds_and_falls():
+    changes = {"steps": 100, "warmup_share": 0.1, "decay_share": 0.5}
+    stage = Stage.parse("teacher", presets.teacher("smoke").to_dict() | changes)
+    steps = np.array([0, 5, 10, 50, 75, 100])
+    for updates in (1, 3):
+        rates = optimizer.schedule(stage, 2.0, updates)(steps * updates)
+        np.testing.assert_allclose(rates, [0, 1, 2, 2, 1, 0], atol=1e-6)

@@ -1,0 +1,73 @@
+"""What a student starts from, and which weights a run keeps."""
+
+import json
+
+import chex
+import jax
+import numpy as np
+import pytest
+from train_only import pipeline
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow.models.base import count_params
+from fixedpoint_flow.runs import checkpoints
+from fixedpoint_flow.training import building, identity, trainer
+
+
+def start(stages, name):
+    """The untrained student, and the weights that it is given."""
+    stage = stages.experiment.stages[name]
+    teacher = stages.run(stage.parent)
+    run = building.build(stages.experiment, stage, teacher, None, 0)
+    return run.model, trainer._first_weights(trainer.Job(stage, 0, run, teacher, None), None)
+
+
+def test_a_student_of_its_teachers_size_starts_as_its_teacher(teacher):
+    model, given = start(
+        pipeline("online:smoke", teacher.parent, "online.network.width=32"), "online"
+    )
+    chex.assert_trees_all_equal(given, fpf.load_run(teacher).model.params)
+    chex.assert_trees_all_equal_shapes(given, model.abstract_params())
+
+
+def test_a_smaller_student_starts_afresh_in_a_run_of_its_own(teacher, online):
+    stages = pipeline("online:smoke", teacher.parent, "online.network.width=16")
+    model, given = start(stages, "online")
+    assert given == {} and stages.obtain("online", train=False) is None
+    assert (
+        count_params(model.abstract_params()) < count_params(fpf.load_run(online).model.params) / 2
+    )
+
+
+def test_a_smaller_elf_keeps_its_mlps_ratio_and_its_decoders_prior(tmp_path):
+    experiment = pipeline("online:quick", tmp_path, "online.network.width=48").experiment
+    teacher, student = (
+        building.abstract(experiment, name, 9)[0].model for name in experiment.order
+    )
+    assert (student.network.mlp_width, student.network.depth) == (96, 3)
+    assert list(teacher.kept_params(student)) == ["unembed_bias"]
+
+
+def test_a_run_keeps_the_average_of_its_weights(teacher):
+    step = json.loads((teacher / "manifest.json").read_text())["step"]
+    ema, state = (
+        checkpoints.load_weights(teacher / "checkpoints" / str(step) / part, None)
+        for part in ("ema", "state")
+    )
+    kept = fpf.load_run(teacher).model.params
+    chex.assert_trees_all_equal(kept, ema)
+    gaps = jax.tree.map(lambda a, b: np.abs(a - b).max(), kept, state["params"])
+    assert 0 < max(jax.tree.leaves(gaps)) < 0.01
+
+
+def test_each_kind_and_each_continuation_draws_its_own_rows():
+    streams = [(0, "teacher", None), (1, "teacher", None), (0, "online", None), (0, "teacher", "a")]
+    assert len({identity.stream_seed(*stream) for stream in streams}) == 4
+
+
+@pytest.mark.parametrize("field", ["digest", "network", "flow", "latents"])
+def test_all_that_a_teacher_computes_is_in_its_students_name(field, teacher):
+    stages, run = pipeline("online:smoke", teacher.parent), fpf.load_run(teacher)
+    other = run.amended(**{field: "0" if field == "digest" else {"kind": "other"}})
+    student = stages.experiment.stages["online"]
+    assert stages.run_id(student, run, None) != stages.run_id(student, other, None)
