@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 # The networks here are tiny, so compiling is most of the time. Child processes inherit this.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 # Several workers, and their children, share each GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("libtpu") is None:

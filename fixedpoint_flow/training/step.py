@@ -8,6 +8,7 @@ groups, so neither changes the update. A group holds each of its texts `reuse` t
 import functools
 import logging
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -97,7 +98,7 @@ class TrainStep:
             for name in (_STUDENT, *stage.auxiliaries)
         }
         self._networks = devices.copied(networks, mesh)
-        shapes = jax.eval_shape(self._first_state, 0, self._networks, {})
+        shapes = jax.eval_shape(functools.partial(self._first_state, 0), self._networks, {})
         self._shardings = jax.tree.map(self._sharding, shapes)
         self.state_shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self._sharding(a)), shapes
@@ -137,7 +138,7 @@ class TrainStep:
             jax.device_get(tree),
         )
 
-    def _first_state(self, seed: Array, networks: Networks, given: Tree) -> State:
+    def _first_state(self, seed: int, networks: Networks, given: Tree) -> State:
         key, student = jax.random.key(seed), networks.student
         fresh = student.fresh_params(key, self._length)
         merged = {**traverse_util.flatten_dict(fresh), **traverse_util.flatten_dict(given)}
@@ -153,8 +154,8 @@ class TrainStep:
 
     def start(self, seed: int, networks: Networks, given: Tree) -> State:
         """The first state: the `given` weights, and fresh ones where the network has more."""
-        first = jax.jit(self._first_state, out_shardings=self._shardings)
-        state: State = first(seed, networks._replace(teacher=None, encoder=None), self.place(given))
+        first = jax.jit(functools.partial(self._first_state, seed), out_shardings=self._shardings)
+        state: State = first(networks._replace(teacher=None, encoder=None), self.place(given))
         return state
 
     def _loss(
@@ -203,15 +204,14 @@ class TrainStep:
 
     def _descend(
         self, name: str, networks: Networks, optimizer: Tree, step: Array, key: Array, ids: Array
-    ) -> tuple[Tree, Tree, Metrics]:
-        """One network's next weights and optimiser state."""
+    ) -> tuple[Tree, Tree, Tree, Metrics]:
+        """One network's next weights and optimiser state, its gradient, and its metrics."""
         specs, gradient = (WHOLE, WHOLE, WHOLE, SPLIT), functools.partial(self._gradient, name)
         spread = devices.on_each(gradient, self.mesh, *specs, results=WHOLE)
         grads, metrics = spread(networks, step, key, ids)
         params = networks.auxiliaries.get(name, networks.student).params
         updates, optimizer = self._optimizers[name].update(grads, optimizer, params)
-        metrics = {**metrics, "grad_norm": optax.tree.norm(grads)}
-        return optax.apply_updates(params, updates), optimizer, metrics
+        return optax.apply_updates(params, updates), optimizer, grads, metrics
 
     def _auxiliary(
         self, name: str, networks: Networks, own: Tree, step: Array, key: Array, ids: Array
@@ -220,9 +220,10 @@ class TrainStep:
 
         def update(own: Tree, key: Array) -> tuple[Tree, Metrics]:
             bound = _with_params(networks, name, own["params"])
-            params, optimizer, metrics = self._descend(
+            params, optimizer, grads, metrics = self._descend(
                 name, bound, own["optimizer"], step, key, ids
             )
+            metrics = {**metrics, "grad_norm": optax.tree.norm(grads)}
             return {"params": params, "optimizer": optimizer}, metrics
 
         keys = jax.random.split(key, self._stage.auxiliaries[name].updates)
@@ -248,16 +249,16 @@ class TrainStep:
             auxiliaries[name], found = self._auxiliary(name, networks, own, step, own_key, ids)
             networks = _with_params(networks, name, auxiliaries[name]["params"])
             metrics |= found
-        params, optimizer, found = self._descend(
+        params, optimizer, grads, found = self._descend(
             _STUDENT, networks, state.optimizer, step, key, ids
         )
         if wait := max((a.head_start for a in stage.auxiliaries.values()), default=0):
             params = optax.tree.where(step >= wait, params, state.params)
         ema = optax.incremental_update(params, state.ema, 1 - stage.ema)
-        metrics |= found
+        metrics |= {**found, "grad_norm": optax.tree.norm(grads)}
         prefixes = ("", *(f"{name}_" for name in auxiliaries))
-        watched = [metrics[prefix + name] for prefix in prefixes for name in ("loss", "grad_norm")]
-        finite = jnp.isfinite(jnp.stack(watched)).all()
+        watched = (metrics[prefix + name] for prefix in prefixes for name in ("grad_norm", "loss"))
+        finite = functools.reduce(operator.and_, map(jnp.isfinite, watched))
         following = State(params, ema, optimizer, auxiliaries, state.teacher)
         state = optax.tree.where(finite, following, state)
         return state, {**metrics, "finite": finite, "stop": stop.any()}
