@@ -4,7 +4,7 @@ python -m fixedpoint_flow.main --config=examples/own_method.py[:smoke|quick|gpu|
 python -m fixedpoint_flow.main --mode=sample --run=runs/consistency-HASH --num_steps=3 --noise=0.8
 
 The keywords of the two functions become config keys, such as --config.consistency.loss.intervals=4,
-and the sampler's become flags too. The teacher is shared with `online.py`. An edit to this file
+and the sampler's become flags too. The teacher is shared with `online.py`. An edit to the loss
 gives the student a new run folder.
 """
 

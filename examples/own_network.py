@@ -4,7 +4,7 @@ python -m fixedpoint_flow.main --config=examples/own_network.py[:smoke|quick|gpu
 python -m fixedpoint_flow.main --mode=sample --run=runs/student-HASH --num_steps=2
 
 The network is a stack of gated convolutions. Its fields are config keys, such as
---config.teacher.network.depth=6. An edit to this file gives both stages new run folders.
+--config.teacher.network.depth=6. An edit to it gives both stages new run folders.
 """
 
 import flax.linen as nn

@@ -53,7 +53,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "run": (_STRING, "A run's folder.", {}),
     "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1}),
     "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1}),
-    "length": (_INTEGER, "Tokens a sample, for an imported run.", {"lower_bound": 2}),
+    "length": (_INTEGER, "Tokens a sample, if not the run's own.", {"lower_bound": 2}),
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),

@@ -36,7 +36,8 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> Json:
         if not rest[0].startswith("-"):
             raise UserError(f"stray argument {rest[0]!r}; write flags as --name=value")
         name = rest[0].partition("=")[0]
-        raise UserError(f"{name} does not apply to this run, which takes {', '.join(values)}")
+        takes = ", ".join(f"--{flag}" for flag in values)
+        raise UserError(f"{name} does not apply to this run, which takes {takes}")
     return values.flag_values_dict()
 
 

@@ -1,13 +1,12 @@
 """Our methods and families by name. A user's own come with their experiment."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.methods import elf_star, flow_map, langflow, teacher
-from fixedpoint_flow.methods.base import Method
+from fixedpoint_flow.methods import elf_star, flow_map, langflow, sources, teacher
+from fixedpoint_flow.methods.base import Method, Sampler
 from fixedpoint_flow.models.base import Family
 
 Code = Method | Family
@@ -47,27 +46,27 @@ def _parts(code: Code) -> Iterator[object]:
     if isinstance(code, Family):
         yield from (code.network, code.model)
         return
-    yield from (*code.losses.values(), code.sampler.sample, code.adapt)
+    yield from (*code.losses.values(), code.adapt)
     yield from (auxiliary.loss for auxiliary in code.auxiliaries)
     for family in filter(None, (code.family, *(a.family for a in code.auxiliaries))):
         yield from _parts(family)
 
 
-def source_file(part: object) -> Path:
-    """Where a function or class is defined."""
-    try:
-        return Path(inspect.getfile(part))  # type: ignore[arg-type]
-    except TypeError as error:
-        raise UserError(f"{part!r:.60} is not a function or class defined in a file") from error
+def _own(parts: Iterable[object]) -> list[object]:
+    return [part for part in parts if part and not sources.file_of(part).is_relative_to(_PACKAGE)]
 
 
 def own_files(code: Code) -> list[Path]:
     """The user's files that define it."""
-    found = dict.fromkeys(source_file(part) for part in _parts(code) if part)
-    return [file for file in found if not file.is_relative_to(_PACKAGE)]
+    sampler = [code.sampler.sample] if isinstance(code, Method) else []
+    return [sources.file_of(part) for part in _own([*_parts(code), *sampler])]
 
 
 def stamp(code: Code) -> str:
-    """Its name, and a hash of the user's files that define it."""
-    sources = [file.read_text(encoding="utf-8") for file in own_files(code)]
-    return f"{name_of(code)}@{files.fingerprint(sources)}"
+    """Its name, and a hash of the user's source that shapes its training."""
+    return f"{name_of(code)}@{files.fingerprint([*map(sources.source_of, _own(_parts(code)))])}"
+
+
+def sampler_stamp(sampler: Sampler) -> str:
+    """A hash of the user's source in it."""
+    return files.fingerprint([*map(sources.source_of, _own([sampler.sample]))])

@@ -1,5 +1,6 @@
 """A run's method and family: ours by name, or a user's from the experiment that they name."""
 
+import functools
 import logging
 from collections.abc import Sequence
 
@@ -36,11 +37,17 @@ def in_file(config: str) -> list[Code]:
     return in_settings(configs.read(config).to_dict()) if config else []
 
 
+@functools.cache
+def _warn_once(name: str, file: str) -> None:
+    _log.warning("%s has changed in %s: its new code now runs the older run's weights", name, file)
+
+
 def _match(stamp: str, offered: Sequence[Code]) -> Code | None:
-    named = [code for code in offered if registry.name_of(code) == stamp.rpartition("@")[0]]
-    if named and registry.stamp(named[0]) != stamp:
-        _log.warning("the file of %s has changed since the run was trained", stamp.split("@")[0])
-    return named[0] if named else None
+    name = stamp.rpartition("@")[0]
+    found = next((code for code in offered if registry.name_of(code) == name), None)
+    if found and registry.stamp(found) != stamp:
+        _warn_once(name, next((file.name for file in registry.own_files(found)), "its file"))
+    return found
 
 
 def find_method(manifest: Manifest, offered: Sequence[Code]) -> Method | None:

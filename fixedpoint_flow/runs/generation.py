@@ -94,8 +94,10 @@ def sample_tokens(
     ids, passes = devices.map_rows(function, shared, np.arange(num_samples), batch_size, **static)
     vocabulary = run.constants["vocabulary"]
     if ids.min() < 0 or ids.max() >= len(vocabulary):
-        fault = "a state that is not finite" if ids.min() < 0 else "an id outside the vocabulary"
-        raise UserError(f"the sampler ended on {fault}, with {sampler_settings(run, **given)}")
+        fault = f"the id {ids.max()}, where the last is {len(vocabulary) - 1}"
+        fault = "a state that is not finite" if ids.min() < 0 else fault
+        settings = sampler_settings(run, **given)
+        raise UserError(f"the sampler of {run.metadata.id} ended on {fault}, with {settings}")
     return vocabulary[ids], passes
 
 

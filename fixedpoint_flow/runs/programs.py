@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from fixedpoint_flow import chips, files
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import CONTROLS, Sampler
 from fixedpoint_flow.models.absent import needs
 from fixedpoint_flow.models.base import Model
@@ -69,8 +71,12 @@ def _export(sampler: Sampler, model: Model, settings: Json, steps: Tree) -> byte
 def store(folder: Path, sampler: Sampler, model: Model, settings: Json, steps: set[int]) -> None:
     """Stores the sampler for any count of steps or, if its code must know the count, for `steps`.
 
-    The model's weights may be shapes. A sampler that cannot be exported leaves a warning.
+    The model's weights may be shapes. A sampler that cannot be exported leaves a warning, and
+    one that has been edited replaces the old.
     """
+    source, old = registry.sampler_stamp(sampler), folder / FOLDER / _INDEX
+    if old.is_file() and open_stored(folder, "").source == source:
+        return
     programs: dict[str, bytes] = {}
     for counts in ({_ANY: jax.export.symbolic_shape("steps")[0]}, {str(n): n for n in steps}):
         try:
@@ -84,6 +90,7 @@ def store(folder: Path, sampler: Sampler, model: Model, settings: Json, steps: s
     known = options_of(sampler, model)
     numbers = {k: known[k].limits or Range() for k, v in settings.items() if isinstance(v, float)}
     index = {
+        "source": source,
         "control": model.control,
         "settings": settings,
         "ranges": {name: dataclasses.astuple(limits) for name, limits in numbers.items()},
@@ -93,6 +100,7 @@ def store(folder: Path, sampler: Sampler, model: Model, settings: Json, steps: s
         (draft / _INDEX).write_text(json.dumps(index), encoding="utf-8")
         for name, program in programs.items():
             (draft / f"{name}.bin").write_bytes(program)
+        shutil.rmtree(folder / FOLDER, ignore_errors=True)
 
 
 class Stored(NamedTuple):
@@ -100,6 +108,7 @@ class Stored(NamedTuple):
 
     folder: Path
     remedy: str
+    source: str
     control: str
     settings: Json
     ranges: Mapping[str, list[float]]

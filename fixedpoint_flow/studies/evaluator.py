@@ -18,6 +18,7 @@ from fixedpoint_flow.data import markov
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.evaluation import controls, scoring
 from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
+from fixedpoint_flow.methods import registry
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
@@ -110,7 +111,8 @@ class Evaluator:
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
     def _samples(self, run: Run, sampler: Json) -> Json:
-        identity = run.identity, run.metadata.precision, sorted(sampler.items())
+        source = run.sampler and registry.sampler_stamp(run.sampler)
+        identity = run.identity, source, run.metadata.precision, sorted(sampler.items())
         return dict(self._once(identity, lambda: self._sample(run, sampler)))
 
     def score(self, name: str, run: Run, **options: Tree) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fixedpoint_flow import files
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.methods import registry
+from fixedpoint_flow.methods import registry, sources
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.options import Json
@@ -37,7 +37,7 @@ def as_json(value: Tree, key: str = "") -> Tree:
     try:
         if isinstance(value, Method | Family):
             return registry.stamp(value)
-        source = registry.source_file(value).read_text(encoding="utf-8")
+        source = sources.file_of(value).read_text(encoding="utf-8")
     except (UserError, OSError) as error:
         raise UserError(
             f"{key} must hold numbers, text, or functions defined in a file: {error}"
@@ -53,11 +53,11 @@ def _without_neutral(settings: Json) -> Json:
     }
 
 
-def run_id(name: str, stage: Json, seed: int, precision: str, text: Json, sources: Tree) -> str:
-    """A run's folder. `sources` are the identities of its teacher and of its `init`, or None."""
+def run_id(name: str, stage: Json, seed: int, precision: str, text: Json, parents: Tree) -> str:
+    """A run's folder. `parents` are the identities of its teacher and of its `init`, or None."""
     hashed = {key: value for key, value in as_json(stage).items() if key not in _NOT_HASHED}
     settings = _without_neutral(hashed) | {"seed": seed}
-    identity = {"stage": settings, "precision": precision, "data": text, "from": sources}
+    identity = {"stage": settings, "precision": precision, "data": text, "from": parents}
     return f"{name}-{files.fingerprint(identity)}"
 
 

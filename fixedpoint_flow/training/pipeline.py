@@ -78,7 +78,10 @@ class Pipeline:
                 untrained = self._untrained(stage, folder, teacher, init)
                 job = trainer.Job(stage, self._seed(stage), untrained, teacher, init)
                 trainer.train(job, self.corpus, self.experiment.compute)
-            run = _with_sampler(runs.open_run(folder, self._code), stage)
+            run = runs.open_run(folder, self._code)
+            if train:
+                trainer.store_sampler(run, folder)
+            run = _with_sampler(run, stage)
         self._obtained[name] = run
         return run
 

@@ -28,6 +28,8 @@ def _blamed(part: str) -> Iterator[None]:
         theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
         place = "".join(f" at {Path(f.filename).name}, line {f.lineno}" for f in theirs[-1:])
         cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
+        if isinstance(error, jax.errors.ConcretizationTypeError):
+            cause = f"{cause} Use jnp.where: times, and a sampler's floats, arrive as arrays"
         raise UserError(f"{part} fails{place}: {cause}") from error
 
 

@@ -227,7 +227,8 @@ class TrainStep:
             return {"params": params, "optimizer": optimizer}, metrics
 
         keys = jax.random.split(key, self._stage.auxiliaries[name].updates)
-        own, metrics = jax.lax.scan(update, own, keys)
+        # Within a loop, a CPU takes many times as long over a convolution's gradient.
+        own, metrics = jax.lax.scan(update, own, keys, unroll=chips.on_cpu())
         return own, {f"{name}_{metric}": values.mean() for metric, values in metrics.items()}
 
     def _apply(

@@ -50,8 +50,9 @@ def _exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
-def _store_sampler(run: Run, folder: Path) -> None:
-    if run.sampler and run.metadata.code and not (folder / programs.FOLDER).exists():
+def store_sampler(run: Run, folder: Path) -> None:
+    """Keeps a run of a user's code able to sample without it."""
+    if run.sampler and run.metadata.code and jax.process_index() == 0:
         settings, model = (
             generation.sampler_settings(run),
             building.with_abstract_weights(run).model,
@@ -100,7 +101,7 @@ def train(job: Job, corpus: Corpus, compute: Compute) -> None:
         if manifest.is_finished(folder):
             return
         if jax.process_index() == 0:
-            _store_sampler(run, folder)
+            store_sampler(run, folder)
             runs.save_without_weights(run, folder)
         networks = building.networks(stage, run, job.teacher, run.encoder(dtype))
         _log.info(

@@ -1,6 +1,7 @@
 """A user's method on tokens, with a critic and rounds: trained, resumed, and sampled alone."""
 
 import json
+import runpy
 import shutil
 import sys
 
@@ -11,6 +12,7 @@ from conftest import ROOT, cli, unfinish
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow.methods import sources
 from fixedpoint_flow.training.progress import read_metrics
 
 TOY, KEY = ROOT / "tests" / "methods" / "toy.py", jax.random.key(0)
@@ -98,7 +100,38 @@ def test_a_copy_of_the_file_finds_its_runs_and_an_edit_does_not(folder, tmp_path
     copy = shutil.copy(TOY, tmp_path / "elsewhere.py")
     assert pipeline(str(copy), folder.parent).obtain("climbs", train=False).path == folder
     copy.write_text(TOY.read_text().replace("100 *", "10 *"))
-    assert pipeline(str(copy), folder.parent).obtain("climbs", train=False) is None
+    edited = pipeline(str(copy), folder.parent)
+    assert edited.obtain("counts", train=False) and edited.obtain("climbs", train=False) is None
+
+
+def test_an_edited_sampler_is_scored_and_stored_again_without_training(folder, runs, tmp_path):
+    for name in (runs[0].path.name, folder.name, "scores"):
+        shutil.copytree(folder.parent / name, tmp_path / name)
+    (file := tmp_path / "toy.py").write_text(
+        TOY.read_text().replace("(ids, num_s", "(0 * ids, num_s")
+    )
+    outcome = cli(f"--config={file}", f"--workdir={tmp_path}")
+    assert outcome.folder == tmp_path / folder.name and "training" not in outcome.err
+    assert json.loads((outcome.folder / "results.json").read_text())[-1]["distinct"] == 1
+    assert not fpf.generate(KEY, fpf.load_run(outcome.folder), 2).any()
+
+
+def test_a_functions_source_is_what_it_uses_of_its_file(tmp_path):
+    used = [
+        "import math",
+        "A = 1",
+        "B, C = A, 2",
+        "D = {}",
+        "D[0] = 3",
+        "def f():\n    return B * math.e",
+    ]
+    unused = ["import os", "E = 4", "def g():\n    return E"]
+    (file := tmp_path / "a.py").write_text(
+        "\n".join(['"""About."""', *unused, *used, "h = lambda: 1"])
+    )
+    found = runpy.run_path(str(file))
+    assert sources.source_of(found["f"]) == used
+    assert sources.source_of(found["h"]) == [file.read_text()]
 
 
 def test_a_dry_run_learns_the_options_from_the_method(smoke, folder):

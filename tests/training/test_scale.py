@@ -79,7 +79,8 @@ def two_processes(workdir, *settings):
 @pytest.mark.slow
 def test_a_sigterm_to_one_process_saves_and_stops_both(settings, tmp_path):
     long = "online.steps=100000", "compute.checkpoint_every=100000"
-    processes = two_processes(tmp_path, *settings, *long)
+    others = (s for s in settings if not s.startswith(("online.steps", "compute.checkpoint")))
+    processes = two_processes(tmp_path, *others, *long)
     wait_for(lambda: any(map(read_metrics, tmp_path.glob("online-*"))), processes[0])
     processes[1].send_signal(signal.SIGTERM)
     outcomes, (folder,) = list(map(finish, processes)), tmp_path.glob("online-*")
