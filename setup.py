@@ -17,10 +17,12 @@ setup(
     install_requires=[
         "absl-py>=2.1",
         "chex>=0.1.91",
+        "etils[epath]>=1.9",
         "filelock>=3.12",
         "flatbuffers>=24",  # jax.export needs it to store a program.
         "flax>=0.12",
         "huggingface-hub>=1.0",
+        "ijson>=3.3",
         "importlib-resources",  # tensorflow-datasets needs it and does not declare it.
         "jax>=0.10",
         "jinja2>=3.1",

@@ -9,8 +9,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fixedpoint_flow import chips
+from fixedpoint_flow import chips, memory
 from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.errors import UserError
 
 AXIS = "data"
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
@@ -52,6 +53,16 @@ def over_rows(function: Callable[..., Tree], mesh: Mesh, **static: Hashable) -> 
     return jax.jit(spread, compiler_options=chips.xla_options())
 
 
+def _require_room(program: jax.stages.Compiled, rows: int, mesh: Mesh) -> None:
+    """An accelerator would refuse the allocation. A CPU would be killed for it."""
+    sizes = program.memory_analysis()
+    if sizes and (needed := sizes.temp_size_in_bytes * mesh.size) > memory.most_bytes():
+        raise UserError(
+            f"{rows} row(s) at a time need {needed / 1e9:,.0f} GB, and this machine has "
+            f"{memory.most_bytes() / 1e9:,.0f} GB; use a smaller length or batch_size"
+        )
+
+
 def map_rows(
     function: Callable[..., Tree], shared: Tree, rows: Tree, batch_size: int, **static: Hashable
 ) -> Tree:
@@ -71,7 +82,10 @@ def map_rows(
     for start in range(0, share, size):
         chosen = np.minimum(jax.process_index() * share + start + np.arange(size), count - 1)
         batch = jax.tree.map(lambda a, chosen=chosen: np.asarray(a)[chosen], rows)
-        results.append(jax.device_get(compiled(shared, jax.device_put(batch, along(mesh, 0)))))
+        batch = jax.device_put(batch, along(mesh, 0))
+        if start == 0 and chips.on_cpu():
+            _require_room(compiled.lower(shared, batch).compile(), size, mesh)
+        results.append(jax.device_get(compiled(shared, batch)))
     mine = jax.tree.map(lambda *parts: np.concatenate(parts)[:share], *results)
     joined = mine if processes == 1 else multihost_utils.process_allgather(mine, tiled=True)
     return jax.tree.map(lambda a: a[:count], joined)

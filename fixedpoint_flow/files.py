@@ -6,11 +6,19 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.options import Json
+
+# The files that mark a run and a token store, and all the names that either uses.
+_MARKS = (("manifest.json", "constants.npz"), ("store.json", "tokens.bin"))
+_KEPT = {
+    *("manifest.json", "constants.npz", "weights", "checkpoints", "sampler", ".lock"),
+    *("metrics.jsonl", "events", "results.json", "samples.jsonl", "report.html", "figures"),
+    *("store.json", "tokens.bin", "tokenizer.json", "tokenizer_config.json"),
+}
 
 
 @contextlib.contextmanager
@@ -21,6 +29,8 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or brief(error)}") from error
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
@@ -36,16 +46,37 @@ def require_local(name: str) -> None:
         )
 
 
+def stored_in(path: Path) -> Path | None:
+    """The run or token store that a path is or lies in."""
+    for folder in (path.resolve(), *path.resolve().parents):
+        if any(all((folder / name).is_file() for name in names) for names in _MARKS):
+            return folder
+    return None
+
+
+def require_writable(path: Path, *inputs: str) -> None:
+    """Refuses an output that is one of the `inputs`, or among the files of a run or a store."""
+    resolved, folder = path.resolve(), stored_in(path)
+    if folder and resolved != folder and resolved.relative_to(folder).parts[0].lower() in _KEPT:
+        raise UserError(f"{path} is among the files that {folder} keeps; choose another name")
+    given = (Path(name).expanduser() for name in inputs if name)
+    if path.exists() and any(other.exists() and path.samefile(other) for other in given):
+        raise UserError(f"{path} is an input of this job or its run; choose another name")
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise UserError(f"{path} is no ordinary file")
+
+
 def require_vacant(path: Path) -> None:
     """Refuses a place for a new folder that already holds something."""
+    require_writable(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists; choose a new folder")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
     """Replaces the file in one step."""
     with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.write(text)
+        file.writelines([text] if isinstance(text, str) else text)
         file.flush()
         os.fsync(file.fileno())
 
@@ -55,13 +86,18 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
+def read_json(path: Path) -> Json:
+    """A file of one JSON object."""
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {brief(error)}") from error
+
+
 def read_versioned(path: Path, version: int) -> Json:
     """A JSON object whose `format` is one that this release can open."""
-    try:
-        record: Json = json.loads(path.read_text(encoding="utf-8-sig"))
-        found = record["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {brief(error)}") from error
+    if (found := (record := read_json(path)).get("format")) is None:
+        raise UserError(f"{path} is damaged: it names no format")
     if found != version:
         raise UserError(f"{path} has format {found}, and this release reads {version}; upgrade")
     return record

@@ -1,22 +1,58 @@
 """Files of a model, from a local folder or the Hugging Face Hub."""
 
+import functools
+import hashlib
 from pathlib import Path
 
+from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError, brief
 
 
-def model_file(model: str, filename: str) -> Path:
-    """The path of `filename` in the folder or Hub model `model`, downloaded once if need be."""
-    if Path(model).is_dir():
-        if not (Path(model) / filename).is_file():
-            raise UserError(f"the folder {model} has no {filename}")
-        return Path(model) / filename
+def optional_file(model: str, filename: str) -> Path | None:
+    """The path of `filename` in the folder or Hub model `model`; None if the model has none."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder / filename if (folder / filename).is_file() else None
     import huggingface_hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
         cached = huggingface_hub.try_to_load_from_cache(model, filename)
-        if isinstance(cached, str):
-            return Path(cached)
+        if cached is not None:  # Anything but a path records that the model has no such file.
+            return Path(cached) if isinstance(cached, str) else None
         return Path(huggingface_hub.hf_hub_download(model, filename))
+    except RemoteEntryNotFoundError:
+        return None
     except Exception as error:  # The client's errors share no base class.
         raise UserError(f"cannot download {filename} of {model}: {brief(error)}") from error
+
+
+def model_file(model: str, filename: str) -> Path:
+    """As `optional_file`, for a file that the model must have."""
+    if (file := optional_file(model, filename)) is None:
+        raise UserError(f"{model} has no {filename}")
+    return file
+
+
+@functools.cache
+def _hashed(file: Path, stamp: object) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def sha256(file: Path) -> str:
+    """Of a file's bytes. It is read once, unless it changes."""
+    file, status = file.resolve(), file.stat()
+    if file.parent.name == "blobs" and len(file.name) == 64:  # The Hub's cache names it so.
+        return file.name
+    return _hashed(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def content(model: str) -> str:
+    """A hash of a model's settings and weights, which this downloads."""
+    if weights := optional_file(model, "model.safetensors"):
+        shards = [weights]
+    elif index := optional_file(model, "model.safetensors.index.json"):
+        shards = [model_file(model, name) for name in files.read_json(index)["weight_map"].values()]
+    else:
+        raise UserError(f"{model} has no model.safetensors")
+    return files.fingerprint(sorted(map(sha256, {*shards, model_file(model, "config.json")})))

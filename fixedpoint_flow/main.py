@@ -15,6 +15,7 @@ The presets are smoke, quick (the default), gpu and paper.
 --renoise. --mode=sample --run=DIR --help lists them.
 """
 
+import contextlib
 import importlib
 import inspect
 import itertools
@@ -24,7 +25,7 @@ from collections.abc import Callable, Sequence
 from absl import flags
 
 from fixedpoint_flow import files, notices
-from fixedpoint_flow.errors import Stopped, UserError
+from fixedpoint_flow.errors import Stopped, UserError, brief
 
 # Each mode is one function, whose arguments are the flags that it takes.
 _MODES = {
@@ -51,22 +52,26 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "num_processes": (_INTEGER, "With --coordinator: how many processes.", {"lower_bound": 1}),
     "process_id": (_INTEGER, "With --coordinator: which this one is.", {"lower_bound": 0}),
     "run": (_STRING, "A run's folder.", {}),
-    "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1}),
-    "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1}),
-    "length": (_INTEGER, "Tokens a sample, if not the run's own.", {"lower_bound": 2}),
+    "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1, "upper_bound": 2**16}),
+    "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1, "upper_bound": 10**6}),
+    "length": (_INTEGER, "Tokens a sample.", {"lower_bound": 2, "upper_bound": 2**16}),
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
     "samples": (flags.DEFINE_multi_string, "Texts to score. Repeat it for a frontier.", {}),
     "reference": (_STRING, "Real texts of the samples' length, to compare with.", {}),
     "training": (_STRING, "The training text or token store, to look for copying.", {}),
-    "judge": (_STRING, "A GPT-2 on the Hub or in a folder, or markov.", {}),
+    "judge": (_STRING, "A language model on the Hub or in a folder, or markov.", {}),
     "protocol": (flags.DEFINE_enum, "What gPPL charges.", {"enum_values": ["paper", "text"]}),
     "mauve": (flags.DEFINE_bool, "Also compute MAUVE (needs the mauve extra).", {}),
     "source": (_STRING, "Text: files, a folder, a glob, tfds:NAME or hf:NAME.", {}),
     "column": (_STRING, "The field that holds the text. Default: text.", {}),
     "unit": (_STRING, "A text file's documents: line (default), paragraph or file.", {}),
-    "tokenizer": (_STRING, "A Hub model or a folder. Default: GPT-2's.", {}),
+    "separator": (_STRING, "The text between documents, such as <|endoftext|>.", {}),
+    "reference_column": (_STRING, "The column of --reference, if it has its own.", {}),
+    "training_column": (_STRING, "The column of --training, if it has its own.", {}),
+    "tokenizer": (_STRING, "A Hub model, a folder, or characters. Default: GPT-2's.", {}),
+    "end_token": (_STRING, "The token that ends a document, if not the tokenizer's own.", {}),
     "checkpoint": (_STRING, "A .ckpt or .safetensors file, or OWNER/MODEL/FILE on the Hub.", {}),
     "kind": (_STRING, "The method that trained it. A wrong name lists the right ones.", {}),
 }
@@ -135,9 +140,15 @@ def main(argv: Sequence[str]) -> int:
     notices.to_stderr()
     try:
         _start(argv)
+        sys.stdout.flush()
     except (UserError, flags.Error, OSError) as error:
         # One write, so that no background thread's message can split the line.
         sys.stderr.write(f"error: {' '.join(str(error).split())}\n")
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.stderr.write(f"error: out of memory; use smaller sizes ({brief(error)})\n")
         return 1
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
@@ -149,4 +160,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv))
+    if status := main(sys.argv):
+        # Python would try again to write what a full disk or a closed pipe has refused.
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+    sys.exit(status)

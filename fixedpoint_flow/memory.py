@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 
+import psutil
+
 _MOST_CORES_FOR_ONE_ARENA = 16
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -28,3 +30,8 @@ def return_freed() -> None:
     """Hands back to the system what loading and compiling have left between the live arrays."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
+
+
+def most_bytes() -> int:
+    """All the memory and swap of this machine."""
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)

@@ -53,8 +53,13 @@ class OneOf:
         return f"one of {', '.join(self.names)}"
 
 
-Count = Annotated[int, Range(1)]
-Whole = Annotated[int, Range(0)]
+MOST = 2**16
+Count = Annotated[int, Range(1, MOST)]
+"""A size: of a network, a batch or a row, or the steps and calls of a sampler."""
+
+Updates = Annotated[int, Range(1, 2**31 - 1)]
+Samples = Annotated[int, Range(1, 10**6)]
+Whole = Annotated[int, Range(0, 2**31 - 1)]
 Seed = Annotated[int, Range(0, 2**31 - 1)]
 Share = Annotated[float, Range(0, 1)]
 Decay = Annotated[float, Range(0, 1, open_high=True)]

@@ -48,7 +48,7 @@ def experiment(preset: str, *builders: Builder, **named: ConfigDict) -> ConfigDi
     """
     data = choose(
         preset,
-        dict(column="text", unit="line", tokenizer=GPT2),
+        dict(column="text", unit="line", separator="", tokenizer=GPT2, end_token=""),
         smoke=dict(source="markov", length=16, packing="windows"),
         quick=dict(source="sotu-common", length=32, packing="windows"),
         gpu=dict(source="sotu", length=128, packing="wrapped"),

@@ -1,149 +1,119 @@
-"""Reading documents from the user's files: text, JSON lines and parquet, gzipped or not."""
+"""From files and records to documents, in parts, so that a document may be of any size."""
 
-import glob
-import gzip
-import itertools
-import json
+import dataclasses
 import logging
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import Self
 
+from fixedpoint_flow.data import formats
+from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
 from fixedpoint_flow.errors import UserError, brief
 
-MAX_DOCUMENT = 2**24
-"""The most characters in one document, or in one line of a file."""
-
-UNITS = ("line", "paragraph", "file")
-_TEXT, _JSON, _PARQUET = (".txt", ".text", ".md"), (".jsonl", ".ndjson", ".json"), (".parquet",)
-_KNOWN = _TEXT + _JSON + _PARQUET
+UNITS = {"line": "\n", "paragraph": "\n\n", "file": ""}
+_LONG = 2**18
 _log = logging.getLogger(__name__)
 
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def find_files(source: str) -> list[Path]:
-    """The files that a path, a folder or a glob names, in the order in which they are read."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        if _suffix(path) not in (*_KNOWN, ""):
-            raise UserError(f"{path}: unknown file type; use {', '.join(_KNOWN)}, gzipped or not")
-        return [path]
-    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-    found = [Path(name) for name in glob.glob(pattern, recursive=True) if Path(name).is_file()]
-    files = sorted((f for f in found if _suffix(f) in _KNOWN), key=lambda f: (str(f).lower(), f))
-    if not files and (found or path.is_dir()):
-        raise UserError(f"{source} holds no {', '.join(_KNOWN)} file")
-    if not files:
-        raise UserError(f"no such file or folder: {source}")
-    if others := sorted(set(found) - set(files)):
-        _log.warning("skipping %d file(s) of other types, such as %s", len(others), others[0])
-    return files
+Part = tuple[str, bool]
+"""Some of a document's text, and whether the document ends with it."""
 
 
-def pick_column(names: Iterable[str], column: str, where: str) -> str:
-    """The name among `names` that is `column`, in any letter case."""
-    names = list(names)
-    matches = [column] if column in names else [n for n in names if n.lower() == column.lower()]
-    if len(matches) != 1:
-        raise UserError(f"{where} has no column {column!r}; it has: {', '.join(names)}")
-    return matches[0]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How a source becomes tokens. docs/data.md explains the fields.
+
+    `columns`, if set, takes the place of `column`.
+    """
+
+    column: str = "text"
+    unit: str = "line"
+    separator: str = ""
+    tokenizer: str | Tokenizer = GPT2
+    end_token: str = ""
+    columns: formats.Column | None = None
+
+    def __post_init__(self) -> None:
+        if self.unit not in UNITS:
+            raise UserError(f"unit must be one of {', '.join(UNITS)}, not {self.unit!r}")
+
+    @property
+    def field(self) -> formats.Column:
+        """The column to read."""
+        return self.columns or formats.Column((self.column,))
+
+    def for_another(self, column: str = "") -> Self:
+        """For a second text, which has its own `column`, this one's, `text` or its only one."""
+        guess = formats.Column((self.column, "text"), or_only=True)
+        return dataclasses.replace(self, columns=formats.Column((column,)) if column else guess)
 
 
-def _too_long(where: str) -> UserError:
-    return UserError(f"{where} is longer than the limit of {MAX_DOCUMENT:,} characters")
+def _cut(blocks: Iterable[str], mark: str) -> Iterator[Part]:
+    held = ""
+    for block in blocks:
+        *whole, held = (held + block).split(mark) if mark else [held + block]
+        yield from ((text, True) for text in whole)
+        if len(held) > _LONG and (known := held[: len(held) - len(mark)].rstrip()):
+            yield known, False
+            held = held[len(known) :]
+    yield held, True
 
 
-def as_text(value: object, where: str) -> str:
-    """One checked document, with Unix line ends. A null is an empty document."""
-    if isinstance(value, bytes):
-        value = value.decode("utf-8-sig", "surrogateescape")
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        raise UserError(f"{where} holds a value of type {type(value).__name__}, not text")
-    if len(value) > MAX_DOCUMENT:
-        raise _too_long(where)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{where} is not valid UTF-8; save the file as UTF-8") from error
-    return value.replace("\r\n", "\n")
+def split(blocks: Iterable[str], mark: str) -> Iterator[Part]:
+    """The documents between the marks, without blank ones or the line ends around them."""
+    starts = True
+    for text, ends in _cut(blocks, mark):
+        text = text.lstrip("\r\n") if starts else text
+        text = text.rstrip() if ends else text
+        if text or not starts:
+            yield text, ends
+        starts = ends
 
 
-def _open(path: Path, mode: str, **options: str) -> IO:
-    opener: Callable[..., IO] = gzip.open if path.suffix.lower() == ".gz" else open  # type: ignore[assignment]
-    return opener(path, mode, **options)
+def of_records(texts: Iterable[str], separator: str) -> Iterator[Part]:
+    """Each record is a document, kept as it is unless it holds the separator."""
+    for text in texts:
+        yield from split([text], separator) if separator and separator in text else [(text, True)]
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    with _open(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT + 1), ""), 1):
-            where = f"{path}, line {number}"
-            if "\0" in line:
-                raise UserError(f"{where} is binary or UTF-16, not UTF-8; save the file as UTF-8")
-            yield where, as_text(line.removesuffix("\n"), where).rstrip()
+def _holds(path: Path, mark: str) -> bool:
+    tail = ""
+    for block in formats.blocks(path):
+        if mark in tail + block:
+            return True
+        tail = (tail + block)[-len(mark) :]
+    return False
 
 
-def _text_documents(path: Path, unit: str) -> Iterator[str]:
-    lines = (line for _, line in _lines(path))
-    if unit == "line":
-        yield from filter(None, lines)
-        return
-    groups = itertools.groupby(lines, bool) if unit == "paragraph" else [(True, lines)]
-    for filled, group in groups:
-        kept, size = [], 0
-        for line in group if filled else ():
-            kept.append(line)
-            if (size := size + len(line) + 1) > MAX_DOCUMENT:
-                raise _too_long(f"a {unit} of {path}")
-        if text := "\n".join(kept).strip("\n"):
-            yield text
+def is_plain(path: Path) -> bool:
+    """Whether a file is read as text, and not as records."""
+    return formats.suffix(path) not in formats.RECORDS
 
 
-def _json_documents(path: Path, column: str) -> Iterator[str]:
-    for where, line in _lines(path):
-        if not line:
-            continue
+def read(paths: Iterable[Path], reading: Reading) -> Iterator[Part]:
+    """Streams the files' documents. A text file without the separator is cut by the unit."""
+    for path in paths:
         try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{where} is not one JSON object: {error.msg}") from error
-        if not isinstance(record, dict):
-            raise UserError(f"{where} is not a JSON object with a {column!r} field")
-        yield as_text(record[pick_column(record, column, where)], where)
-
-
-def _parquet_documents(path: Path, column: str) -> Iterator[str]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with _open(path, "rb") as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            name = pick_column(table.schema_arrow.names, column, str(path))
-            batches = table.iter_batches(256, columns=[name])
-            values = itertools.chain.from_iterable(batch[name].to_pylist() for batch in batches)
-            for number, value in enumerate(values, 1):
-                yield as_text(value, f"{path}, row {number}")
-    except pyarrow.ArrowException as error:
-        raise UserError(f"cannot read {path} as parquet: {brief(error)}") from error
-
-
-def read_files(files: Iterable[Path], column: str = "text", unit: str = "line") -> Iterator[str]:
-    """Streams documents: a record's `column`, or each `unit` of a text file that is not blank."""
-    if unit not in UNITS:
-        raise UserError(f"unit must be one of {', '.join(UNITS)}, not {unit!r}")
-    for path in files:
-        try:
-            if _suffix(path) in _JSON:
-                yield from _json_documents(path, column)
-            elif _suffix(path) in _PARQUET:
-                yield from _parquet_documents(path, column)
+            if is_plain(path):
+                separated = reading.separator and _holds(path, reading.separator)
+                if reading.separator and not separated:
+                    _log.warning(
+                        "%s has no %s, so it is read by %s", path, reading.separator, reading.unit
+                    )
+                mark = reading.separator if separated else UNITS[reading.unit]
+                yield from split(formats.blocks(path), mark)
             else:
-                yield from _text_documents(path, unit)
-        except (OSError, EOFError, zlib.error) as error:
+                texts = formats.RECORDS[formats.suffix(path)](path, reading.field)
+                yield from of_records(texts, reading.separator)
+        except formats.UNREADABLE as error:
             raise UserError(f"cannot read {path}: {brief(error)}") from error
+
+
+def whole(parts: Iterable[Part], where: str) -> Iterator[str]:
+    """Each document as one text."""
+    held = ""
+    for text, ends in parts:
+        if len(held := held + text) > formats.MAX_RECORD:
+            raise formats.too_long(f"a text of {where}")
+        if ends:
+            yield held
+            held = ""

@@ -34,6 +34,14 @@ def whitened_table(embeddings: np.ndarray, counts: np.ndarray, dim: int) -> np.n
     return _unit_rms(centred @ axes / np.sqrt(np.maximum(variances, 1e-6 * variances[0])))
 
 
+def extended_table(table: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+    """The table, then a row for each further embedding, by the linear map that fits its own."""
+    centred = embeddings - embeddings[: len(table)].mean(axis=0)
+    known, mean = centred[: len(table)].astype(np.float64), table.mean(axis=0)
+    projection = np.linalg.lstsq(known, table - mean, rcond=1e-3)[0]
+    return np.concatenate([table, _unit_rms(centred[len(table) :] @ projection + mean)])
+
+
 class Encoder(struct.PyTreeNode):
     """Contextual latents, `(h - mean) / std` for GPT-2's last hidden state h."""
 

@@ -114,6 +114,10 @@ class Corpus:
         present[self.store.index["end_of_text"]] = self.train.has_end or self.held_out.has_end
         return np.flatnonzero(present).astype(np.int32)
 
+    def texts(self, count: int) -> list[str]:
+        """The text of `held_out_rows`."""
+        return self.store.tokenizer.decode(self.held_out_rows(count), real=True)
+
     def held_out_rows(self, count: int) -> np.ndarray:
         """At most `count` held-out rows, evenly spread, that share no token."""
         indices = self.held_out.disjoint()

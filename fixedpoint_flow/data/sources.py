@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import inspect
@@ -11,8 +12,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from fixedpoint_flow.data import documents, markov, sotu
-from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
+from fixedpoint_flow.data import documents, folders, formats, markov, sotu
+from fixedpoint_flow.data.documents import Part, Reading
+from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.options import Json
 
@@ -28,10 +30,11 @@ class Source:
     """
 
     name: str
-    stamp: object
-    documents: Callable[[], Iterator[str]]
+    stamp: list[object]
+    documents: Callable[[], Iterator[Part]]
     tokenizer: Callable[[], Tokenizer]
     fetch: Callable[[], None] = lambda: None
+    is_remote: bool = False
 
 
 def _file_stamps(files: Iterable[Path]) -> list[object]:
@@ -49,11 +52,13 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {brief(error)}") from error
 
 
-def _column_of(records: Callable[[], Iterable[Json]], name: str, column: str) -> Iterator[str]:
+def _column_of(
+    records: Callable[[], Iterable[Json]], name: str, column: formats.Column
+) -> Iterator[str]:
     with _reading(name):
         for number, record in enumerate(records(), 1):
-            value = record[documents.pick_column(record, column, name)]
-            yield documents.as_text(value, f"{name}, record {number}")
+            value = record[column.pick(record, name)]
+            yield formats.as_text(value, f"{name}, record {number}")
 
 
 def _tfds_folder() -> Path:
@@ -109,31 +114,50 @@ def _local_stamp(folder: Path) -> list[object]:
     return _file_stamps(sorted(f for f in folder.rglob("*") if f.is_file()))
 
 
-def resolve(name: str, column: str = "text", unit: str = "line", tokenizer: str = GPT2) -> Source:
+def _tokenizer(reading: Reading) -> Tokenizer:
+    if isinstance(reading.tokenizer, Tokenizer):
+        return reading.tokenizer
+    if reading.tokenizer == markov.NAME:
+        return markov.tokenizer()
+    return Tokenizer.load(reading.tokenizer, reading.end_token)
+
+
+def resolve(name: str, reading: Reading) -> Source:
     """Finds a corpus without reading it. A missing file is an error here."""
 
-    def source(stamp: object, read: Callable[[], Iterator[str]]) -> Source:
-        stamp = [stamp, column, unit, tokenizer]
-        return Source(name, stamp, read, lambda: Tokenizer.load(tokenizer))
+    def source(stamp: object, read: Callable[[], Iterator[Part]]) -> Source:
+        columns = reading.columns or reading.column
+        stamps = [stamp, columns, reading.unit, *filter(None, [reading.separator])]
+        tokenizer = functools.cache(lambda: _tokenizer(reading))
+        return Source(name, stamps, read, tokenizer)
+
+    def of_texts(stamp: object, texts: Callable[[], Iterator[str]]) -> Source:
+        return source(stamp, lambda: documents.of_records(texts(), reading.separator))
 
     def data_set(records: Callable[[str], Iterable[Json]], path: str, folder: Path) -> Source:
         stamp = [name, _local_stamp(folder)]
-        return source(stamp, lambda: _column_of(lambda: records(path), name, column))
+        return of_texts(stamp, lambda: _column_of(lambda: records(path), name, reading.field))
 
     if not name:
         raise UserError("name the text to train on: --config.data.source=PATH_OR_NAME")
     if name == markov.NAME:
-        return Source(name, name, markov.documents, markov.tokenizer)
+        walks = of_texts(name, markov.documents)
+        return dataclasses.replace(walks, tokenizer=markov.tokenizer)
     if name in _SOTU:
-        return source([name, importlib.metadata.version("sotu")], _SOTU[name])
+        return of_texts([name, importlib.metadata.version("sotu")], _SOTU[name])
     if name.startswith("hf:"):
-        return data_set(_hub_records, name[3:], Path(name[3:]))
+        return dataclasses.replace(data_set(_hub_records, name[3:], Path(name[3:])), is_remote=True)
     path = name.removeprefix("tfds:")
     if (Path(path) / "dataset_info.json").is_file():
         return data_set(_tfds_records, path, Path(path))
     prepared = _tfds_folder() / path.partition(":")[0]
     if path != name or (not Path(name).exists() and prepared.is_dir()):
         found = data_set(_tfds_records, path, prepared)
-        return dataclasses.replace(found, fetch=lambda: _fetch_tfds(path))
-    files = documents.find_files(name)
-    return source(_file_stamps(files), lambda: documents.read_files(files, column, unit))
+        return dataclasses.replace(found, fetch=lambda: _fetch_tfds(path), is_remote=True)
+    chosen, skipped = folders.find_files(name, reading.field)
+
+    def read() -> Iterator[Part]:
+        folders.report(name, chosen, skipped)
+        return documents.read(chosen, reading)
+
+    return source(_file_stamps(chosen), read)

@@ -1,12 +1,9 @@
 """The token store: a corpus tokenised once, then memory-mapped."""
 
-import collections
-import concurrent.futures
 import dataclasses
 import functools
 import hashlib
-import itertools
-import re
+import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,18 +12,18 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
-from fixedpoint_flow import files
-from fixedpoint_flow.data import sources
-from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow import files, hub
+from fixedpoint_flow.data import markov, sources, streaming
+from fixedpoint_flow.data.documents import Part, Reading
+from fixedpoint_flow.data.tokenizer import END_OF_TEXT, FILENAME, GPT2, Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
 
 FORMAT = 1
 INDEX, TOKENS = "store.json", "tokens.bin"
 HELD_OUT_DOCUMENTS, HELD_OUT_SHARE, FEWEST_TOKENS = 100_000, 0.1, 20
-_BATCH_CHARACTERS, _PIECE_CHARACTERS = 2**21, 2**16
-# GPT-2 never merges across the start of a space that stands between two words.
-_SAFE_CUT = re.compile(r"(?<=\w) (?=\w)")
+_FIELDS = {"source", "tokens", "train_tokens", "dtype", "end_of_text", "digest"}
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +47,11 @@ class Store:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that wrote the store."""
-        return Tokenizer.load(self.path)
+        definition = (self.path / FILENAME).read_text(encoding="utf-8")
+        tokenizer = Tokenizer(definition, self.index.get("end_token", END_OF_TEXT))
+        if tokenizer.end != self.index["end_of_text"]:
+            raise UserError(f"the token store {self.path} is damaged: its tokenizer is another")
+        return tokenizer
 
     @functools.cached_property
     def counts(self) -> np.ndarray:
@@ -66,48 +67,49 @@ def blocks(tokens: np.ndarray, size: int = 2**24) -> Iterator[tuple[int, np.ndar
     return ((start, tokens[start : start + size]) for start in range(0, len(tokens), size))
 
 
+def _fault(path: Path, index: Json) -> str:
+    if missing := [name for name in (TOKENS, FILENAME) if not (path / name).is_file()]:
+        return f"it has no {missing[0]}"
+    if not index.keys() >= _FIELDS or index["dtype"] not in ("<u2", "<u4"):
+        return f"{INDEX} lacks a field"
+    size = (path / TOKENS).stat().st_size // np.dtype(index["dtype"]).itemsize
+    if size != index["tokens"] or index["train_tokens"] not in range(1, size):
+        return f"{TOKENS} is not of the size that {INDEX} gives"
+    return "" if hub.sha256(path / TOKENS) == index["digest"] else f"{TOKENS} has changed"
+
+
 def open_store(path: Path) -> Store:
-    """Opens a store that `prepare` wrote."""
+    """Opens a store that `prepare` wrote, and checks its tokens against their digest."""
     index = files.read_versioned(path / INDEX, FORMAT)
-    size = index["tokens"] * np.dtype(index["dtype"]).itemsize
-    if not (path / TOKENS).is_file() or (path / TOKENS).stat().st_size != size:
-        raise UserError(f"{path / TOKENS} is damaged; delete {path} and prepare the text again")
+    if fault := _fault(path, index):
+        raise UserError(f"the token store {path} is damaged: {fault}; delete it and prepare again")
     return Store(path, index, np.memmap(path / TOKENS, index["dtype"], "r"))
 
 
-def _pieces(documents: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Each document in pieces that tokenise independently, flagged where it ends."""
-    for text in documents:
-        if not text or text.isspace():
-            continue
-        start = 0
-        while cut := _SAFE_CUT.search(text, start + _PIECE_CHARACTERS):
-            yield text[start : cut.start()], False
-            start = cut.start()
-        yield text[start:], True
+def warn_of_marks(name: str, count: int, mark: str) -> None:
+    """Says so where a text seems to have a separator that was not named."""
+    if count > 1:
+        _log.warning(
+            "warning: %s holds %s %d times; if that parts its documents, give --separator='%s' "
+            "(in training, --config.data.separator)",
+            *(name, mark, count, mark),
+        )
 
 
-def _tokenised(documents: Iterable[str], tokenizer: Tokenizer, dtype: str) -> Iterator[np.ndarray]:
-    """The token stream in parts. Reading goes on while earlier parts are being tokenised."""
+def _warn(store: Store) -> Store:
+    name, unknown = store.index["source"], store.index.get("unknown")
+    for mark, count in store.index.get("marks", {}).items():
+        warn_of_marks(name, count, mark)
+    if unknown:
+        _log.warning("warning: %d of the tokens of %s are unknown to its tokenizer", unknown, name)
+    return store
 
-    def encode(batch: list[tuple[str, bool]]) -> np.ndarray:
-        rows = tokenizer.encode([text for text, _ in batch])
-        for row, (_, ends) in zip(rows, batch, strict=True):
-            row += [tokenizer.end] * ends
-        return np.fromiter(itertools.chain.from_iterable(rows), dtype)
 
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        pending: collections.deque[concurrent.futures.Future[np.ndarray]] = collections.deque()
-        batch, size = [], 0
-        for piece in _pieces(documents):
-            batch.append(piece)
-            if (size := size + len(piece[0]) + 64) >= _BATCH_CHARACTERS:
-                pending.append(pool.submit(encode, batch))
-                batch, size = [], 0
-            if len(pending) > 2:
-                yield pending.popleft().result()
-        pending.append(pool.submit(encode, batch))
-        yield from (future.result() for future in pending)
+def _counting(parts: Iterable[Part], marks: dict[str, int]) -> Iterator[Part]:
+    for part in parts:
+        for mark in marks:
+            marks[mark] += part[0].count(mark)
+        yield part
 
 
 def _split_point(total: int, last_ends: np.ndarray) -> int:
@@ -125,16 +127,21 @@ def prepare(source: sources.Source, output: Path) -> Store:
     tokenizer = source.tokenizer()
     dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
     digest, total, count, last_ends = hashlib.sha256(), 0, 0, np.zeros(0, np.int64)
+    marks, unknown = dict.fromkeys({END_OF_TEXT, tokenizer.end_token}, 0), 0
+    stream = streaming.tokenise(_counting(source.documents(), marks), tokenizer, dtype)
     bar = tqdm(desc="tokenising", unit=" tokens", unit_scale=True, delay=5, mininterval=1)
     with files.staged(output) as draft, bar:
         draft.mkdir()
         with (draft / TOKENS).open("wb") as file:
-            for part in _tokenised(source.documents(), tokenizer, dtype):
+            for part, ended in stream:
                 file.write(part.data)
                 digest.update(part.data)
                 ends = total + 1 + np.flatnonzero(part == tokenizer.end)
                 last_ends = np.concatenate([last_ends, ends])[-HELD_OUT_DOCUMENTS - 1 :]
-                total, count = total + len(part), count + len(ends)
+                total, count = total + len(part), count + ended
+                if tokenizer.unknown is not None:
+                    is_end = tokenizer.unknown == tokenizer.end
+                    unknown += int(np.sum(part == tokenizer.unknown)) - is_end * ended
                 bar.update(len(part))
         if total == 0:
             raise UserError(f"{source.name} is empty: it holds no text")
@@ -143,8 +150,13 @@ def prepare(source: sources.Source, output: Path) -> Store:
                 f"{source.name} is too short to split into training and held-out text: "
                 f"{total} tokens, of at least {FEWEST_TOKENS}"
             )
+        if unknown > total / 2 or (unknown and tokenizer.unknown == tokenizer.end):
+            raise UserError(
+                f"{unknown:,} of the {total:,} tokens of {source.name} are outside its "
+                "tokenizer's vocabulary; choose another tokenizer"
+            )
         tokenizer.save(draft)
-        index = {
+        index: Json = {
             "format": FORMAT,
             "source": source.name,
             "documents": count,
@@ -152,32 +164,47 @@ def prepare(source: sources.Source, output: Path) -> Store:
             "train_tokens": _split_point(total, last_ends),
             "dtype": dtype,
             "end_of_text": tokenizer.end,
+            "end_token": tokenizer.end_token,
+            "unknown": unknown,
+            "marks": {mark: times for mark, times in sorted(marks.items()) if times},
             "digest": digest.hexdigest(),
         }
         files.write_json(draft / INDEX, index)
-    return open_store(output)
+    return _warn(Store(output, index, np.memmap(output / TOKENS, dtype, "r")))
 
 
 def _place(source: sources.Source, cache: Path) -> Path:
-    return cache / files.fingerprint([FORMAT, source.stamp])
+    return cache / files.fingerprint([FORMAT, source.stamp, source.tokenizer().content])
 
 
-def find(name: str, cache: Path, **options: str) -> Store | None:
+def find(name: str, cache: Path, reading: Reading) -> Store | None:
     """The store that `name` is, or the one made from it under `cache`; None if there is none."""
-    if name and (Path(name) / INDEX).is_file():
-        return open_store(Path(name))
-    path = _place(sources.resolve(name, **options), cache)
-    return open_store(path) if (path / INDEX).is_file() else None
+    if name and (path := Path(name).expanduser()).joinpath(INDEX).is_file():
+        return open_store(path)
+    source = sources.resolve(name, reading)
+    # Release 1 named a store after its tokenizer's name, and the Markov chain's after nothing.
+    tokenizer = reading.tokenizer if isinstance(reading.tokenizer, str) else GPT2
+    named = name if name == markov.NAME else [*source.stamp, tokenizer]
+    for path in (_place(source, cache), cache / files.fingerprint([FORMAT, named])):
+        store = open_store(path) if (path / INDEX).is_file() else None
+        if store and store.tokenizer.content == source.tokenizer().content:
+            return _warn(store)
+    return None
 
 
-def obtain(name: str, cache: Path, **options: str) -> Store:
+def fetched(name: str, reading: Reading) -> sources.Source:
+    """The source, after any download."""
+    sources.resolve(name, reading).fetch()
+    return sources.resolve(name, reading)
+
+
+def obtain(name: str, cache: Path, reading: Reading) -> Store:
     """As `find`, but prepares the text where that has not been done."""
-    if store := find(name, cache, **options):
+    if store := find(name, cache, reading):
         return store
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(cache / ".lock"):
         for abandoned in cache.glob(".*.draft"):
             shutil.rmtree(abandoned)
-        sources.resolve(name, **options).fetch()
-        source = sources.resolve(name, **options)
-        return find(name, cache, **options) or prepare(source, _place(source, cache))
+        source = fetched(name, reading)
+        return find(name, cache, reading) or prepare(source, _place(source, cache))

@@ -1,41 +1,65 @@
 """Text to tokens and back."""
 
+import functools
 import hashlib
+import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
-from fixedpoint_flow import hub
+from fixedpoint_flow import files, hub
 from fixedpoint_flow.errors import UserError, brief
 
-GPT2 = "openai-community/gpt2"
-END_OF_TEXT = "<|endoftext|>"
-FILENAME = "tokenizer.json"
+GPT2, CHARACTERS = "openai-community/gpt2", "characters"
+END_OF_TEXT, BROKEN = "<|endoftext|>", "\ufffd"
+FILENAME, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+
+Rows = Sequence[Sequence[int]] | np.ndarray
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(definition: str, end_token: str) -> tuple[tokenizers.Tokenizer, str]:
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises bare Exception.
+        raise UserError(f"cannot read the tokenizer: {brief(error)}") from error
+    if backend.token_to_id(end_token) is None:
+        backend.add_special_tokens([end_token])
+        definition = backend.to_str()
+    backend.encode_special_tokens = True
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, definition
 
 
 class Tokenizer:
-    """A Hugging Face tokenizer for which a literal `<|endoftext|>` in a text is just text."""
+    """A Hugging Face tokenizer, and the token that ends a document. In a text that is just text.
 
-    def __init__(self, definition: str):
-        self.definition = definition
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises bare Exception.
-            raise UserError(f"cannot read the tokenizer: {brief(error)}") from error
-        self._backend.encode_special_tokens = True
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        if (end := self._backend.token_to_id(END_OF_TEXT)) is None:
-            raise UserError(f"the tokenizer has no {END_OF_TEXT} token; use one like GPT-2's")
-        self.end: int = end
-        self.size: int = self._backend.get_vocab_size()
+    An end token that the tokenizer lacks is added to it.
+    """
+
+    def __init__(self, definition: str, end_token: str = END_OF_TEXT):
+        self._backend, self.definition = _parsed(definition, end_token)
+        self.end_token = end_token
+        self.end: int = self._backend.token_to_id(end_token)
+        self.size: int = max(self._backend.get_vocab_size(), self.end + 1)
 
     @classmethod
-    def load(cls, model: str | Path) -> "Tokenizer":
-        """The tokenizer of a Hub model, or of a folder such as a run or a token store."""
-        return cls(hub.model_file(str(model), FILENAME).read_text(encoding="utf-8"))
+    def load(cls, model: str | Path, end_token: str = "") -> "Tokenizer":
+        """That of a Hub model or a folder, such as a run or a token store; or `characters`.
+
+        The end token is the one named, else `<|endoftext|>` if it has that, else its own.
+        """
+        if model == CHARACTERS:
+            return cls(_characters(), end_token or END_OF_TEXT)
+        if file := hub.optional_file(str(model), FILENAME):
+            definition = file.read_text(encoding="utf-8-sig")
+            if end_token or json.dumps(END_OF_TEXT) in definition:
+                return cls(definition, end_token or END_OF_TEXT)
+        return cls(*_by_transformers(str(model), end_token))
 
     @classmethod
     def of_words(cls, words: Sequence[str]) -> "Tokenizer":
@@ -48,18 +72,107 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Stores the tokenizer where `load` finds it."""
-        (folder / FILENAME).write_text(self.definition, encoding="utf-8")
+        files.write_text(folder / FILENAME, self.definition)
+        if self.end_token != END_OF_TEXT:
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
+            files.write_json(folder / _SETTINGS, settings)
 
     def digest(self) -> str:
         """Equal for two tokenizers whose ids mean the same."""
         pairs = sorted(self._backend.get_vocab().items())
         return hashlib.sha256(repr(pairs).encode()).hexdigest()
 
+    @functools.cached_property
+    def content(self) -> str:
+        """Equal for two tokenizers that are the same in every way."""
+        return hashlib.sha256(f"{self.end_token}\n{self.definition}".encode()).hexdigest()
+
+    @functools.cached_property
+    def unknown(self) -> int | None:
+        """The token that stands for what the tokenizer cannot spell, if there is one."""
+        model = self._backend.model
+        if isinstance(model, tokenizers.models.Unigram):
+            index: int | None = json.loads(self.definition)["model"]["unk_id"]
+            return index
+        return self._backend.token_to_id(model.unk_token) if model.unk_token else None
+
+    @property
+    def start(self) -> list[int]:
+        """The tokens that the tokenizer's own language model expects before a text."""
+        encoding = self._backend.encode("a")
+        return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The tokens of each text, worked out on all cores."""
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def decode(self, rows: Sequence[Sequence[int]] | np.ndarray) -> list[str]:
-        """The text of each row, without special tokens."""
-        texts: list[str] = self._backend.decode_batch([np.asarray(row).tolist() for row in rows])
+    def _without_cut(self, tokens: list[int], text: str, real: bool, at_start: bool) -> str:
+        """Drops the marks of a character that this edge cuts. A U+FFFD that was spelt stays."""
+        count = len(text) - len(text.lstrip(BROKEN) if at_start else text.rstrip(BROKEN))
+        edge = slice(3) if at_start else slice(-3, None)
+        if not count or self.encode([text])[0][edge] == tokens[edge]:
+            return text
+        # One character leaves at most three marks at a row's start, and one at its end.
+        count = count if real else min(count, 3 if at_start else 1)
+        return text[count:] if at_start else text[:-count]
+
+    def decode(self, rows: Rows, *, real: bool = False) -> list[str]:
+        """The text of each row, with a line break between documents, and no special tokens.
+
+        The part of a character that a row's edge cuts off is dropped. Other broken bytes show as
+        U+FFFD. With `real`, the rows are known to be cut from whole text.
+        """
+        texts = []
+        for row in (np.asarray(row).tolist() for row in rows):
+            if row and not 0 <= min(row) <= max(row) < self.size:
+                wrong = min(row) if min(row) < 0 else max(row)
+                raise UserError(f"token {wrong} is outside the vocabulary of {self.size:,}")
+            groups = itertools.groupby(row, lambda token: token == self.end)
+            parts = [list(tokens) for is_end, tokens in groups if not is_end]
+            decoded = [self._backend.decode(part) for part in parts]
+            for edge in (edge for edge in (0, -1) if row and row[edge] != self.end):
+                decoded[edge] = self._without_cut(parts[edge], decoded[edge], real, edge == 0)
+            texts.append("\n".join(decoded))
         return texts
+
+
+def _alphabet(vocabulary: dict[str, int], unknown: str | None) -> tokenizers.Tokenizer:
+    """A token for each character. Without an unknown token, the others are spelt in bytes."""
+    model = tokenizers.models.BPE(vocabulary, [], unk_token=unknown, byte_fallback=not unknown)
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return backend
+
+
+@functools.cache
+def _characters() -> str:
+    plane = (chr(point) for point in range(2**16) if not 0xD800 <= point < 0xE000)
+    tokens = [*plane, *(f"<0x{byte:02X}>" for byte in range(256))]
+    return str(_alphabet({token: i for i, token in enumerate(tokens)}, None).to_str())
+
+
+def _by_transformers(model: str, end_token: str) -> tuple[str, str]:
+    """The definition and end token of a tokenizer whose own files do not give them outright."""
+    from transformers import AutoTokenizer  # Seconds to import, so only on demand.
+
+    remedy = "name one by --end_token or data.end_token"
+    try:
+        loaded = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # The library raises many unrelated types.
+        if hub.optional_file(model, FILENAME):
+            raise UserError(f"the tokenizer {model} has no end token; {remedy}") from error
+        raise UserError(f"{model} has no tokenizer that loads: {brief(error)}") from error
+    if not (end_token := end_token or loaded.eos_token or loaded.sep_token):
+        raise UserError(f"the tokenizer {model} has no end token; {remedy}")
+    if file := hub.optional_file(model, FILENAME):
+        return file.read_text(encoding="utf-8-sig"), end_token
+    if len(loaded) <= len(loaded.all_special_ids):
+        raise UserError(f"{model} has no {FILENAME}, and no other vocabulary")
+    if (backend := getattr(loaded, "backend_tokenizer", None)) is None:
+        backend = _alphabet(loaded.get_vocab(), loaded.unk_token)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        backend.add_special_tokens(loaded.all_special_tokens)
+        probe = " ".join(2 * token for token in loaded.get_vocab() if len(token) == 1)
+        if not probe or backend.encode(probe).ids != loaded.encode(probe, add_special_tokens=False):
+            raise UserError(f"{model} has no {FILENAME}, and its tokens are no plain alphabet")
+    return backend.to_str(), end_token

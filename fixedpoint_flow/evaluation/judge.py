@@ -14,6 +14,7 @@ from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.evaluation.causal import CausalModel
 from fixedpoint_flow.networks import gpt2
 
 DEFAULT = "distilbert/distilgpt2"
@@ -27,6 +28,10 @@ class Judge(Protocol):
     tokenizer: Tokenizer
     context: int
     knows_end: bool
+
+    @property
+    def content(self) -> str:
+        """Changes with the judge's weights, settings or tokenizer. Asking downloads them."""
 
     def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
         """Each row's total negative log-likelihood from its second token on, and its features."""
@@ -47,7 +52,7 @@ def _padded_length(length: int, context: int) -> int:
 
 
 class LanguageModel:
-    """A GPT-2 in float32. Making one downloads its files; the weights are read on first use."""
+    """A GPT-2 in float32. Its weights are read on first use."""
 
     knows_end = True
 
@@ -55,7 +60,10 @@ class LanguageModel:
         self.name = name
         self.context = min(1024, gpt2.architecture(name).context)
         self.tokenizer = Tokenizer.load(name)
-        hub.model_file(name, "model.safetensors")
+
+    @property
+    def content(self) -> str:
+        return hub.content(self.name) + self.tokenizer.content
 
     @functools.cached_property
     def _model(self) -> gpt2.Pretrained:
@@ -81,7 +89,7 @@ class LanguageModel:
 class TrueChain:
     """The Markov chain itself, which gives its own text's exact likelihood."""
 
-    name, context, knows_end = markov.NAME, 1024, False
+    name, content, context, knows_end = markov.NAME, markov.NAME, 1024, False
 
     def __init__(self) -> None:
         self.tokenizer, self._chain = markov.tokenizer(), markov.chain()
@@ -94,7 +102,18 @@ class TrueChain:
         return np.array(nll), np.array([np.bincount(r, minlength=size) / len(r) for r in rows])
 
 
+def open_judge(name: str) -> Judge:
+    """A causal language model from the Hub or a folder, or "markov". It reads no weights yet."""
+    if name == markov.NAME:
+        return TrueChain()
+    return CausalModel(name) if gpt2.difference(gpt2.read_settings(name)) else LanguageModel(name)
+
+
 @functools.lru_cache(maxsize=1)
+def _shared(name: str, content: str) -> Judge:
+    return open_judge(name)
+
+
 def load_judge(name: str) -> Judge:
-    """A GPT-2 from the Hub or a folder, or "markov"."""
-    return TrueChain() if name == markov.NAME else LanguageModel(name)
+    """As `open_judge`, after its download. One copy of the weights serves all who ask."""
+    return _shared(name, open_judge(name).content)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.data.tokenizer import BROKEN, Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation import metrics
 from fixedpoint_flow.evaluation.judge import Judge
@@ -18,11 +18,15 @@ from fixedpoint_flow.options import Json
 PROTOCOLS = ("paper", "text")
 Scores = Json
 
+VERSION = 2
+"""Stands in each result, as `scoring`. It rises when a score of the same samples would change."""
+
 # Score: its warning, how far it may pass the data's, and its limit where there is no data.
 _EXCESSES = {
     "rep4": ("repetition: {:.0%} of a sample's 4-grams are repeats", 0.1, 0.2),
     "shared": ("collapse: {:.0%} of a sample's 8-grams are in other samples too", 0.15, 0.25),
     "copied": ("copying: {:.0%} of the 12-grams are in the training text", 0.2, 0.25),
+    "broken": ("broken bytes: {:.1%} of the samples have some that are no character", 0.0, 0.0),
 }
 _ENTROPY_BELOW_DATA, _ENTROPY_BELOW_PROSE = 0.2, 0.45
 
@@ -112,6 +116,7 @@ class Scorer:
             "self_bleu": metrics.self_bleu(rows),
             "shared": metrics.shared(rows),
             "distinct": len({token for row in rows for token in row}),
+            "broken": sum(BROKEN in text for text in texts) / len(rows),
             "num_samples": len(rows),
             "empty": len(texts) - len(rows),
             "truncated": sum(len(row) > self.judge.context for row in whole),
@@ -152,4 +157,4 @@ class Scorer:
         if self.mauve and self.reference:
             scores["mauve"] = self._mauve(features)
         scores["warnings"] = _warnings(scores, self.data, counts + 1)
-        return scores | {"judge": self.judge.name, "protocol": self.protocol}
+        return scores | {"judge": self.judge.name, "protocol": self.protocol, "scoring": VERSION}

@@ -4,20 +4,26 @@ import json
 from pathlib import Path
 
 from fixedpoint_flow import files
-from fixedpoint_flow.data import sources
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import GPT2
 
 
 def prepare(
-    source: str, output: str, column: str = "text", unit: str = "line", tokenizer: str = GPT2
+    source: str,
+    output: str,
+    column: str = "text",
+    unit: str = "line",
+    separator: str = "",
+    tokenizer: str = GPT2,
+    end_token: str = "",
 ) -> None:
     """Tokenises text into a new store, and prints the store's index."""
     files.require_vacant(Path(output))
-    corpus = sources.resolve(source, column, unit, tokenizer)
-    corpus.fetch()
-    store = stores.prepare(corpus, Path(output))
-    print(json.dumps(store.index))
+    reading = Reading(
+        column=column, unit=unit, separator=separator, tokenizer=tokenizer, end_token=end_token
+    )
+    print(json.dumps(stores.prepare(stores.fetched(source, reading), Path(output)).index))
 
 
 def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:

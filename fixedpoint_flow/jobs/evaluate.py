@@ -5,7 +5,10 @@ from pathlib import Path
 
 from fixedpoint_flow import options, presets
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.data.tokenizer import GPT2
+from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.runs import code, manifest
 from fixedpoint_flow.runs import run as runs
@@ -31,10 +34,14 @@ def _chain(folder: Path, config: str) -> dict[str, runs.Run]:
     return {run.metadata.name: run for run in chain}
 
 
-def _corpus(run: runs.Run, folder: Path, source: str, workdir: Path) -> Corpus | None:
+def _corpus(
+    run: runs.Run, folder: Path, source: str, workdir: Path, reading: Reading
+) -> Corpus | None:
     data = run.metadata.data or {"packing": "wrapped"}
     if source:
-        store = stores.obtain(source, workdir / DATA)
+        store = stores.obtain(source, workdir / DATA, reading)
+        if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
+            raise UserError(f"{folder} and {source} use different tokenizers")
     elif "store" in data and (folder / data["store"] / stores.INDEX).is_file():
         store = stores.open_store(folder / data["store"])
     else:
@@ -53,6 +60,9 @@ def evaluate(
     protocol: str | None = None,
     mauve: bool | None = None,
     source: str = "",
+    column: str = "",
+    unit: str = "",
+    separator: str = "",
     workdir: str = "runs",
 ) -> None:
     """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
@@ -71,9 +81,15 @@ def evaluate(
     settings = stored["eval"] | {name: value for name, value in given.items() if value is not None}
     goal = list(chain.values())[-1]
     settings["judge"] = settings["judge"] or summary.judge_of(goal)
-    evaluator = Evaluator(
-        options.record(Scoring, settings), _corpus(goal, folder, source, Path(workdir))
+    trained = stored["data"]
+    reading = Reading(
+        column=trained["column"],
+        unit=unit or trained["unit"],
+        separator=separator or trained.get("separator", ""),
+        tokenizer=goal.tokenizer if goal.has_tokenizer else GPT2,
     )
+    corpus = _corpus(goal, folder, source, Path(workdir), reading.for_another(column))
+    evaluator = Evaluator(options.record(Scoring, settings), corpus)
     findings = summary.summarise(chain, evaluator, num_steps)
     report.write(findings, folder)
     print(findings.text())

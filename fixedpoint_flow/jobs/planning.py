@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 
 from fixedpoint_flow import chips, devices, options
-from fixedpoint_flow.data import sources
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.jobs import preflight
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
@@ -107,7 +107,6 @@ def _sampling(run: Run, where: Machine) -> str:
 
 def _estimate(experiment: Experiment, name: str, vocab_size: int, where: Machine) -> Iterator[str]:
     stage, length, compute = experiment.stages[name], experiment.data.length, experiment.compute
-    rehearsal.rehearse(experiment, name, vocab_size)
     yield f"{name}: to train, {stage.steps:,} updates of {stage.batch_size} x {length} tokens"
     with chips.assume(where.chip):
         run, networks = building.abstract(experiment, name, vocab_size)
@@ -134,16 +133,18 @@ def _estimate(experiment: Experiment, name: str, vocab_size: int, where: Machine
     yield from (f"  {label:<11} {fact}" for label, fact in facts.items())
 
 
-def plan(pipeline: Pipeline, where: Machine) -> Iterator[str]:
-    """Lines on each stage. It compiles, but reads no text and writes nothing in the workdir."""
-    data = pipeline.experiment.data
-    store = stores.find(data.source, pipeline.workdir / DATA, **data.reading)
-    if store:
-        yield f"data: {data.source}, prepared, {len(store.tokens):,} tokens"
+def plan(pipeline: Pipeline, where: Machine, scratch: Path) -> Iterator[str]:
+    """Lines on each stage. It compiles, but writes nothing in the workdir."""
+    source, workdir = pipeline.experiment.data.source, pipeline.workdir
+    prepared = stores.find(source, workdir / DATA, pipeline.reading)
+    if store := prepared or preflight.trial_store(pipeline, scratch):
+        preflight.check_text(Pipeline(pipeline.experiment, workdir, store))
+        state = "prepared" if prepared else "to prepare"
+        yield f"data: {source}, {state}, {len(store.tokens):,} tokens"
     else:
-        yield f"data: {data.source}, to prepare; until then sizes assume the whole vocabulary"
+        yield f"data: {source}, to prepare; until then sizes assume the whole vocabulary"
     for experiment, name in catalogue.needs(pipeline.experiment):
-        variant = Pipeline(experiment, pipeline.workdir)
+        variant = Pipeline(experiment, workdir, store)
         if store and (run := variant.obtain(name, train=False)):
             yield f"{name}: done, {run.path}"
         elif given := experiment.stages[name].run:
@@ -151,5 +152,5 @@ def plan(pipeline: Pipeline, where: Machine) -> Iterator[str]:
         elif store:
             yield from _estimate(experiment, name, variant.vocab_size(name), where)
         else:
-            size = sources.resolve(data.source, **data.reading).tokenizer().size
+            rehearsal.rehearse(experiment, name, size := preflight.tokenizer_of(pipeline).size)
             yield from _estimate(experiment, name, size, where)

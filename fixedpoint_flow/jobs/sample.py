@@ -1,13 +1,17 @@
 """`--mode=sample`: texts from a run, as JSON lines."""
 
 import json
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
 from absl import flags
 
 from fixedpoint_flow import files, options
+from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.options import Json
@@ -20,6 +24,7 @@ _DEFINE = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
+_log = logging.getLogger(__name__)
 
 
 def _flags(run: Run) -> flags.FlagValues:
@@ -41,6 +46,16 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> Json:
     return values.flag_values_dict()
 
 
+def _lines(run: Run, tokens: np.ndarray) -> Iterator[str]:
+    broken = 0
+    for row in tokens:
+        (text,) = run.texts([row])
+        broken += BROKEN in text
+        yield json.dumps({"text": text, "tokens": row.tolist()}) + "\n"
+    if broken:
+        _log.warning("%d of the samples have broken bytes, which show as U+FFFD", broken)
+
+
 def sample(
     run: str,
     config: str = "",
@@ -55,14 +70,15 @@ def sample(
         raise UserError(f"{output} is a folder; --output names a file")
     runtime.start()
     loaded = load_run(run, config=config)
+    if output:
+        text = (loaded.metadata.config or {}).get("data", {}).get("source", "")
+        files.require_writable(Path(output), text, config, config.rpartition(":")[0])
     if "--help" in sampler_flags:
         print(_flags(loaded).get_help(include_special_flags=False).split(":\n", 1)[1])
         return
     key, given = jax.random.key(seed), _parse(_flags(loaded), sampler_flags)
     tokens = generation.generate(key, loaded, num_samples, batch_size=batch_size, **given)
-    pairs = zip(loaded.texts(tokens), tokens.tolist(), strict=True)
-    lines = "".join(json.dumps({"text": text, "tokens": row}) + "\n" for text, row in pairs)
     if output:
-        files.write_text(Path(output), lines)
+        files.write_text(Path(output).resolve(), _lines(loaded, tokens))
     else:
-        print(lines, end="")
+        sys.stdout.writelines(_lines(loaded, tokens))

@@ -1,33 +1,47 @@
 """`--mode=score`: anyone's samples to one JSON object."""
 
 import json
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fixedpoint_flow.data import documents
+from fixedpoint_flow.data import documents, folders
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.data.documents import Reading
+from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation import metrics, scoring
 from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
 from fixedpoint_flow.jobs import runtime
 
+_MARKS = re.compile(f"(?:\n?{re.escape(END_OF_TEXT)}\n?)+")
 
-def _texts(name: str, column: str, unit: str) -> list[str]:
-    texts = list(documents.read_files(documents.find_files(name), column, unit))
+
+def _texts(name: str, reading: Reading) -> list[str]:
+    """Other projects' samples keep their end-of-text marks. Inside a text, one is a line break."""
+    chosen, skipped = folders.find_files(name, reading.field)
+    folders.report(name, chosen, skipped)
+    texts, between = [], 0
+    for file in chosen:
+        for text in documents.whole(documents.read([file], reading), name):
+            parts = _MARKS.split(text)
+            filled = [part for part in parts if part]
+            between += len(parts) > 1 and len(filled) != 1
+            texts.append("\n".join(filled).rstrip(None if documents.is_plain(file) else ""))
     if not any(text.strip() for text in texts):
         raise UserError(f"there is nothing to score: {name} is empty, or all its samples are")
+    stores.warn_of_marks(name, between, END_OF_TEXT)
     return texts
 
 
-def _training_stream(name: str, column: str) -> tuple[Tokenizer, np.ndarray]:
+def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray]:
     with tempfile.TemporaryDirectory() as cache:
-        store = stores.obtain(name, Path(cache), column=column)
+        store = stores.obtain(name, Path(cache), reading)
         # A store knows which of its tokens were trained on. Of plain files, all may have been.
-        stream = store.train if store.path == Path(name) else store.tokens
+        stream = store.tokens if store.path.is_relative_to(cache) else store.train
         return store.tokenizer, np.array(stream[: metrics.INDEXED_TOKENS])
 
 
@@ -40,14 +54,26 @@ def score(
     mauve: bool = False,
     column: str = "text",
     unit: str = "line",
+    separator: str = "",
+    reference_column: str = "",
+    training_column: str = "",
+    tokenizer: str = "",
+    end_token: str = "",
 ) -> None:
     """Prints the first file's scores. Further files are other points of the same frontier."""
-    sets = [_texts(name, column, unit) for name in samples]
+    reading = Reading(
+        column=column,
+        unit=unit,
+        separator=separator,
+        tokenizer=tokenizer or judge,
+        end_token=end_token,
+    )
+    sets = [_texts(name, reading) for name in samples]
     if not reference and (mauve or len(sets) > 1):
         raise UserError("MAUVE, and a frontier of several files, need real texts: give --reference")
-    real = _texts(reference, column, unit) if reference else []
+    real = _texts(reference, reading.for_another(reference_column)) if reference else []
     runtime.start(0)
-    stream = _training_stream(training, column) if training else None
+    stream = _training_stream(training, reading.for_another(training_column)) if training else None
     scorer = scoring.Scorer(load_judge(judge), protocol, real, stream, mauve)
     points = [scorer.score(texts) for texts in sets]
     result = dict(points[0])

@@ -1,6 +1,7 @@
 """The default mode: train what an experiment lacks, then score it or run its study."""
 
 import logging
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,14 +9,13 @@ import jax
 
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.jobs import cluster, planning, runtime
+from fixedpoint_flow.jobs import cluster, planning, preflight, runtime
 from fixedpoint_flow.jobs import overrides as settings
 from fixedpoint_flow.runs import checkpoints
 from fixedpoint_flow.studies import catalogue, report, summary
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
 from fixedpoint_flow.targets import cards
-from fixedpoint_flow.training import rehearsal
 from fixedpoint_flow.training.identity import as_json
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
@@ -33,12 +33,9 @@ def _experiment(config: str, overrides: Sequence[str], point: dict[str, str]) ->
 
 
 def _evaluator(pipeline: Pipeline) -> Evaluator:
-    """Tries all that can be tried, so that no mistake shows only after some training."""
-    corpus = pipeline.corpus
-    pipeline.check_given_runs()
-    for experiment, name in catalogue.needs(pipeline.experiment):
-        rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
-    return Evaluator(pipeline.experiment.eval, corpus, pipeline.workdir / SCORES)
+    """It fetches the judge, so that nothing is missing after the training."""
+    preflight.check_text(pipeline)
+    return Evaluator(pipeline.experiment.eval, pipeline.corpus, pipeline.workdir / SCORES)
 
 
 def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path]:
@@ -83,16 +80,16 @@ def train(
     checkpoints.report_failed_saves_once()
     cluster.join(distributed, coordinator, num_processes, process_id)
     for pipeline in pipelines:
-        for experiment, name in catalogue.needs(pipeline.experiment):
-            rehearsal.check_networks(experiment, name)
+        preflight.check_settings(pipeline)
     pipelines[0].experiment.warn_of_unread_keys()
     if dry_run:
         machine = planning.machine(target, device_memory)
         for point, pipeline in zip(points, pipelines, strict=True):
             if point:
                 print(summary.label(point))
-            for line in planning.plan(pipeline, machine):
-                print(line, flush=True)
+            with tempfile.TemporaryDirectory() as scratch:
+                for line in planning.plan(pipeline, machine, Path(scratch, "store")):
+                    print(line, flush=True)
         return
 
     evaluators, outcomes = [_evaluator(pipeline) for pipeline in pipelines], []

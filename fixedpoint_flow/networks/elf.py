@@ -99,7 +99,7 @@ class ELF(nn.Module):
 
     latent_dim: int = 1280
     vocab_size: int = 50257
-    depth: Count = 12
+    depth: layers.Depth = 12
     width: Count = 768
     heads: Count = 12
     mlp_width: Whole = 0

@@ -1,6 +1,7 @@
 """GPT-2, as the frozen encoder and as the judge, with weights from the Hub or a folder."""
 
-import json
+import functools
+from collections.abc import Callable
 from typing import cast
 
 import chex
@@ -12,13 +13,14 @@ import safetensors
 from flax import struct, traverse_util
 from jax.typing import DTypeLike
 
-from fixedpoint_flow import chips, hub
+from fixedpoint_flow import chips, files, hub
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear
+from fixedpoint_flow.options import Json
 
 
 def _norm(name: str, h: Array, epsilon: float) -> Array:
@@ -26,24 +28,37 @@ def _norm(name: str, h: Array, epsilon: float) -> Array:
     return nn.LayerNorm(epsilon, h.dtype, use_fast_variance=h.dtype != jnp.float32, name=name)(h)
 
 
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    **dict.fromkeys(_TANH_GELUS, nn.gelu),
+    **dict.fromkeys(("silu", "swish"), nn.silu),
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "relu": nn.relu,
+}
+
+
 class _Block(nn.Module):
     heads: int
     epsilon: float
+    activation: str
+    mlp_width: int
 
     @nn.compact
-    def __call__(self, h: Array, _: None) -> tuple[Array, None]:
+    def __call__(self, h: Array, scale: Array | None) -> tuple[Array, None]:
         width, normed = h.shape[-1], _norm("ln_1", h, self.epsilon)
         qkv = Linear(3 * width, name="attn.c_attn").map(width).split(3)
         q, k, v = (layers.split_heads(project(normed), self.heads) for project in qkv)
+        q = q if scale is None else (scale * q).astype(q.dtype)
         h += Linear(width, name="attn.c_proj")(attend(q, k, v, causal=True))
-        hidden = Linear(4 * width, name="mlp.c_fc")(_norm("ln_2", h, self.epsilon))
-        return h + Linear(width, name="mlp.c_proj")(nn.gelu(hidden)), None
+        hidden = Linear(self.mlp_width, name="mlp.c_fc")(_norm("ln_2", h, self.epsilon))
+        return h + Linear(width, name="mlp.c_proj")(_ACTIVATIONS[self.activation](hidden)), None
 
 
 class GPT2(nn.Module):
     """The causal transformer, up to its final norm.
 
-    Parameters carry the Hub's names, with those of all blocks stacked under `h`.
+    Parameters carry the Hub's names, with those of all blocks stacked under `h`. An
+    `mlp_width` of 0 is four times the width, and `scales` multiply each block's attention scores.
     """
 
     vocab_size: int
@@ -53,6 +68,9 @@ class GPT2(nn.Module):
     heads: int
     epsilon: float = 1e-5
     dtype: DTypeLike = jnp.float32
+    activation: str = "gelu_new"
+    mlp_width: int = 0
+    scales: tuple[float, ...] = ()
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
@@ -63,7 +81,8 @@ class GPT2(nn.Module):
         places = self.param("wpe", init, (self.context, self.width))
         h = (words[tokens] + places[: tokens.shape[1]]).astype(self.dtype)
         blocks = nn.scan(_Block, {"params": 0}, split_rngs={"params": True}, length=self.depth)
-        h, _ = blocks(self.heads, self.epsilon, name="h")(h, None)
+        settings = self.heads, self.epsilon, self.activation, self.mlp_width or 4 * self.width
+        h, _ = blocks(*settings, name="h")(h, jnp.array(self.scales) if self.scales else None)
         return _norm("ln_f", h.astype(jnp.float32), self.epsilon)
 
 
@@ -82,22 +101,38 @@ class Pretrained(struct.PyTreeNode):
         return cross_entropy(Readout(hidden[:, :-1], self.params["wte"].T), tokens[:, 1:])
 
 
+def read_settings(name: str) -> Json:
+    """The `config.json` of a Hub model or a folder."""
+    return files.read_json(hub.model_file(name, "config.json"))
+
+
+def difference(settings: Json) -> str:
+    """Why this network cannot be the model of these settings; empty if it can."""
+    if settings.get("model_type") != "gpt2":
+        return f"is a {settings.get('model_type')} model"
+    if (activation := settings.get("activation_function", "gelu_new")) not in _ACTIVATIONS:
+        return f"has the activation_function {activation}"
+    return "" if settings.get("tie_word_embeddings", True) else "has a head of its own"
+
+
 def architecture(name: str, dtype: DTypeLike = jnp.float32) -> GPT2:
     """The network that a Hub model or a folder describes, without its weights."""
-    settings = json.loads(hub.model_file(name, "config.json").read_text(encoding="utf-8"))
-    if settings.get("model_type") != "gpt2":
-        raise UserError(f"{name} is a {settings.get('model_type')} model; only GPT-2 is supported")
+    if fault := difference(settings := read_settings(name)):
+        raise UserError(f"{name} {fault}; only a plain GPT-2 is supported")
     from transformers import GPT2Config  # Seconds to import, so only on demand.
 
     c = GPT2Config.from_dict(settings)
-    return GPT2(
-        c.vocab_size, c.n_positions, c.n_layer, c.n_embd, c.n_head, c.layer_norm_epsilon, dtype
-    )
+    scale = 1.0 if c.scale_attn_weights else (c.n_embd // c.n_head) ** 0.5
+    scales = [scale / (i + 1) ** c.scale_attn_by_inverse_layer_idx for i in range(c.n_layer)]
+    sizes = c.vocab_size, c.n_positions, c.n_layer, c.n_embd, c.n_head, c.layer_norm_epsilon
+    unusual = tuple(scales) if set(scales) != {1.0} else ()
+    return GPT2(*sizes, dtype, c.activation_function, c.n_inner or 0, unusual)
 
 
 def pass_flops(network: GPT2, length: int) -> float:
     """The matrix multiplications of one pass over one row, without the head."""
-    return network.depth * layers.block_flops(length, network.width, 8 * network.width**2)
+    mlp = 2 * network.width * (network.mlp_width or 4 * network.width)
+    return network.depth * layers.block_flops(length, network.width, mlp)
 
 
 def abstract(network: GPT2) -> Pretrained:
@@ -119,11 +154,14 @@ def hub_names(path: tuple[str, ...], depth: int) -> list[str]:
 
 def _read(name: str, wanted: str) -> np.ndarray:
     """One tensor. A file that stayed open would keep all that was read from it in memory."""
-    with safetensors.safe_open(hub.model_file(name, "model.safetensors"), "numpy") as tensors:
-        keys = {key.removeprefix("transformer."): key for key in tensors.keys()}  # noqa: SIM118
-        if wanted not in keys:
-            raise UserError(f"the weights of {name} lack {wanted}")
-        tensor: np.ndarray = tensors.get_tensor(keys[wanted])
+    try:
+        with safetensors.safe_open(hub.model_file(name, "model.safetensors"), "numpy") as tensors:
+            keys = {key.removeprefix("transformer."): key for key in tensors.keys()}  # noqa: SIM118
+            if wanted not in keys:
+                raise UserError(f"the weights of {name} lack {wanted}")
+            tensor: np.ndarray = tensors.get_tensor(keys[wanted])
+    except safetensors.SafetensorError as error:
+        raise UserError(f"the weights of {name} are damaged: {brief(error)}") from error
     return tensor
 
 
@@ -142,7 +180,9 @@ def load(name: str, dtype: DTypeLike = jnp.float32) -> Pretrained:
         names = hub_names(path, shaped.network.depth)
         weight = np.empty(params[path].shape, params[path].dtype)
         for part, wanted in zip(weight if path[0] == "h" else [weight], names, strict=True):
-            part[...] = _read(name, wanted)
+            if (tensor := _read(name, wanted)).shape != part.shape:
+                raise UserError(f"{wanted} of {name} is not of the shape that config.json gives")
+            part[...] = tensor
         # A CPU device can use its own arrays where they lie, and would copy NumPy's.
         params[path] = jnp.asarray(weight) if chips.on_cpu() else weight
     return shaped.replace(params=traverse_util.unflatten_dict(params))

@@ -57,7 +57,7 @@ class LangFlow(nn.Module):
     """
 
     vocab_size: int = 50257
-    depth: Count = 12
+    depth: layers.Depth = 12
     width: Count = 768
     heads: Count = 12
     cond_width: Count = 128

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Annotated, NamedTuple, cast
 
 import chex
 import flax.linen as nn
@@ -15,9 +15,11 @@ from fixedpoint_flow.core import gradients
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Range
 
 XAVIER = nn.initializers.xavier_uniform()
 ZEROS = nn.initializers.zeros
+Depth = Annotated[int, Range(1, 512)]
 
 
 class Affine(NamedTuple):

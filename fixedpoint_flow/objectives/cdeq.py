@@ -9,7 +9,7 @@ from fixedpoint_flow.core.flow import per_row, row_sum
 from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Positive, Range, Share
+from fixedpoint_flow.options import MOST, Positive, Range, Share
 
 FIRST_PHASE, LAST_PHASE, PHASE_RATE = 0.002, 5.0, 0.3
 _UNSNAPPED_TAIL = 3
@@ -32,7 +32,7 @@ def cdeq_loss(
     noise_scale: Positive = rows.NOISE_SCALE,
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = rows.GUIDANCE,
-    max_evals: Annotated[int, Range(2)] = 20,
+    max_evals: Annotated[int, Range(2, MOST)] = 20,
     solver: SolverOrName = anderson(),
     cold_share: Share = 0.25,
     snap_share: Share = 0.1,

@@ -1,9 +1,12 @@
 """Orbax folders: a run's final weights, and the checkpoints that training resumes from."""
 
 import contextlib
+import glob
 import logging
 import os
 import re
+import shutil
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
+from etils.epath import gpath
 from jax.experimental import multihost_utils
 
 from fixedpoint_flow.core.types import Tree
@@ -20,6 +25,16 @@ from fixedpoint_flow.options import Json
 
 FOLDER = "checkpoints"
 _log = logging.getLogger(__name__)
+
+
+def _glob(folder: epath.Path, pattern: str) -> Iterator[epath.Path]:
+    if "://" in str(folder):
+        return _EPATH_GLOB(folder, pattern)
+    return (folder / name for name in glob.glob(pattern, root_dir=folder))
+
+
+# Orbax finds its files by this method, which would take a `[` in a folder's name for a pattern.
+_EPATH_GLOB, gpath.PosixGPath.glob = gpath.PosixGPath.glob, _glob  # type: ignore[method-assign, assignment]
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:
@@ -40,10 +55,16 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and _system_error(record.exc_info[1]))
 
 
+def _thread_ended(ending: threading.ExceptHookArgs) -> None:
+    if not _system_error(ending.exc_value):
+        threading.__excepthook__(ending)
+
+
 def report_failed_saves_once() -> None:
     """For a whole process. Each write in flight would otherwise log a traceback of its own."""
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(_is_news)
+    threading.excepthook = _thread_ended
 
 
 @contextlib.contextmanager
@@ -52,6 +73,16 @@ def _reported(action: str) -> Iterator[None]:
         yield
     except Exception as error:  # Orbax and tensorstore raise many unrelated types.
         raise UserError(f"cannot {action}: {_root_cause(error)}") from error
+
+
+def require_room(folder: Path, tree: Tree) -> None:
+    """Refuses a disk that cannot hold these arrays, before a write fails half way."""
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)) + 2**16
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"the disk of {folder} is full: a checkpoint needs {needed / 1e6:,.1f} MB, and "
+            f"{free / 1e6:,.1f} MB are free. Any earlier ones are intact"
+        )
 
 
 def save_weights(folder: Path, params: Tree) -> None:
@@ -149,6 +180,7 @@ class Checkpoints:
 
     def save(self, step: int, parts: dict[str, Tree], progress: Json) -> None:
         """Copies the state to the host, and writes it while training goes on."""
+        require_room(self._run, parts)
         request = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
         notes = {**progress, "checksum": int(_checksum(parts))}
         with self._saving():

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fixedpoint_flow import files
 from fixedpoint_flow.data import tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry
@@ -20,7 +21,7 @@ from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
 
 _GPT2_TOKENS, _PAPER_LENGTH = 50257, 1024
-_CARRIED = ("kind", "flow", "latents", "length", "sample", "eval_steps", "tokenizer")
+_CARRIED = ("kind", "flow", "latents", "length", "sample", "eval_steps", "tokenizer", "end_token")
 
 
 def _family(weights: weight_files.WeightFile, kind: str) -> Family:
@@ -95,6 +96,7 @@ def export_checkpoint(run: Run, path: Path) -> None:
             f"of the family {run.model.family.name}"
         )
     importer.check_export(run.model)
+    files.require_writable(path)
     if path.exists():
         raise UserError(f"{path} already exists; choose a new file")
     extras = {

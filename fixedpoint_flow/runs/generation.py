@@ -11,9 +11,11 @@ from fixedpoint_flow import chips, devices, options
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods.base import TWO_STEPS, Sampler
-from fixedpoint_flow.options import Count, Json, Option
+from fixedpoint_flow.options import Json, Option, Samples
 from fixedpoint_flow.runs import programs
 from fixedpoint_flow.runs.run import Run
+
+_MOST_TOKENS = 2**27
 
 
 def _stored(run: Run) -> programs.Stored:
@@ -83,14 +85,25 @@ def trace_sampler(run: Run, mesh: Mesh, rows: int) -> jax.stages.Traced:
     return devices.over_rows(function, mesh, **static).trace(devices.copied(shared, mesh), indices)
 
 
+def require_few_enough(num_samples: int, length: int) -> None:
+    """Refuses more tokens than one call may hold."""
+    if num_samples * length > _MOST_TOKENS:
+        raise UserError(
+            f"num_samples={num_samples} of length={length} is past the limit of "
+            f"{_MOST_TOKENS:,} tokens; write them in parts, with other seeds"
+        )
+
+
 def sample_tokens(
     key: Array, run: Run, num_samples: int, *, batch_size: int | None = None, **given: object
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `generate`, and also the network passes that each sample took, decoding included."""
-    options.check("num_samples", _plain(num_samples, Option(int)), Count)
+    options.check("num_samples", _plain(num_samples, Option(int)), Samples)
+    length = sampler_settings(run, **given)["length"]
+    require_few_enough(num_samples, length)
+    batch_size = batch_size or devices.rows_at_a_time(length)
+    options.check("batch_size", _plain(batch_size, Option(int)), Samples)
     function, shared, static = _call(key, run, given)
-    batch_size = batch_size or devices.rows_at_a_time(sampler_settings(run, **given)["length"])
-    options.check("batch_size", _plain(batch_size, Option(int)), Count)
     ids, passes = devices.map_rows(function, shared, np.arange(num_samples), batch_size, **static)
     vocabulary = run.constants["vocabulary"]
     if ids.min() < 0 or ids.max() >= len(vocabulary):

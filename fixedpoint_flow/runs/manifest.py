@@ -29,12 +29,14 @@ class Manifest:
     network: Json = dataclasses.field(default_factory=dict)
     flow: Json = dataclasses.field(default_factory=dict)
     latents: Json = dataclasses.field(default_factory=dict)
-    length: Count
+    length: int
     precision: str = "auto"
     sample: Json
     eval_steps: tuple[Count, ...] = (1,)
     code: Json | None = None
     tokenizer: str | None = None
+    end_token: str | None = None
+    encoder_content: str | None = None
     imported: str | None = None
     data: Json | None = None
     config: Json | None = None

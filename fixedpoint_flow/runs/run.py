@@ -15,11 +15,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from fixedpoint_flow import devices, files
+from fixedpoint_flow import devices, files, hub
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data import tokenizer as tokenizers
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.methods.base import CONTROLS, Method, Sampler
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.models.absent import AbsentModel
@@ -94,11 +94,18 @@ class Run:
         names, stored = filter(None, [self.model.control]), self.metadata.sample
         return {name: np.float32(stored.get(name, CONTROLS[name].default)) for name in names}
 
+    @property
+    def has_tokenizer(self) -> bool:
+        """False for an imported model that names none."""
+        return bool(self.tokenizer_json or self.metadata.tokenizer)
+
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         """The run's tokenizer. A model that came without one writes its ids as numbers."""
         if self.tokenizer_json:
-            return tokenizers.Tokenizer(self.tokenizer_json)
+            return tokenizers.Tokenizer(
+                self.tokenizer_json, self.metadata.end_token or tokenizers.END_OF_TEXT
+            )
         if name := self.metadata.tokenizer:
             return tokenizers.Tokenizer.load(name)
         return tokenizers.Tokenizer.of_words([str(i) for i in self.constants["vocabulary"]])
@@ -109,13 +116,27 @@ class Run:
 
     def ids(self, tokens: np.ndarray) -> np.ndarray:
         """The model's ids for tokens of its vocabulary."""
-        return np.searchsorted(self.constants["vocabulary"], tokens).astype(np.int32)
+        vocabulary, order = self.constants["vocabulary"], self._order
+        ids = order[np.searchsorted(vocabulary, tokens, sorter=order) % len(order)]
+        if len(unknown := np.asarray(tokens)[vocabulary[ids] != tokens]):
+            raise UserError(
+                f"token {unknown[0]} is outside this run's vocabulary of {len(vocabulary):,}, "
+                "which holds only the tokens of the text that it was trained on"
+            )
+        return np.asarray(ids, np.int32)
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self.constants["vocabulary"])
 
     def encoder(self, dtype: DTypeLike = jnp.float32) -> Encoder | None:
         """The frozen encoder of contextual latents; None where `model.embed` gives them."""
         if not self.metadata.is_contextual:
             return None
-        model = gpt2.load(self.metadata.latents["encoder"], dtype)
+        name, content = self.metadata.latents["encoder"], self.metadata.encoder_content
+        if content and hub.content(name) != content:
+            raise UserError(f"the encoder {name} has changed since {self.metadata.id} was trained")
+        model = gpt2.load(name, dtype)
         return Encoder(model, *(self.constants[name] for name in ("mean", "std", "vocabulary")))
 
     def latents(self, ids: np.ndarray) -> np.ndarray:
@@ -145,7 +166,7 @@ def save_without_weights(run: Run, folder: Path) -> None:
     with files.staged(folder / CONSTANTS) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **run.constants)
     if run.tokenizer_json:
-        files.write_text(folder / tokenizers.FILENAME, run.tokenizer_json)
+        run.tokenizer.save(folder)
     files.write_json(folder / manifests.FILENAME, run.manifest)
 
 
@@ -158,12 +179,22 @@ def save_run(run: Run, folder: Path) -> Run:
     return dataclasses.replace(run, path=folder)
 
 
+def _read_constants(file: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(file, allow_pickle=False) as stored:
+            return {**stored, "vocabulary": stored["vocabulary"]}
+    except Exception as error:  # Damage shows as any of several types.
+        raise UserError(f"{file} is missing or damaged: {brief(error)}") from error
+
+
 def open_without_weights(folder: Path, offered: Sequence[Code] = ()) -> Run:
     """`offered` are the user's methods and families that the run may need."""
     manifest = manifests.read(folder)
-    with np.load(folder / CONSTANTS, allow_pickle=False) as stored:
-        constants = dict(stored)
-    tokenizer = folder / tokenizers.FILENAME
+    constants, tokenizer = _read_constants(folder / CONSTANTS), folder / tokenizers.FILENAME
+    if (manifest.data or manifest.end_token) and not tokenizer.is_file():
+        raise UserError(
+            f"{folder} has lost its {tokenizer.name}; copy it from the run's token store"
+        )
     definition = tokenizer.read_text(encoding="utf-8") if tokenizer.is_file() else ""
     family, network = code.find_family(manifest, offered), manifest.network
     if family.model is AbsentModel:

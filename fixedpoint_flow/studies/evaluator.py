@@ -30,13 +30,18 @@ from fixedpoint_flow.training.settings import Scoring
 LADDERS = {"guidance": (0.5, 1.0, 2.0, 3.0, 5.0), "temperature": (2.0, 1.4, 1.0, 0.7, 0.5)}
 """Values of each model's control, in the order of falling entropy."""
 
-_CACHE_FORMAT = 1
 _log = logging.getLogger(__name__)
 Found = TypeVar("Found")
 
 
 def _read(shared: tuple[Model, Cond], x: Array) -> Array:
     return shared[0].likeliest(x, shared[1])
+
+
+def judge_name(settings: Scoring, corpus: Corpus | None) -> str:
+    """The judge that is named; by default the chain for its own words, and else distilgpt2."""
+    is_chain = corpus and corpus.store.tokenizer.digest() == markov.tokenizer().digest()
+    return settings.judge or (markov.NAME if is_chain else DEFAULT)
 
 
 class Evaluator:
@@ -49,21 +54,19 @@ class Evaluator:
         self.settings, self.corpus, self._cache = settings, corpus, cache
         self._known: Json = {}
         self._latents: dict[str, np.ndarray] = {}
-        reference, training, default = [], None, DEFAULT
+        reference, training = [], None
         if corpus:
             tokenizer = corpus.store.tokenizer
-            reference = tokenizer.decode(corpus.held_out_rows(settings.num_samples))
+            reference = corpus.texts(settings.num_samples)
             training = tokenizer, corpus.store.train
-            default = markov.NAME if tokenizer.digest() == markov.tokenizer().digest() else DEFAULT
-        judge = load_judge(settings.judge or default)
+        judge = load_judge(judge_name(settings, corpus))
+        self._content = [judge.content, corpus and [corpus.identity(), tokenizer.content]]
         self.scorer = scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
-        if reference and judge.name == markov.NAME:
-            self.scorer.score(reference)  # Refuses any other text now, and not after training.
 
     def _once(self, identity: object, work: Callable[[], Found]) -> Found:
         settings = dataclasses.asdict(self.settings)
         del settings["match_entropy"]
-        context = [_CACHE_FORMAT, settings, self.corpus and self.corpus.identity()]
+        context = [scoring.VERSION, settings, self._content]
         key = files.fingerprint([context, repr(identity)])
         if key not in self._known:
             file = self._cache / f"{key}.json" if self._cache else None
@@ -92,9 +95,8 @@ class Evaluator:
         for name in controls.NAMES if self.corpus else ():
             assert self.corpus
             count, seed = self.settings.num_samples, self.settings.seed
-            texts = self.corpus.store.tokenizer.decode(
-                controls.control_rows(name, self.corpus, count, seed)
-            )
+            tokens = controls.control_rows(name, self.corpus, count, seed)
+            texts = self.corpus.store.tokenizer.decode(tokens, real=name == "data")
             row = {"model": name, "steps": None, "iterations": None, "passes": 0}
             rows.append(self._scored(row, texts))
         return rows
@@ -112,7 +114,8 @@ class Evaluator:
 
     def _samples(self, run: Run, sampler: Json) -> Json:
         source = run.sampler and registry.sampler_stamp(run.sampler)
-        identity = run.identity, source, run.metadata.precision, sorted(sampler.items())
+        model = run.identity, run.tokenizer.content, run.metadata.precision
+        identity = model, source, sorted(sampler.items())
         return dict(self._once(identity, lambda: self._sample(run, sampler)))
 
     def score(self, name: str, run: Run, **options: Tree) -> Result:

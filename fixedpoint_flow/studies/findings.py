@@ -9,7 +9,7 @@ from fixedpoint_flow.runs.run import Run
 
 Result = Json
 SCORE_COLUMNS = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", "distinct")
-DETAIL_COLUMNS = ("entropy_interval", "rep4", "self_bleu", "copied", "mauve")
+DETAIL_COLUMNS = ("entropy_interval", "rep4", "self_bleu", "copied", "broken", "mauve")
 LABELS = {
     "gppl": "gPPL",
     "gppl_interval": "95% interval",

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from fixedpoint_flow import chips
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.memory import most_bytes
 from fixedpoint_flow.training import cost
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.settings import Compute
@@ -90,15 +91,22 @@ def fit(
         remat = remat or parts == groups
 
 
-def fit_here(stage: Stage, compute: Compute, networks: Networks, length: int, mesh: Mesh) -> Fitted:
-    """`fit` for this job's own devices. It says what it changed, and refuses what cannot run."""
-    limit = free_bytes()
-    step, _, memory = fitted = fit(stage, compute, networks, length, mesh, limit)
-    if sum(memory) > limit and not chips.on_cpu():  # A CPU can swap.
+def _require_room(needed: float, most: float) -> None:
+    if needed > most:
         raise UserError(
-            f"an update needs {sum(memory) / 1e9:.3g} GB on each device, and {limit / 1e9:.3g} GB "
+            f"an update needs {needed / 1e9:.3g} GB or more a device, and {most / 1e9:.3g} GB "
             f"are free; {REMEDY}"
         )
+
+
+def fit_here(stage: Stage, compute: Compute, networks: Networks, length: int, mesh: Mesh) -> Fitted:
+    """`fit` for this job's own devices. It says what it changed, and refuses what cannot run."""
+    limit = most = free_bytes()
+    if chips.on_cpu():  # It can swap.
+        most = most_bytes() / mesh.size
+    _require_room(cost.held_bytes(networks, length) / mesh.size, most)
+    step, _, memory = fitted = fit(stage, compute, networks, length, mesh, limit)
+    _require_room(sum(memory), most)
     if changed := changes(step, compute):
         _log.info("to fit %.3g GB, using %s", limit / 1e9, changed)
     return fitted

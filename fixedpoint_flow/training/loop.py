@@ -11,18 +11,20 @@ from pathlib import Path
 from types import FrameType
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow import devices
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import Stopped, UserError
-from fixedpoint_flow.runs.checkpoints import Checkpoints
+from fixedpoint_flow.runs.checkpoints import Checkpoints, require_room
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.fitting import Fitted
 from fixedpoint_flow.training.progress import Progress, ProgressState
 from fixedpoint_flow.training.settings import Compute
 from fixedpoint_flow.training.step import Metrics, State
 
+_MOST_WEIGHT, _MOST_GROWTH, _LAST_STREAK = 1e6, 1e4, 5
 _log = logging.getLogger(__name__)
 
 
@@ -65,6 +67,27 @@ def _parts(state: State) -> dict[str, Tree]:
     return {"ema": rest.pop("ema"), "state": rest}
 
 
+@jax.jit
+def _largest(params: Tree) -> jax.Array:
+    return jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(params)]).max()
+
+
+def _require_sound(state: State, so_far: ProgressState, is_last: bool, folder: Path) -> None:
+    """Refuses to save a state that has diverged, in place of a good one."""
+    if not (largest := float(_largest(state.params))) <= _MOST_WEIGHT:
+        sign = f"a weight is {largest:.3g}"
+    elif so_far.last_loss > _MOST_GROWTH * max(so_far.first_loss or 0.0, 1.0):
+        sign = f"the loss has risen from {so_far.first_loss:.3g} to {so_far.last_loss:.3g}"
+    elif is_last and (so_far.streak >= _LAST_STREAK or 2 * so_far.skipped > so_far.step):
+        sign = f"the loss was not finite in {so_far.skipped} steps"
+    else:
+        return
+    raise UserError(
+        f"training has diverged by step {so_far.step}: {sign}; lower the rates. Any checkpoints "
+        f"in {folder} are intact"
+    )
+
+
 def train(
     folder: Path,
     fitted: Fitted,
@@ -81,6 +104,7 @@ def train(
     `load(step)` gives a step's token ids. Returns the last state and the progress made.
     """
     shapes, checkpoints = fitted.step.state_shapes, Checkpoints(folder)
+    require_room(folder, shapes)
     if restored := checkpoints.restore(_parts(shapes)):
         parts, so_far = restored[0], ProgressState(**restored[1])
         state = shapes._replace(ema=parts["ema"], **parts["state"])
@@ -96,8 +120,8 @@ def train(
         progress.record(values, finite)
         if so_far.streak >= compute.max_skipped:
             raise UserError(
-                f"the loss was not finite for {so_far.streak} steps in a row, up to "
-                f"step {so_far.step}; the checkpoints in {folder} are intact"
+                f"training has diverged: the loss was not finite for {so_far.streak} steps in "
+                f"a row, up to step {so_far.step}; the checkpoints in {folder} are intact"
             )
         return stop
 
@@ -110,6 +134,7 @@ def train(
             unread, done = metrics, step + 1
             if stop or done == steps or done % compute.checkpoint_every == 0:
                 stop, unread = record(metrics) or stop, None
+                _require_sound(state, so_far, done == steps, folder)
                 if stop or done == steps or not so_far.streak:
                     checkpoints.save(done, _parts(state), dataclasses.asdict(so_far))
             if stop:

@@ -6,13 +6,17 @@ import logging
 import os
 from pathlib import Path
 
+from fixedpoint_flow import files, hub
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.data.tokenizer import GPT2
+from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import code, manifest
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training import building, identity, spaces, trainer
+from fixedpoint_flow.training import building, growth, identity, spaces, trainer
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 
@@ -24,16 +28,27 @@ _log = logging.getLogger(__name__)
 class Pipeline:
     """The stages of one experiment, in one workdir."""
 
-    def __init__(self, experiment: Experiment, workdir: Path):
-        self.experiment, self.workdir = experiment, workdir
+    def __init__(self, experiment: Experiment, workdir: Path, store: stores.Store | None = None):
+        """`store` stands for the experiment's text."""
+        self.experiment, self.workdir, self._store = experiment, workdir, store
         self._code = code.in_settings(experiment.given)
         self._obtained: dict[str, Run] = {}
+
+    @functools.cached_property
+    def reading(self) -> Reading:
+        """How the text is read. A run that is given brings its tokenizer, unless one is named."""
+        reading, stages = self.experiment.data.reading, self.experiment.stages.values()
+        for path in filter(None, (stage.run or stage.init for stage in stages)):
+            run = runs.open_without_weights(Path(path), self._code)
+            if reading.tokenizer == GPT2 and not reading.end_token and run.tokenizer_json:
+                return dataclasses.replace(reading, tokenizer=run.tokenizer)
+        return reading
 
     @functools.cached_property
     def corpus(self) -> Corpus:
         """The experiment's text, prepared if it has not been."""
         data = self.experiment.data
-        store = stores.obtain(data.source, self.workdir / DATA, **data.reading)
+        store = self._store or stores.obtain(data.source, self.workdir / DATA, self.reading)
         return Corpus(store, data.length, data.packing)
 
     def variant(self, **changes: Json) -> "Pipeline":
@@ -47,7 +62,8 @@ class Pipeline:
 
     def _given(self, path: str, stage: Stage) -> Run:
         run = building.require_kind(runs.open_run(Path(path), self._code), stage)
-        return spaces.adopt(run, stage, self.corpus)
+        run = spaces.adopt(run, stage, self.corpus)
+        return run if stage.run else growth.grown(run, self.corpus)
 
     def check_given_runs(self) -> None:
         """Opens every run that the settings name, to refuse a wrong one before training."""
@@ -69,7 +85,11 @@ class Pipeline:
             if stage.parent and teacher is None:
                 return None
             init = self._given(stage.init, stage) if stage.init else None
-            folder = self.workdir / self.run_id(stage, teacher, init)
+            if teacher and init and runs.digest(teacher.constants) != runs.digest(init.constants):
+                raise UserError(
+                    f"{name}.init has another vocabulary or other latents than its teacher"
+                )
+            folder = self._folder(stage, teacher, init)
             if manifest.is_finished(folder):
                 _log.info("%s is already trained", folder.name)
             elif not train:
@@ -103,6 +123,21 @@ class Pipeline:
         text: Json = self.corpus.identity()
         return identity.run_id(stage.name, stage.given, self._seed(stage), precision, text, sources)
 
+    def _folder(self, stage: Stage, teacher: Run | None, init: Run | None) -> Path:
+        """An id knows the text by its tokens alone. Under another tokenizer they mean others."""
+        folder, tokenizer = (
+            self.workdir / self.run_id(stage, teacher, init),
+            self.corpus.store.tokenizer,
+        )
+        if not (folder / manifest.FILENAME).is_file():
+            return folder
+        stored = runs.open_without_weights(folder, self._code).tokenizer
+        if stored.content == tokenizer.content or stored.digest() == tokenizer.digest():
+            return folder
+        return folder.with_name(
+            f"{stage.name}-{files.fingerprint([folder.name, tokenizer.digest()])}"
+        )
+
     def _untrained(self, stage: Stage, folder: Path, teacher: Run | None, init: Run | None) -> Run:
         if (folder / manifest.FILENAME).is_file():
             return runs.open_without_weights(folder, self._code)
@@ -114,10 +149,12 @@ class Pipeline:
                 constants |= spaces.latent_constants(stage.latents, corpus, vocabulary)
             model = run.model.replace(table=constants.get("table"))
             run = dataclasses.replace(run, model=model, constants=constants)
-        definition = (source or corpus.store).tokenizer.definition
+        tokenizer, space = (source or corpus.store).tokenizer, run.metadata.latents
         config = {key: self.experiment.given[key] for key in (*_SHARED, stage.name)}
-        return dataclasses.replace(run, tokenizer_json=definition, path=folder).amended(
+        return dataclasses.replace(run, tokenizer_json=tokenizer.definition, path=folder).amended(
             id=folder.name,
+            end_token=tokenizer.end_token,
+            encoder_content=hub.content(space["encoder"]) if run.metadata.is_contextual else None,
             data={**corpus.identity(), "store": os.path.relpath(corpus.store.path, folder)},
             config=identity.as_json(config),
             versions=manifest.versions(),

@@ -32,6 +32,8 @@ class ProgressState:
     skipped: int = 0
     streak: int = 0
     seconds: float = 0.0
+    first_loss: float | None = None
+    last_loss: float = 0.0
 
 
 class Progress:
@@ -66,6 +68,9 @@ class Progress:
         state.skipped += not finite
         state.streak = 0 if finite else state.streak + 1
         state.pending += [metrics] * finite
+        if finite:
+            state.last_loss = abs(metrics["loss"])
+            state.first_loss = state.last_loss if state.first_loss is None else state.first_loss
         if math.isnan(self._clock):
             self._bar.unpause()
         else:

@@ -11,7 +11,7 @@ from fixedpoint_flow.data import documents, packing
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.scoring import PROTOCOLS
 from fixedpoint_flow.methods.stages import merged
-from fixedpoint_flow.options import Count, Json, OneOf, Range, Seed, Whole
+from fixedpoint_flow.options import Count, Json, OneOf, Range, Seed, Updates
 from fixedpoint_flow.training.stage import Stage
 
 _log = logging.getLogger(__name__)
@@ -23,15 +23,18 @@ class Data:
 
     source: str
     column: str
-    unit: Annotated[str, OneOf(documents.UNITS)]
+    unit: Annotated[str, OneOf(tuple(documents.UNITS))]
+    separator: str = ""
     tokenizer: str
-    length: Annotated[int, Range(4)]
+    end_token: str = ""
+    length: Annotated[int, Range(4, options.MOST)]
     packing: Annotated[str, OneOf(tuple(packing.PACKINGS))]
 
     @property
-    def reading(self) -> dict[str, str]:
+    def reading(self) -> documents.Reading:
         """The settings that decide how the source becomes tokens."""
-        return {"column": self.column, "unit": self.unit, "tokenizer": self.tokenizer}
+        names = ("column", "unit", "separator", "tokenizer", "end_token")
+        return documents.Reading(**{name: getattr(self, name) for name in names})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,11 +44,11 @@ class Compute:
     accumulate: Count
     fsdp: bool
     remat: bool
-    cpu_devices: Whole
+    cpu_devices: Annotated[int, Range(0, 256)]
     fast_compile: bool
-    log_every: Count
-    checkpoint_every: Count
-    max_skipped: Count
+    log_every: Updates
+    checkpoint_every: Updates
+    max_skipped: Updates
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,7 @@ class Scoring:
 
     judge: str
     protocol: Annotated[str, OneOf(PROTOCOLS)]
-    num_samples: Annotated[int, Range(2)]
+    num_samples: Annotated[int, Range(2, 10**6)]
     seed: Seed
     match_entropy: bool
     mauve: bool

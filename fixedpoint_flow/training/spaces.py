@@ -7,6 +7,7 @@ import numpy as np
 
 from fixedpoint_flow.data import latents
 from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.options import Json
@@ -24,13 +25,21 @@ def vocabulary_of(stage: Stage, corpus: Corpus) -> np.ndarray:
     return corpus.vocabulary()
 
 
-def _require_encoder_fits(name: str, corpus: Corpus) -> None:
-    size = gpt2.architecture(name).vocab_size
-    if size != corpus.store.tokenizer.size:
+def check_encoder(stage: Stage, tokenizer: Tokenizer, length: int) -> None:
+    """Refuses a new teacher's latents where their encoder cannot read this text."""
+    settings = stage.latents
+    if stage.run or stage.init or not settings or settings.kind == "random":
+        return
+    encoder, key = gpt2.architecture(settings.encoder), f"{stage.name}.latents"
+    if encoder.vocab_size != tokenizer.size:
         raise UserError(
-            f"{name} reads {size:,} tokens, and this text's tokenizer has "
-            f"{corpus.store.tokenizer.size:,}; choose other latents or another source"
+            f"{settings.encoder} reads {encoder.vocab_size:,} tokens, and this text's tokenizer "
+            f"has {tokenizer.size:,}; set {key}.kind=random, or choose another {key}.encoder"
         )
+    if settings.kind == "table" and settings.dim > encoder.width:
+        raise UserError(f"{key}.dim must be at most {encoder.width} for this encoder")
+    if settings.kind == "contextual" and length > encoder.context:
+        raise UserError(f"data.length must be at most {encoder.context} for this encoder")
 
 
 def latent_constants(
@@ -39,11 +48,8 @@ def latent_constants(
     """The `table`, or the `mean` and `std` of contextual latents."""
     if settings.kind == "random":
         return {"table": latents.random_table(len(vocabulary), settings.dim)}
-    _require_encoder_fits(settings.encoder, corpus)
     if settings.kind == "table":
         embeddings = gpt2.input_embeddings(settings.encoder)[vocabulary]
-        if settings.dim > embeddings.shape[1]:
-            raise UserError(f"latents.dim must be at most {embeddings.shape[1]} for this encoder")
         counts = corpus.store.counts[vocabulary]
         return {"table": latents.whitened_table(embeddings, counts, settings.dim)}
     if settings.std is not None:
@@ -62,15 +68,17 @@ def describe(settings: Latents) -> Json:
 def adopt(run: Run, stage: Stage, corpus: Corpus) -> Run:
     """An existing run, checked against this corpus, and given latents if its file named none."""
     tokenizer = corpus.store.tokenizer
-    if not (run.tokenizer_json or run.metadata.tokenizer):
+    if not run.has_tokenizer:
         run = dataclasses.replace(run, tokenizer_json=tokenizer.definition)
+        run = run.amended(end_token=tokenizer.end_token)
     if run.tokenizer.digest() != tokenizer.digest():
         raise UserError(f"{run.path} and {corpus.store.index['source']} use different tokenizers")
     vocabulary = run.constants["vocabulary"]
-    if len(unknown := np.setdiff1d(corpus.vocabulary(), vocabulary)):
+    if stage.run and len(unknown := np.setdiff1d(corpus.vocabulary(), vocabulary)):
         raise UserError(
             f"{corpus.store.index['source']} has {len(unknown):,} tokens that the vocabulary of "
-            f"{run.path} lacks; use the text that it was trained on"
+            f"{run.path} lacks; use the text that it was trained on, or train it further by "
+            f"{stage.name}.init, which adds them"
         )
     if run.metadata.latents["kind"] != "unknown":
         return run
@@ -79,6 +87,8 @@ def adopt(run: Run, stage: Stage, corpus: Corpus) -> Run:
     _log.warning(
         "%s does not say which latents it was trained on: assuming %s ones", run.path, assumed.kind
     )
+    asked = dataclasses.replace(stage, run="", init="", latents=assumed)
+    check_encoder(asked, tokenizer, corpus.length)
     constants = run.constants | latent_constants(assumed, corpus, vocabulary)
     model = run.model.replace(table=constants.get("table"))
     return dataclasses.replace(run, model=model, constants=constants).amended(

@@ -22,6 +22,7 @@ from fixedpoint_flow.options import (
     Range,
     Seed,
     Share,
+    Updates,
     Whole,
 )
 from fixedpoint_flow.training.identity import as_json
@@ -63,7 +64,7 @@ class Stage:
     run: str
     init: str
     seed: Seed | None
-    steps: Count
+    steps: Updates
     rounds: Count = 1
     batch_size: Count
     group_size: Annotated[int, Range(3)]

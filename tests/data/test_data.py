@@ -12,8 +12,9 @@ from conftest import cli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixedpoint_flow.data import documents, latents, packing, sotu
+from fixedpoint_flow.data import documents, formats, latents, packing, sotu
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.judge import DEFAULT
@@ -107,7 +108,9 @@ def test_a_tensorflow_dataset_is_prepared_and_tokenised_once(clean, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
         patch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-        first, again = (stores.obtain("tfds:harbour", tmp_path / "by_name") for _ in range(2))
+        first, again = (
+            stores.obtain("tfds:harbour", tmp_path / "by_name", Reading()) for _ in range(2)
+        )
         assert first.index["digest"] == clean.index["digest"] and again.path == first.path
         assert digest(tmp_path / "tfds/harbour/1.0.0", tmp_path) == clean.index["digest"]
 
@@ -121,7 +124,7 @@ def test_a_builder_that_lacks_a_package_says_so_before_its_download(name, tmp_pa
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     with pytest.raises(UserError, match="pip install (tensorflow|apache_beam)"):
-        stores.obtain(f"tfds:{name}", tmp_path / "stores")
+        stores.obtain(f"tfds:{name}", tmp_path / "stores", Reading())
 
 
 def test_a_hugging_face_dataset_in_a_folder(clean, tmp_path, monkeypatch):
@@ -141,7 +144,7 @@ BAD_FILES = {
     "cut.txt.gz": (gzip.compress(LINES.encode(), mtime=0)[:-20], ["cannot read"]),
     "empty.txt": (b"\n \n", ["empty"]),
     "short.txt": (b"Rain.", ["too short to split"]),
-    "sheet.xlsx": (b"", ["unknown file type"]),
+    "sheet.xlsx": (b"PK\3\4\0", ["binary"]),
 }
 
 
@@ -153,9 +156,9 @@ def test_bad_text_names_its_cause_and_leaves_no_store(name, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
-def test_a_document_past_the_limit_is_refused(tmp_path):
-    (tmp_path / "long.txt").write_text("a" * (documents.MAX_DOCUMENT + 1))
-    assert prepare(tmp_path / "long.txt", tmp_path / "store").is_refusal("line 1", "16,777,216")
+def test_a_record_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "long.jsonl").write_text(json.dumps("a" * (formats.MAX_RECORD + 1)))
+    assert prepare(tmp_path / "long.jsonl", tmp_path / "store").is_refusal("line 1", "16,777,216")
 
 
 def test_an_existing_store_is_not_overwritten(clean):
@@ -164,8 +167,11 @@ def test_an_existing_store_is_not_overwritten(clean):
 
 def test_paragraphs_and_whole_files_as_documents(tmp_path):
     (file := tmp_path / "a.txt").write_bytes(b"one\r\ntwo\r\n\r\n\r\nthree\r\n")
-    assert list(documents.read_files([file], unit="paragraph")) == ["one\ntwo", "three"]
-    assert list(documents.read_files([file], unit="file")) == ["one\ntwo\n\n\nthree"]
+    assert list(documents.read([file], Reading(unit="paragraph"))) == [
+        ("one\ntwo", True),
+        ("three", True),
+    ]
+    assert list(documents.read([file], Reading(unit="file"))) == [("one\ntwo\n\n\nthree", True)]
 
 
 def test_a_long_document_is_cut_where_its_tokens_do_not_change(clean, tmp_path):
@@ -183,7 +189,9 @@ def test_a_changed_file_is_prepared_again(tmp_path):
     (abandoned := tmp_path / "cache" / ".killed.1.draft").mkdir(parents=True)
     for text in (LINES, LINES, LINES + "More."):
         (tmp_path / "a.txt").write_bytes(text.encode())
-        store = stores.obtain(str(tmp_path / "a.txt"), tmp_path / "cache", tokenizer=DEFAULT)
+        store = stores.obtain(
+            str(tmp_path / "a.txt"), tmp_path / "cache", Reading(tokenizer=DEFAULT)
+        )
         digests.append(store.index["digest"])
     assert digests[0] == digests[1] != digests[2] and not abandoned.exists()
 

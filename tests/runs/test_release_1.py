@@ -27,6 +27,8 @@ RUNS, EXPERIMENTS, SOURCES = (
 RETUNED = {"paper": {"compute.accumulate": 1, "compute.remat": False}}
 """For a preset, the settings that differ from release 1 on purpose, with today's values."""
 
+ADDED = {"data.separator": "", "data.end_token": ""}
+
 pytestmark = pytest.mark.cpu
 
 
@@ -85,7 +87,9 @@ def test_settings_and_run_ids(config, folder):
     name, preset = config.split(":")
     file = f"{folder}/experiments/{name}.py:{preset}"
     then = dict(configs.flatten(EXPERIMENTS[config]["settings"]))
-    assert dict(configs.flatten(as_json(overrides.load(file)))) == then | RETUNED.get(preset, {})
+    assert dict(configs.flatten(as_json(overrides.load(file)))) == then | ADDED | RETUNED.get(
+        preset, {}
+    )
     assert pins.run_ids(file) == EXPERIMENTS[config]["ids"]
     assert catalogue.needs(pipeline(file, "unused").experiment)
 

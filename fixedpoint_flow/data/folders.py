@@ -1,0 +1,72 @@
+"""Which files a path, a folder or a glob stands for."""
+
+import glob
+import logging
+import re
+from pathlib import Path
+
+from fixedpoint_flow import files
+from fixedpoint_flow.data import formats
+from fixedpoint_flow.errors import UserError
+
+_USUAL = (".txt", ".text", ".md", *formats.RECORDS)
+_ABOUT_THE_DATA = re.compile(
+    r"(read_?me|licen[cs]es?|copying|copyright|notice|citation|changelog|dataset_infos?)"
+    r"([._-].*)?",
+    re.IGNORECASE,
+)
+_LISTED = 6
+_log = logging.getLogger(__name__)
+
+
+def _matches(path: Path) -> list[Path]:
+    """The part of a pattern that exists is a path, whatever its characters."""
+    root = path if path.is_dir() else next(folder for folder in path.parents if folder.is_dir())
+    pattern = "**" if path.is_dir() else str(path.relative_to(root))
+    found = (root / name for name in glob.glob(pattern, root_dir=root, recursive=True))
+    return sorted((file for file in found if file.is_file()), key=lambda f: (str(f).lower(), f))
+
+
+def _reads(file: Path, column: formats.Column) -> bool:
+    try:
+        if formats.suffix(file) in formats.TABLES:
+            formats.table_header(file, column)
+        elif formats.suffix(file) not in _USUAL:
+            next(formats.blocks(file))
+    except (UserError, *formats.UNREADABLE):
+        return False
+    return True
+
+
+def _listed(found: list[Path]) -> str:
+    more = f" and {len(found) - _LISTED:,} more" if found[_LISTED:] else ""
+    return ", ".join(file.name for file in found[:_LISTED]) + more
+
+
+def find_files(source: str, column: formats.Column) -> tuple[list[Path], list[Path]]:
+    """The files to read, in order, and those that are skipped. A file named alone is always read.
+
+    Of several, those with a usual suffix are read or, if there are none, all that are text.
+    """
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [path], []
+    found = _matches(path)
+    ours = {folder for folder in {file.parent for file in found} if files.stored_in(folder)}
+    data = [f for f in found if f.parent not in ours and not _ABOUT_THE_DATA.fullmatch(f.name)]
+    usual = [file for file in data if formats.suffix(file) in _USUAL and _reads(file, column)]
+    chosen = usual or [file for file in data if _reads(file, column)]
+    if not (found or path.is_dir()):
+        raise UserError(f"no such file or folder: {source}")
+    if not chosen:
+        held = f", or table with a column {column.names[0]!r}, among {_listed(found)}" * bool(found)
+        raise UserError(f"{source} holds no file of text{held}")
+    return chosen, sorted(set(found) - set(chosen))
+
+
+def report(source: str, chosen: list[Path], skipped: list[Path]) -> None:
+    """Says what a folder or a glob stands for."""
+    if chosen != [Path(source).expanduser()]:
+        _log.info("reading %d file(s) of %s: %s", len(chosen), source, _listed(chosen))
+    if skipped:
+        _log.warning("skipping %s; name a file or a glob to read others", _listed(skipped))

@@ -1,0 +1,81 @@
+"""From documents of any size to tokens, in bounded memory."""
+
+import collections
+import concurrent.futures
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fixedpoint_flow.data.documents import Part
+from fixedpoint_flow.data.tokenizer import Tokenizer
+
+_BATCH_BYTES, _PIECE, _CONTEXT, _TRIES = 2**19, 2**15, 256, 64
+# Where tokens are likeliest to part: before a space between words, then after a word.
+_PLACES = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\w)\W"), re.compile(r".", re.DOTALL))
+
+
+class _Piece(NamedTuple):
+    """`text` starts with the end of the piece before, whose `skip` tokens are dropped."""
+
+    text: str
+    skip: int
+    ends: bool
+
+
+def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
+    """A place where the text that follows changes no earlier token; and the context's tokens."""
+    searches = (pattern.finditer(text, start, start + _PIECE - _CONTEXT) for pattern in _PLACES)
+    for match in itertools.chain.from_iterable(itertools.islice(s, _TRIES) for s in searches):
+        cut = match.start()
+        around = text[cut - _CONTEXT : cut + _CONTEXT]
+        before, across = tokenizer.encode([around[:_CONTEXT], around])
+        if across[: len(before)] == before:
+            break
+    return cut, len(before)
+
+
+def _pieces(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[_Piece]:
+    held, skip, is_cut = "", 0, False
+    for text, ends in parts:
+        held, start = held + text, 0
+        while len(held) - start > 2 * _PIECE:
+            cut, context = _find_cut(held, start + _PIECE, tokenizer)
+            yield _Piece(held[start:cut], skip, False)
+            start, skip, is_cut = cut - _CONTEXT, context, True
+        held = held[start:]
+        if ends:
+            if is_cut or held.strip():
+                yield _Piece(held, skip, True)
+            held, skip, is_cut = "", 0, False
+
+
+def tokenise(
+    parts: Iterable[Part], tokenizer: Tokenizer, dtype: str
+) -> Iterator[tuple[np.ndarray, int]]:
+    """The token stream in parts, each with its count of ended documents. Blank ones are dropped.
+
+    Reading goes on while earlier parts are being tokenised.
+    """
+
+    def encode(batch: list[_Piece]) -> tuple[np.ndarray, int]:
+        rows = tokenizer.encode([piece.text for piece in batch])
+        for row, piece in zip(rows, batch, strict=True):
+            del row[: piece.skip]
+            row += [tokenizer.end] * piece.ends
+        return np.fromiter(itertools.chain.from_iterable(rows), dtype), sum(p.ends for p in batch)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        pending: collections.deque[concurrent.futures.Future[tuple[np.ndarray, int]]]
+        pending, batch, size = collections.deque(), [], 0
+        for piece in _pieces(parts, tokenizer):
+            batch.append(piece)
+            if (size := size + len(piece.text.encode()) + 64) >= _BATCH_BYTES:
+                pending.append(pool.submit(encode, batch))
+                batch, size = [], 0
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        pending.append(pool.submit(encode, batch))
+        yield from (future.result() for future in pending)

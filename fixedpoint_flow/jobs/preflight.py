@@ -1,0 +1,73 @@
+"""All that is tried before any training. A real run and a dry run refuse the same things."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from fixedpoint_flow import files
+from fixedpoint_flow.data import sources
+from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data.documents import Part
+from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.evaluation import judge, scoring
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.studies import catalogue
+from fixedpoint_flow.studies.evaluator import judge_name
+from fixedpoint_flow.training import rehearsal, spaces
+from fixedpoint_flow.training.pipeline import DATA, Pipeline
+
+_TRIED_CHARACTERS = 2**24
+
+
+def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
+    """That of the experiment's text, which this does not read."""
+    name = pipeline.experiment.data.source
+    if name and (Path(name).expanduser() / stores.INDEX).is_file():
+        return stores.open_store(Path(name).expanduser()).tokenizer
+    return sources.resolve(name, pipeline.reading).tokenizer()
+
+
+def check_settings(pipeline: Pipeline) -> None:
+    """What can be refused before the text is read."""
+    whole, tokenizer = pipeline.experiment, tokenizer_of(pipeline)
+    files.require_writable(pipeline.workdir / DATA)
+    generation.require_few_enough(whole.eval.num_samples, whole.data.length)
+    for experiment, name in catalogue.needs(whole):
+        spaces.check_encoder(experiment.stages[name], tokenizer, whole.data.length)
+        rehearsal.check_networks(experiment, name)
+    if whole.eval.judge:
+        scoring.Scorer(judge.open_judge(whole.eval.judge), mauve=whole.eval.mauve)
+
+
+def check_text(pipeline: Pipeline) -> None:
+    """What can be refused once it has been."""
+    corpus = pipeline.corpus
+    pipeline.check_given_runs()
+    for experiment, name in catalogue.needs(pipeline.experiment):
+        rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
+    if (named := judge_name(pipeline.experiment.eval, corpus)) == judge.TrueChain.name:
+        scoring.Scorer(judge.open_judge(named)).score(
+            corpus.texts(pipeline.experiment.eval.num_samples)
+        )
+
+
+def trial_store(pipeline: Pipeline, scratch: Path) -> stores.Store | None:
+    """For a dry run: the text, prepared in `scratch`; None if it is too long or not at hand.
+
+    Of a longer text it still reads the start, and refuses what is wrong there.
+    """
+    source, is_whole = sources.resolve(pipeline.experiment.data.source, pipeline.reading), True
+
+    def start() -> Iterator[Part]:
+        nonlocal is_whole
+        size = 0
+        for text, ends in source.documents():
+            is_whole = (size := size + len(text)) < _TRIED_CHARACTERS
+            yield text, ends or not is_whole
+            if not is_whole:
+                return
+
+    if source.is_remote:
+        return None
+    store = stores.prepare(dataclasses.replace(source, documents=start), scratch)
+    return store if is_whole else None

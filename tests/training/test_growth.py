@@ -1,0 +1,60 @@
+"""Training further on text whose tokens the run has not seen."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from conftest import ROOT
+from train_only import pipeline
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow.data import latents
+from fixedpoint_flow.training import growth
+
+STORED = ROOT / "tests" / "stored" / "release_1"
+RUNS = json.loads((STORED / "runs.json").read_text())
+
+
+def further(name, folder):
+    """The stored runs never saw an end of text, which a file of short lines has."""
+    (folder / "a.txt").write_text("ba be\nro ka li\n" * 40)
+    changes = f"data.source={folder / 'a.txt'}", f"{name}.init={STORED / RUNS[name]['folder']}"
+    kept = (setting for setting in RUNS[name]["settings"] if "source" not in setting)
+    return pipeline(f"{name}:smoke", folder, *kept, *changes)
+
+
+@pytest.mark.parametrize("name", ["teacher", "langflow"])
+def test_old_rows_keep_their_values(name, tmp_path):
+    old = fpf.load_run(STORED / RUNS[name]["folder"])
+    new, count = growth.grown(old, further(name, tmp_path).corpus), len(old.constants["vocabulary"])
+    assert new.constants["vocabulary"].tolist() == [*old.constants["vocabulary"], old.tokenizer.end]
+    for before, after in zip(*map(jax.tree.leaves, (old.model, new.model)), strict=True):
+        np.testing.assert_array_equal(after[tuple(map(slice, before.shape))], before)
+    assert new.model.embed(np.array([count])).std() > 0.1
+
+
+@pytest.mark.slow
+def test_the_new_run_has_the_new_token_and_its_parent_is_as_it_was(tmp_path):
+    parent = STORED / RUNS["teacher"]["folder"]
+    before = {file: file.read_bytes() for file in parent.rglob("*") if file.is_file()}
+    run, old = further("teacher", tmp_path).run("teacher"), fpf.load_run(parent)
+    assert run.manifest["init"]["digest"] == old.manifest["digest"]
+    np.testing.assert_array_equal(run.constants["table"][:-1], old.constants["table"])
+    assert run.tokenizer.end in fpf.generate(jax.random.key(0), run, 32, num_steps=2)
+    assert before == {file: file.read_bytes() for file in parent.rglob("*") if file.is_file()}
+
+
+def test_a_frozen_teacher_cannot_grow(tmp_path):
+    stages = further("teacher", tmp_path)
+    given = stages.variant(teacher={"init": "", "run": stages.experiment.stages["teacher"].init})
+    with pytest.raises(ValueError, match="train it further by teacher.init"):
+        given.check_given_runs()
+
+
+def test_new_rows_of_a_table_lie_where_its_own_projection_puts_them():
+    embeddings = np.random.RandomState(0).normal(size=(500, 12)) * np.arange(1, 13)
+    table = latents.whitened_table(embeddings, np.ones(500), 6)
+    extended = latents.extended_table(table[:450], embeddings)
+    np.testing.assert_array_equal(extended[:450], table[:450])
+    assert np.mean(extended[450:] * table[450:], axis=1).min() > 0.98
