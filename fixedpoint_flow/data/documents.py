@@ -52,7 +52,7 @@ def _cut(blocks: Iterable[str], mark: str) -> Iterator[Part]:
     for block in blocks:
         *whole, held = (held + block).split(mark) if mark else [held + block]
         yield from ((text, True) for text in whole)
-        if len(held) > _LONG and (known := held[: len(held) - len(mark)].rstrip()):
+        if len(held) > _LONG + len(mark) and (known := held[: len(held) - len(mark)].rstrip()):
             yield known, False
             held = held[len(known) :]
     yield held, True

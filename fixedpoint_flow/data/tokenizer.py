@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import tokenizers
@@ -44,7 +45,7 @@ class Tokenizer:
     def __init__(self, definition: str, end_token: str = END_OF_TEXT):
         self._backend, self.definition = _parsed(definition, end_token)
         self.end_token = end_token
-        self.end: int = self._backend.token_to_id(end_token)
+        self.end = cast(int, self._backend.token_to_id(end_token))
         self.size: int = max(self._backend.get_vocab_size(), self.end + 1)
 
     @classmethod
@@ -130,7 +131,7 @@ class Tokenizer:
             groups = itertools.groupby(row, lambda token: token == self.end)
             parts = [list(tokens) for is_end, tokens in groups if not is_end]
             decoded = [self._backend.decode(part) for part in parts]
-            for edge in (edge for edge in (0, -1) if row and row[edge] != self.end):
+            for edge in (0, -1) if parts else ():
                 decoded[edge] = self._without_cut(parts[edge], decoded[edge], real, edge == 0)
             texts.append("\n".join(decoded))
         return texts
