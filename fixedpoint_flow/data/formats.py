@@ -52,8 +52,10 @@ class Column(NamedTuple):
 
     def missing(self, fields: Iterable[str], where: str) -> UserError:
         """The error for a record or header without it."""
-        has = ", ".join(fields)[:200]
-        return UserError(f"{where} has no column {self.names[0]!r}, or two; it has: {has}")
+        names, wanted = list(fields), self.names[0]
+        count = "more than one" if wanted.lower() in map(str.lower, names) else "no"
+        has = ", ".join(names)[:200] or "nothing"
+        return UserError(f"{where} has {count} column {wanted!r}; it has: {has}")
 
 
 def too_long(where: str) -> UserError:
@@ -187,7 +189,8 @@ def _table(path: Path, column: Column) -> Iterator[str]:
     skipped, delimiter, header = table_header(path, column)
     index = header.index(column.pick(dict.fromkeys(header), str(path)))
     lines = itertools.islice(_lines(path, ""), skipped, None)
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    is_spaced = header[1:] and all(name.startswith(" ") for name in header[1:])
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=bool(is_spaced), strict=True)
     try:
         for row in (row for row in rows if "".join(row).strip()):
             where = f"{path}, line {skipped + rows.line_num}"

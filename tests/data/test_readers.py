@@ -115,6 +115,11 @@ def test_a_bad_table_array_or_archive_names_its_cause(name, content, words, tmp_
     assert prepare(tmp_path / name, tmp_path / "store").is_refusal(words)
 
 
+def test_a_table_typed_with_a_space_after_each_comma(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, plain\n2, "one, two"\n')
+    assert read(tmp_path / "a.csv") == ["plain", "one, two"]
+
+
 def test_a_separator_parts_documents_and_its_absence_is_noticed(tmp_path):
     stories = [f"Story {i} begins.\nIt goes on.\n\nIt ends." for i in range(5)]
     (file := tmp_path / "a.txt").write_text(f"\n{MARK}\n".join(stories))
