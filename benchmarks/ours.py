@@ -117,10 +117,8 @@ def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     encoder = gpt2.load(shape.encoder_folder, chips.compute_dtype())
     constants = np.float32(0), np.float32(1), np.arange(shape.vocab_size, dtype=np.int32)
     networks = Networks(student, teacher, Encoder(encoder, *map(np.asarray, constants)), {})
-    mesh, settings = (
-        devices.make_mesh(jax.local_devices()[: shape.groups]),
-        Stage.parse(kind, stage),
-    )
+    mesh = devices.make_mesh(jax.local_devices()[: shape.groups])
+    settings = Stage.parse(kind, stage)
     update = TrainStep(settings, networks, shape.length, mesh)
     networks = update.place(networks)
     del encoder, teacher

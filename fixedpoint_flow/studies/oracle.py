@@ -116,11 +116,8 @@ def _samples(
     runs: Mapping[str, Run], oracle: Oracle, evaluator: Evaluator, settings: OracleSettings
 ) -> list[Result]:
     assert evaluator.corpus
-    count, seed, length = (
-        evaluator.settings.num_samples,
-        evaluator.settings.seed,
-        evaluator.corpus.length,
-    )
+    count, seed = evaluator.settings.num_samples, evaluator.settings.seed
+    length = evaluator.corpus.length
     key, chain, flow = jax.random.key(seed), oracle.chain, next(iter(runs.values())).model.flow
     rows = [_quality("data", None, chain.sample(seed, count, length), chain)]
     x0 = oracle.noise_scale * jax.random.normal(key, (count, length, oracle.table.shape[1]))

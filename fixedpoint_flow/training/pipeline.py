@@ -6,6 +6,8 @@ import logging
 import os
 from pathlib import Path
 
+import numpy as np
+
 from fixedpoint_flow import files, hub
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
@@ -71,7 +73,18 @@ class Pipeline:
             if stage.run:
                 self.obtain(stage.name)
             elif stage.init:
-                self._given(stage.init, stage)
+                init = self._given(stage.init, stage)
+                if stage.parent:
+                    _require_same_space(stage, {"vocabulary": self._vocabulary(stage.parent)}, init)
+
+    def _vocabulary(self, name: str) -> np.ndarray:
+        """That which a stage has, or will have once it is trained."""
+        stage = self.experiment.stages[name]
+        if path := stage.run or stage.init:
+            return self._given(path, stage).constants["vocabulary"]
+        if stage.parent:
+            return self._vocabulary(stage.parent)
+        return spaces.vocabulary_of(stage, self.corpus)
 
     def obtain(self, name: str, *, train: bool = True) -> Run | None:
         """A stage's finished run, trained now if need be; or None, if `train` forbids that."""
@@ -85,10 +98,8 @@ class Pipeline:
             if stage.parent and teacher is None:
                 return None
             init = self._given(stage.init, stage) if stage.init else None
-            if teacher and init and runs.digest(teacher.constants) != runs.digest(init.constants):
-                raise UserError(
-                    f"{name}.init has another vocabulary or other latents than its teacher"
-                )
+            if teacher and init:
+                _require_same_space(stage, teacher.constants, init)
             folder = self._folder(stage, teacher, init)
             if manifest.is_finished(folder):
                 _log.info("%s is already trained", folder.name)
@@ -116,27 +127,21 @@ class Pipeline:
 
     def run_id(self, stage: Stage, teacher: Run | None, init: Run | None) -> str:
         """The name of a stage's folder."""
-        sources, precision = (
-            [run and run.identity for run in (teacher, init)],
-            self.experiment.precision,
-        )
-        text: Json = self.corpus.identity()
-        return identity.run_id(stage.name, stage.given, self._seed(stage), precision, text, sources)
+        parents = [run and run.identity for run in (teacher, init)]
+        settings = stage.given, self._seed(stage), self.experiment.precision
+        return identity.run_id(stage.name, *settings, self.corpus.identity(), parents)
 
     def _folder(self, stage: Stage, teacher: Run | None, init: Run | None) -> Path:
-        """An id knows the text by its tokens alone. Under another tokenizer they mean others."""
-        folder, tokenizer = (
-            self.workdir / self.run_id(stage, teacher, init),
-            self.corpus.store.tokenizer,
-        )
+        """An id knows a text by its tokens alone, and two tokenizers can give the same ones."""
+        folder = self.workdir / self.run_id(stage, teacher, init)
+        tokenizer = self.corpus.store.tokenizer
         if not (folder / manifest.FILENAME).is_file():
             return folder
         stored = runs.open_without_weights(folder, self._code).tokenizer
         if stored.content == tokenizer.content or stored.digest() == tokenizer.digest():
             return folder
-        return folder.with_name(
-            f"{stage.name}-{files.fingerprint([folder.name, tokenizer.digest()])}"
-        )
+        other = files.fingerprint([folder.name, tokenizer.digest()])
+        return folder.with_name(f"{stage.name}-{other}")
 
     def _untrained(self, stage: Stage, folder: Path, teacher: Run | None, init: Run | None) -> Run:
         if (folder / manifest.FILENAME).is_file():
@@ -158,6 +163,16 @@ class Pipeline:
             data={**corpus.identity(), "store": os.path.relpath(corpus.store.path, folder)},
             config=identity.as_json(config),
             versions=manifest.versions(),
+        )
+
+
+def _require_same_space(stage: Stage, teachers: dict[str, np.ndarray], init: Run) -> None:
+    if not all(
+        np.array_equal(value, init.constants.get(name, ())) for name, value in teachers.items()
+    ):
+        raise UserError(
+            f"{stage.name}.init has another vocabulary or other latents than {stage.parent}; give "
+            f"the run that taught it as {stage.parent}.run, or on new text as {stage.parent}.init"
         )
 
 

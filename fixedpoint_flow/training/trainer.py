@@ -53,10 +53,8 @@ def _exclusive(folder: Path) -> Iterator[None]:
 def store_sampler(run: Run, folder: Path) -> None:
     """Keeps a run of a user's code able to sample without it."""
     if run.sampler and run.metadata.code and jax.process_index() == 0:
-        settings, model = (
-            generation.sampler_settings(run),
-            building.with_abstract_weights(run).model,
-        )
+        settings = generation.sampler_settings(run)
+        model = building.with_abstract_weights(run).model
         steps = {settings["num_steps"], *run.metadata.eval_steps}
         programs.store(folder, run.sampler, model, settings, steps)
 

@@ -219,6 +219,14 @@ def test_windows_drop_no_token(sizes, length):
     assert len(set(apart[apart > 0])) == (apart > 0).sum()
 
 
+@pytest.mark.parametrize("kind", packing.PACKINGS)
+def test_no_held_out_token_is_trained_on(kind, tmp_path):
+    store = stores.Store(tmp_path, {"train_tokens": 90, "end_of_text": -1}, np.arange(100))
+    corpus = packing.Corpus(store, 6, kind)
+    assert corpus.train.read(np.arange(corpus.train.count)).max() < 90
+    assert set(corpus.held_out_rows(9).flat) - {-1} <= set(range(90, 100))
+
+
 def test_the_table_is_whitened_to_rows_of_unit_size():
     embeddings = np.random.RandomState(0).normal(size=(4000, 6)) * [9, 5, 3, 1, 0.1, 0.1] + 2
     table = latents.whitened_table(embeddings, np.ones(4000), 4)

@@ -1,12 +1,15 @@
 """Tokenizers of other kinds, and decoding."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import tokenizers
 from conftest import cli
+from train_only import pipeline
 
+from fixedpoint_flow.data import markov
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
@@ -87,3 +90,12 @@ def test_a_tokenizer_that_is_changed_in_place_prepares_the_text_again(tmp_path):
 def test_a_token_that_the_tokenizer_lacks_is_refused():
     with pytest.raises(ValueError, match="token 9 is outside the vocabulary"):
         Tokenizer.of_words(["a"]).decode(np.array([[0, 9]]))
+
+
+def test_the_same_tokens_of_another_tokenizer_are_another_run(teacher, tmp_path):
+    run = shutil.copytree(teacher, tmp_path / teacher.name)
+    Tokenizer.of_words([word.upper() for word in markov.WORDS]).save(tmp_path)
+    (tmp_path / "a.txt").write_text("\n".join(markov.documents()).upper())
+    own = f"data.source={tmp_path / 'a.txt'}", f"data.tokenizer={tmp_path}"
+    assert pipeline("teacher:smoke", tmp_path).obtain("teacher", train=False).path == run
+    assert pipeline("teacher:smoke", tmp_path, *own).obtain("teacher", train=False) is None

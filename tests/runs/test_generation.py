@@ -77,3 +77,11 @@ def test_a_teacher_is_no_flow_map_until_it_has_other_weights():
         fpf.sample_flow_map(KEY, model.two_time, x, grid, noise_scale=1.0)
     student = model.replace(params=model.params)
     assert jax.eval_shape(student.two_time, x, 0.0, 1.0).shape == x.shape
+
+
+def test_samples_are_the_tokenizers_tokens_and_not_the_models_ids():
+    run = imported("online")
+    shifted = dataclasses.replace(run, constants={"vocabulary": 100 + run.constants["vocabulary"]})
+    found, ids = (fpf.generate(KEY, r, 11, num_steps=4, renoise=0.5) for r in (shifted, run))
+    np.testing.assert_array_equal(found, ids + 100)
+    np.testing.assert_array_equal(shifted.ids(found), ids)

@@ -58,3 +58,12 @@ def test_new_rows_of_a_table_lie_where_its_own_projection_puts_them():
     extended = latents.extended_table(table[:450], embeddings)
     np.testing.assert_array_equal(extended[:450], table[:450])
     assert np.mean(extended[450:] * table[450:], axis=1).min() > 0.98
+
+
+def test_a_student_goes_on_only_beside_a_teacher_of_its_vocabulary(tmp_path):
+    (tmp_path / "a.txt").write_text("ba be\nro ka li\n" * 40)
+    init = f"online.init={STORED / RUNS['online']['folder']}"
+    settings = "online:smoke", tmp_path, init, f"data.source={tmp_path / 'a.txt'}", "data.length=8"
+    with pytest.raises(ValueError, match="on new text as teacher.init"):
+        pipeline(*settings).check_given_runs()
+    pipeline(*settings, f"teacher.init={STORED / RUNS['teacher']['folder']}").check_given_runs()

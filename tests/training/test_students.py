@@ -71,3 +71,17 @@ def test_all_that_a_teacher_computes_is_in_its_students_name(field, teacher):
     other = run.amended(**{field: "0" if field == "digest" else {"kind": "other"}})
     student = stages.experiment.stages["online"]
     assert stages.run_id(student, run, None) != stages.run_id(student, other, None)
+
+
+def test_a_job_samples_a_finished_run_with_its_own_settings(teacher):
+    stages = pipeline("teacher:smoke", teacher.parent, "teacher.sample.guidance=2.0")
+    run = stages.obtain("teacher", train=False)
+    assert (run.path, run.usual_cond) == (teacher, {"guidance": 2.0})
+
+
+def test_a_table_decoder_starts_from_the_tokens_frequencies(tmp_path):
+    stages = pipeline("teacher:smoke", tmp_path, "teacher.network.decoder=nearest")
+    stage, counts = stages.experiment.stages["teacher"], stages.corpus.store.counts[:-1]
+    run = stages._untrained(stage, tmp_path / "run", None, None)
+    given = trainer._first_weights(trainer.Job(stage, 0, run, None, None), stages.corpus)
+    np.testing.assert_allclose(np.exp(given["unembed_bias"]), counts / counts.sum(), atol=1e-4)
