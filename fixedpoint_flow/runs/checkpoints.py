@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -60,11 +61,17 @@ def _thread_ended(ending: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(ending)
 
 
+def _unraisable(report: "sys.UnraisableHookArgs") -> None:
+    """Tensorstore reports here each write that ends after its failed save has been given up."""
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
+
+
 def report_failed_saves_once() -> None:
     """For a whole process. Each write in flight would otherwise log a traceback of its own."""
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(_is_news)
-    threading.excepthook = _thread_ended
+    sys.unraisablehook, threading.excepthook = _unraisable, _thread_ended
 
 
 @contextlib.contextmanager

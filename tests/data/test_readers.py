@@ -146,7 +146,9 @@ def test_a_folders_readme_and_licence_are_skipped_and_it_says_so(tmp_path):
     assert digest(folder, tmp_path / "other") == expected
 
 
-@pytest.mark.parametrize("name", [DEFAULT, "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize(
+    "name", [DEFAULT, pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow)]
+)
 def test_a_long_text_is_cut_where_its_tokens_do_not_change(name, monkeypatch):
     monkeypatch.setattr(streaming, "_PIECE", 600)
     tokenizer, random = Tokenizer.load(name), np.random.RandomState(0)

@@ -48,6 +48,7 @@ def test_real_rows_show_no_cut_character_and_a_models_broken_bytes_do(tmp_path):
     assert store.tokenizer.decode([[*word, lead, *word, lead]]) == ["ok\ufffdok"]
 
 
+@pytest.mark.slow
 def test_xlm_robertas_tokenizer_ends_with_its_own_token(tmp_path):
     assert_comes_back(NAMES, "FacebookAI/xlm-roberta-base", tmp_path, end="</s>")
 

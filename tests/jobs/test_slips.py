@@ -26,6 +26,7 @@ def sample(run, *flags):
     return cli("--mode=sample", f"--run={run}", *flags)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_folder_named_like_a_pattern_trains_resumes_and_samples(run):
     checkpoints.save_weights(run.parent / "w", {"a": np.ones(2, np.float32)})
     assert checkpoints.load_weights(run.parent / "w", None)["a"].tolist() == [1, 1]

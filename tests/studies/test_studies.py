@@ -62,6 +62,7 @@ def test_with_many_iterations_the_start_matters_less(smoke):
     assert differing(100) < differing(1) / 2
 
 
+@pytest.mark.slow
 def test_trajectory(smoke):
     outcome = smoke("trajectory")
     changed = [row["changed"] for row in where(results(outcome), model="teacher")]

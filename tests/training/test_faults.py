@@ -105,7 +105,7 @@ def test_a_save_that_finds_no_room_loses_no_checkpoint(undisturbed, tmp_path):
     options = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1e9"}
     outcome = finish(spawn(*FLAGS, f"--workdir={tmp_path}", program=("-c", cramped), **options))
     assert outcome.status == 1 and "error: cannot save a checkpoint" in outcome.err, outcome.err
-    assert "are intact): File too large" in outcome.err
+    assert "are intact): File too large" in outcome.err and "Traceback" not in outcome.err
     assert checkpoints.saved_steps(folder) == [STEPS - 25]
     assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
 
