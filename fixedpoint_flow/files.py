@@ -55,12 +55,12 @@ def stored_in(path: Path) -> Path | None:
 
 
 def require_writable(path: Path, *inputs: str) -> None:
-    """Refuses an output that is one of the `inputs`, or among the files of a run or a store."""
+    """Refuses an output that replaces any of the `inputs`, or a run's or a store's own files."""
     resolved, folder = path.resolve(), stored_in(path)
     if folder and resolved != folder and resolved.relative_to(folder).parts[0].lower() in _KEPT:
         raise UserError(f"{path} is among the files that {folder} keeps; choose another name")
-    given = (Path(name).expanduser() for name in inputs if name)
-    if path.exists() and any(other.exists() and path.samefile(other) for other in given):
+    given = (Path(name).expanduser().resolve() for name in inputs if name)
+    if path.exists() and any(resolved.is_relative_to(other) for other in given):
         raise UserError(f"{path} is an input of this job or its run; choose another name")
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UserError(f"{path} is no ordinary file")

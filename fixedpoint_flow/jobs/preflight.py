@@ -45,10 +45,9 @@ def check_text(pipeline: Pipeline) -> None:
     pipeline.check_given_runs()
     for experiment, name in catalogue.needs(pipeline.experiment):
         rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
-    if (named := judge_name(pipeline.experiment.eval, corpus)) == judge.TrueChain.name:
-        scoring.Scorer(judge.open_judge(named)).score(
-            corpus.texts(pipeline.experiment.eval.num_samples)
-        )
+    settings = pipeline.experiment.eval
+    if judge_name(settings, corpus) == judge.TrueChain.name:
+        scoring.Scorer(judge.TrueChain()).score(corpus.texts(settings.num_samples))
 
 
 def trial_store(pipeline: Pipeline, scratch: Path) -> stores.Store | None:

@@ -57,7 +57,7 @@ class Scoring:
 
     judge: str
     protocol: Annotated[str, OneOf(PROTOCOLS)]
-    num_samples: Annotated[int, Range(2, 10**6)]
+    num_samples: options.Samples
     seed: Seed
     match_entropy: bool
     mauve: bool

@@ -65,10 +65,12 @@ def test_no_output_goes_among_a_runs_files(name, run):
     assert before == {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
 
 
-def test_an_output_replaces_no_input_but_may_lie_beside_a_runs_files(run, tmp_path):
-    (text := tmp_path / "a.txt").write_text("mine")
+@pytest.mark.parametrize("source", ["texts", "texts/a.txt"])
+def test_an_output_replaces_no_input_but_may_lie_beside_a_runs_files(source, run, tmp_path):
+    (tmp_path / "texts").mkdir()
+    (text := tmp_path / "texts" / "a.txt").write_text("mine")
     manifest = json.loads((run / "manifest.json").read_text())
-    manifest["config"]["data"]["source"] = str(text)
+    manifest["config"]["data"]["source"] = str(tmp_path / source)
     (run / "manifest.json").write_text(json.dumps(manifest))
     assert sample(run, f"--output={text}").is_refusal("is an input") and text.read_text() == "mine"
     for _ in range(2):
@@ -143,8 +145,10 @@ def test_evaluate_reads_another_text_with_the_runs_tokenizer(run, tmp_path):
 
 def test_a_run_that_diverges_is_not_finished(tmp_path):
     flags = "--config.counts.adam_rate=1e32", "--config.stages=('counts',)"
-    outcome = cli(TOY, f"--workdir={tmp_path}", *flags)
+    outcome = cli(TOY, f"--workdir={tmp_path}", "--config.compute.checkpoint_every=1", *flags)
     assert outcome.status == 1 and "error: training has diverged" in outcome.err
     (folder,) = tmp_path.glob("counts-*")
     assert json.loads((folder / "manifest.json").read_text())["digest"] is None
-    assert checkpoints.saved_steps(folder) == [] and not (folder / "weights").exists()
+    # The warm-up's first rate is zero, so the state after one step is still good.
+    assert checkpoints.saved_steps(folder) == [1] and not (folder / "weights").exists()
+    assert fpf.load_run(folder).manifest["unfinished"]

@@ -85,6 +85,17 @@ def test_the_samplers_options_are_flags(folder):
     assert json.loads((folder / "results.json").read_text())[-1]["sampler"]["heat"] == 1
 
 
+def test_evaluate_repeats_the_scores_without_the_file(folder, tmp_path):
+    for name in (folder.name, "data"):
+        shutil.copytree(folder.parent / name, tmp_path / name)
+    assert cli("--mode=evaluate", f"--run={tmp_path / folder.name}").status == 0
+    before, after = (
+        json.loads((run / "results.json").read_text())[-1]
+        for run in (folder, tmp_path / folder.name)
+    )
+    assert before == after
+
+
 def test_what_is_not_stored_needs_the_file(folder, tmp_path):
     sample = "--mode=sample", f"--run={folder}"
     assert cli(*sample, "--num_steps=3").is_refusal("num_steps of 1, 2", "pass toy.py")
