@@ -5,7 +5,7 @@
 #   ./run.sh FLAG...         python -m fixedpoint_flow.main FLAG...
 #   ./run.sh test [ARG...]   the tests; each ARG goes to pytest
 #
-# EXTRAS=cuda (or cuda12, tpu, torch, hf, mauve; comma-separated) adds optional packages.
+# EXTRAS=cuda (or cuda12, tpu, torch, hf, mauve, wandb; comma-separated) adds optional packages.
 # Without it, a machine with an NVIDIA GPU gets the CUDA packages that suit it.
 # VENV names the environment's folder, and PYTHON the interpreter that makes it.
 set -euo pipefail

@@ -113,7 +113,7 @@ def main(argv: Sequence[str]) -> None:
     shown = ("gppl", "gppl_interval", "entropy")
     points = [mean | {key: mean[f"matched_{key}"] for key in shown} for mean in means]
     plot = Plot("distillation", title, points, "train_seconds", "gppl", panel="steps")
-    (workdir / "distillation.png").write_bytes(figures.render(plot) or b"")
+    (workdir / "distillation.png").write_bytes(figures.render(plot).get("png", b""))
 
 
 if __name__ == "__main__":

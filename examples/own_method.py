@@ -42,8 +42,7 @@ def sample(key, model, length, cond, *, num_steps=4, noise: Annotated[float, fpf
     grid = fpf.time_grid(num_steps, flow.quantile)
 
     def step(i, estimate):
-        x0 = flow.noise_scale * jax.random.normal(jax.random.fold_in(key, i), shape)
-        x0 *= jnp.where(i == 0, 1.0, noise)
+        x0 = noise * flow.noise_scale * jax.random.normal(jax.random.fold_in(key, i), shape)
         return model.two_time(fpf.interpolate(x0, estimate, grid[i]), grid[i], 1.0, cond)
 
     # A JAX loop, unlike Python's, lets the run store one sampler for every count of steps.
@@ -51,7 +50,8 @@ def sample(key, model, length, cond, *, num_steps=4, noise: Annotated[float, fpf
     return fpf.Sample(x, num_evals=num_steps)
 
 
-CONSISTENCY = fpf.Method(kind="consistency", loss=loss, sampler=fpf.Sampler(sample))
+SAMPLER = fpf.Sampler(sample, diversity="noise")  # Comparisons move it to the data's entropy.
+CONSISTENCY = fpf.Method(kind="consistency", loss=loss, sampler=SAMPLER)
 
 
 def get_config(preset="quick"):

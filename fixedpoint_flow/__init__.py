@@ -5,6 +5,7 @@ Names load on first use, so the maths costs only jax and chex to import.
 
 import importlib
 
+__version__ = "0.2.0"
 _HOMES = {
     "core.flow": ("interpolate", "velocity", "jump", "semigroup_weight", "semigroup_target"),
     "core.times": ("logit_normal", "time_grid"),
@@ -23,6 +24,9 @@ _HOMES = {
     "runs.run": ("load_run", "Run"),
     "runs.conversion": ("import_checkpoint",),
     "runs.generation": ("generate",),
+    "jobs.train": ("train",),
+    "jobs.score": ("score",),
+    "jobs.compare": ("compare",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

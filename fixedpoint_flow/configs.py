@@ -32,10 +32,15 @@ def _experiment_file(name: str) -> Path:
     return known[name]
 
 
+def locate(config: str) -> tuple[Path, str]:
+    """The file and the preset, which may be empty, of `FILE[:PRESET]` or `NAME[:PRESET]`."""
+    name, _, preset = (config, "", "") if Path(config).is_file() else config.rpartition(":")
+    return _experiment_file(name or preset), preset if name else ""
+
+
 def read(config: str) -> ConfigDict:
     """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`."""
-    name, _, preset = (config, "", "") if Path(config).is_file() else config.rpartition(":")
-    file = _experiment_file(name or preset)
+    file, preset = locate(config)
     spec = importlib.util.spec_from_file_location(f"experiment_{file.stem}", file)
     if spec is None or spec.loader is None:
         raise UserError(f"{file} is not a Python file")
@@ -43,7 +48,7 @@ def read(config: str) -> ConfigDict:
     spec.loader.exec_module(module)
     if not hasattr(module, "get_config"):
         raise UserError(f"{file} has no get_config function")
-    settings = module.get_config(preset) if name and preset else module.get_config()
+    settings = module.get_config(preset) if preset else module.get_config()
     if not isinstance(settings, ConfigDict) or "stages" not in settings:
         raise UserError(f"get_config in {file} must return presets.experiment(...)")
     return settings

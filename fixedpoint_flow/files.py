@@ -16,7 +16,8 @@ from fixedpoint_flow.options import Json
 _MARKS = (("manifest.json", "constants.npz"), ("store.json", "tokens.bin"))
 _KEPT = {
     *("manifest.json", "constants.npz", "weights", "checkpoints", "sampler", ".lock"),
-    *("metrics.jsonl", "events", "results.json", "samples.jsonl", "report.html", "figures"),
+    *("metrics.jsonl", "events", "results.json", "samples.jsonl", "report.html"),
+    *("figures", "tables", "wandb"),
     *("store.json", "tokens.bin", "tokenizer.json", "tokenizer_config.json"),
 }
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError, brief
 
+PREFIX = "hf:"
+
 
 def optional_file(model: str, filename: str) -> Path | None:
     """The path of `filename` in the folder or Hub model `model`; None if the model has none."""
@@ -31,6 +33,19 @@ def model_file(model: str, filename: str) -> Path:
     if (file := optional_file(model, filename)) is None:
         raise UserError(f"{model} has no {filename}")
     return file
+
+
+@functools.cache
+def snapshot(name: str, mark: str) -> Path:
+    """The files of `OWNER/NAME[@REVISION]`. One without the file `mark` is refused first."""
+    import huggingface_hub
+
+    model, _, revision = name.partition("@")
+    try:
+        huggingface_hub.hf_hub_download(model, mark, revision=revision or None)
+        return Path(huggingface_hub.snapshot_download(model, revision=revision or None))
+    except Exception as error:  # The client's errors share no base class.
+        raise UserError(f"cannot download {mark} of {name}: {brief(error)}") from error
 
 
 @functools.cache

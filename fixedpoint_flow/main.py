@@ -4,11 +4,15 @@
   ... --config=... --dry_run [--target=CARD:COUNT]
   ... --mode=sample   --run=DIR [--num_steps=N] [--num_samples=M] [--output=FILE.jsonl]
   ... --mode=evaluate --run=DIR
+  ... --mode=compare  --run=A --run=B ... | --workdir=DIR
+  ... --mode=list     [--workdir=DIR]
   ... --mode=score    --samples=FILE [--judge=MODEL]
   ... --mode=prepare  --source=PATH_OR_NAME --output=DIR
   ... --mode=import   --checkpoint=PATH_OR_HUB_FILE --kind=KIND --run=DIR
   ... --mode=export   --run=DIR --output=FILE
+  ... --mode=share    --run=DIR --output=DIR
   ... --mode=check
+  ... --version
 
 The presets are smoke, quick (the default), gpu and paper.
 --mode=sample also takes the options of the run's sampler, such as --guidance, --churn or
@@ -24,41 +28,46 @@ from collections.abc import Callable, Sequence
 
 from absl import flags
 
-from fixedpoint_flow import files, notices
+from fixedpoint_flow import __version__, files, notices
 from fixedpoint_flow.errors import Stopped, UserError, brief
 
 # Each mode is one function, whose arguments are the flags that it takes.
 _MODES = {
-    "train": "train.train",
+    "train": "train.train_and_score",
     "sample": "sample.sample",
     "evaluate": "evaluate.evaluate",
-    "score": "score.score",
+    "score": "score.print_scores",
+    "compare": "compare.print_comparison",
+    "list": "compare.print_list",
     "prepare": "convert.prepare",
     "import": "convert.import_run",
     "export": "convert.export_run",
+    "share": "convert.share",
     "check": "self_check.check",
 }
+_REPEATED_RUN = ("compare", "run")
 _HELP = ("--help", "-h", "--helpfull")
 _STRING, _INTEGER, _FLOAT = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
+_STRINGS: Callable[..., object] = flags.DEFINE_multi_string
 _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "config": (_STRING, "An experiment, as FILE[:PRESET] or NAME[:PRESET]; or a run's code.", {}),
     "workdir": (_STRING, "Where runs and prepared text go. Default: runs.", {}),
     "dry_run": (flags.DEFINE_bool, "Print the stages to run and their cost; train nothing.", {}),
     "device_memory": (_FLOAT, "GB a device, for --dry_run.", {"lower_bound": 0.001}),
     "target": (_STRING, "CARD:COUNT, for --dry_run: t4, a100, h100 or b200. Needs no GPU.", {}),
-    "sweep": (flags.DEFINE_multi_string, "KEY=A,B,C: run each value. Repeat it for a grid.", {}),
+    "sweep": (_STRINGS, "KEY=A,B,C: run each value. Repeat it for a grid.", {}),
     "distributed": (flags.DEFINE_bool, "Join the other hosts of a Slurm job or TPU pod.", {}),
     "coordinator": (_STRING, "HOST:PORT of process 0, to join hosts by hand.", {}),
     "num_processes": (_INTEGER, "With --coordinator: how many processes.", {"lower_bound": 1}),
     "process_id": (_INTEGER, "With --coordinator: which this one is.", {"lower_bound": 0}),
-    "run": (_STRING, "A run's folder.", {}),
+    "run": (_STRING, "A run's folder, or hf:OWNER/NAME. Repeat it to compare runs.", {}),
     "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1, "upper_bound": 2**16}),
     "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1, "upper_bound": 10**6}),
     "length": (_INTEGER, "Tokens a sample.", {"lower_bound": 2, "upper_bound": 2**16}),
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
-    "samples": (flags.DEFINE_multi_string, "Texts to score. Repeat it for a frontier.", {}),
+    "samples": (_STRINGS, "Texts to score. Repeat it for a frontier.", {}),
     "reference": (_STRING, "Real texts of the samples' length, to compare with.", {}),
     "training": (_STRING, "The training text or token store, to look for copying.", {}),
     "judge": (_STRING, "A language model on the Hub or in a folder, or markov.", {}),
@@ -77,21 +86,27 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
 }
 
 
-def _define(names: Sequence[str]) -> flags.FlagValues:
+def _define(names: Sequence[str], mode: str = "") -> flags.FlagValues:
     values = flags.FlagValues()
     flags.DEFINE_enum("mode", "train", list(_MODES), "What to do.", values, case_sensitive=False)
     for name in names:
         define, text, options = _FLAGS[name]
+        if (mode, name) == _REPEATED_RUN:
+            define = _STRINGS
         define(name, None, help=text, flag_values=values, **options)
     return values
 
 
-def _refuse_repeats(arguments: Sequence[str]) -> None:
+def _refuse_repeats(arguments: Sequence[str], mode: str) -> None:
     """The later value would win without a word."""
     seen: dict[str, str] = {}
     for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue="--"):
         name, has_value, value = argument.lstrip("-").partition("=")
-        if not argument.startswith("-") or name in ("sweep", "samples"):
+        if (
+            not argument.startswith("-")
+            or name in ("sweep", "samples")
+            or (mode, name) == _REPEATED_RUN
+        ):
             continue
         if not has_value:
             value = "true" if following.startswith("--") else following
@@ -108,12 +123,15 @@ def _start(argv: Sequence[str]) -> None:
     if not arguments or ("--help" in arguments and not (mode == "sample" and names_run)):
         print(__doc__, values.get_help(include_special_flags=False).split(":\n", 1)[1], sep="\n")
         return
-    _refuse_repeats(arguments)
+    if "--version" in arguments:
+        print(f"fixedpoint_flow {__version__}")
+        return
+    _refuse_repeats(arguments, mode)
 
     module, function = _MODES[mode].split(".")
     job = getattr(importlib.import_module(f"fixedpoint_flow.jobs.{module}"), function)
     parameters = inspect.signature(job).parameters
-    own = _define(names := [name for name in parameters if name in _FLAGS])
+    own = _define(names := [name for name in parameters if name in _FLAGS], mode)
     rest = own(["", *arguments], known_only=True)[1:]
     given = {name: own[name].value for name in names if own[name].present}
     for value in given.values():

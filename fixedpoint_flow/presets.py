@@ -63,13 +63,14 @@ def experiment(preset: str, *builders: Builder, **named: ConfigDict) -> ConfigDi
     )
     scoring = choose(
         preset,
-        dict(judge=PAPER_ENCODER, protocol="paper", seed=0, match_entropy=False, mauve=False),
+        dict(judge=PAPER_ENCODER, protocol="paper", seed=0, match_entropy=True, mauve=False),
         smoke=dict(num_samples=32, judge=""),
         quick=dict(num_samples=256, judge=DISTILGPT2, protocol="text"),
         gpu=dict(num_samples=512),
         paper=dict(num_samples=1024),
     )
     config = ConfigDict(dict(seed=0, precision="auto", data=data, compute=compute, eval=scoring))
+    config.compute.watch = dict(times=10, samples=4, scored=0, wandb="")
     if not all(map(callable, builders)):
         raise UserError("give a stage that is already built a name: experiment(preset, mine=stage)")
     sections = [*((build.__name__, build(preset)) for build in builders), *named.items()]
@@ -88,7 +89,7 @@ def experiment(preset: str, *builders: Builder, **named: ConfigDict) -> ConfigDi
 def study(preset: str, name: str, *builders: Builder, **settings: object) -> ConfigDict:
     """An experiment that ends in the study `name`, whose `settings` stand under `study`."""
     config = experiment(preset, *builders, study=ConfigDict({"name": name, **settings}))
-    common = dict(num_samples=256, match_entropy=True)
+    common = dict(num_samples=256)
     config.eval.update(
         choose(preset, common, smoke=dict(num_samples=16), quick=dict(num_samples=128))
     )

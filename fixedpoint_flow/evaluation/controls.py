@@ -1,30 +1,58 @@
-"""Samples that take no training: real text, and unigram and bigram models of it."""
+"""Samples that need no network: n-gram models of the training text."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from fixedpoint_flow.data.packing import Corpus
 
-NAMES = ("data", "unigram", "bigram")
+DATA = "data"
+ORDERS = {"unigram": 1, "bigram": 2, "trigram": 3}
+NAMES = (DATA, *ORDERS)
 _COUNTED_TOKENS = 2**25
 
 
-def control_rows(name: str, corpus: Corpus, count: int, seed: int) -> np.ndarray:
-    """Token rows of a control. `data` has fewer than `count` where little text is held out."""
-    if name == "data":
-        return corpus.held_out_rows(count)
-    random = np.random.RandomState(seed)
-    stream = np.asarray(corpus.store.train[:_COUNTED_TOKENS])
-    usable = np.isin(stream, corpus.vocabulary())
-    rows = random.choice(stream[usable], (count, corpus.length)).astype(np.int32)
-    pairs = np.flatnonzero(usable[:-1] & usable[1:])
-    if name == "bigram" and len(pairs):
-        pairs = pairs[np.argsort(stream[pairs], kind="stable")]
-        firsts, seconds = stream[pairs].astype(np.int32), stream[pairs + 1]
-        for i in range(1, corpus.length):
-            # Follow a random occurrence of the last token. One with no successor starts afresh.
-            low, high = (
-                np.searchsorted(firsts, rows[:, i - 1], side) for side in ("left", "right")
-            )
-            seen = high > low
-            rows[seen, i] = seconds[random.randint(low[seen], high[seen])]
-    return rows
+class _Counts(NamedTuple):
+    """The n-grams of one order, each as a number in base V, in increasing order."""
+
+    grams: np.ndarray
+    counts: np.ndarray
+
+
+class NGrams:
+    """Draws each token with a probability proportional to `count ** (1 / temperature)`.
+
+    A context that the text lacks gives way to a shorter one.
+    """
+
+    def __init__(self, corpus: Corpus):
+        self._length, self._base = corpus.length, corpus.store.tokenizer.size
+        stream = np.asarray(corpus.store.train[:_COUNTED_TOKENS], np.int64)
+        usable = np.isin(stream, corpus.vocabulary())
+        grams, whole, self._orders = stream, usable, []
+        for n in ORDERS.values():
+            self._orders.append(_Counts(*np.unique(grams[whole], return_counts=True)))
+            grams, whole = grams[:-1] * self._base + stream[n:], whole[:-1] & usable[n:]
+
+    def _cumulative(self, order: _Counts, temperature: float) -> np.ndarray:
+        """From zero. Each context's weights are at most 1, so that none is lost in the sum."""
+        _, starts, context = np.unique(
+            order.grams // self._base, return_index=True, return_inverse=True
+        )
+        shares = order.counts / np.maximum.reduceat(order.counts, starts)[context]
+        return np.concatenate([[0], np.cumsum(shares ** (1 / temperature))])
+
+    def sample(self, n: int, count: int, seed: int, temperature: float = 1.0) -> np.ndarray:
+        """`[count, length]` tokens of the n-gram model."""
+        uniform = np.random.RandomState(seed).random_sample((count, self._length))
+        orders = [order for order in self._orders[:n] if len(order.grams)]
+        sums = [self._cumulative(order, temperature) for order in orders]
+        rows = np.zeros((count, self._length), np.int64)
+        for i in range(self._length):
+            for known, (order, total) in enumerate(zip(orders[: i + 1], sums, strict=False)):
+                first = rows[:, i - known : i] @ self._base ** np.arange(known, 0, -1)
+                low, high = np.searchsorted(order.grams, [first, first + self._base])
+                level = total[low] + uniform[:, i] * (total[high] - total[low])
+                drawn = np.minimum(np.searchsorted(total, level, "right") - 1, high - 1)
+                rows[high > low, i] = order.grams[drawn[high > low]] % self._base
+        return rows.astype(np.int32)

@@ -117,3 +117,9 @@ def _shared(name: str, content: str) -> Judge:
 def load_judge(name: str) -> Judge:
     """As `open_judge`, after its download. One copy of the weights serves all who ask."""
     return _shared(name, open_judge(name).content)
+
+
+def suited_to(tokenizer: Tokenizer | None) -> str:
+    """The default judge: the chain for its own words, and else distilgpt2."""
+    is_chain = tokenizer and tokenizer.digest() == markov.tokenizer().digest()
+    return markov.NAME if is_chain else DEFAULT

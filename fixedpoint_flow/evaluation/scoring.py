@@ -21,6 +21,9 @@ Scores = Json
 VERSION = 2
 """Stands in each result, as `scoring`. It rises when a score of the same samples would change."""
 
+EACH = "each"
+"""For each sample: its negative log-likelihood, tokens charged and entropy, and 1; or zeros."""
+
 # Score: its warning, how far it may pass the data's, and its limit where there is no data.
 _EXCESSES = {
     "rep4": ("repetition: {:.0%} of a sample's 4-grams are repeats", 0.1, 0.2),
@@ -144,14 +147,19 @@ class Scorer:
             result = mauve.compute_mauve(p_features=self._reference_features, q_features=features)
         return float(result.mauve)
 
-    def score(self, texts: Sequence[str]) -> Scores:
-        """gPPL with its 95% interval, the `statistics`, and `warnings`."""
-        nll, counts, features = self._read(self._tokens(texts))
+    def score(self, texts: Sequence[str], *, each: bool = False) -> Scores:
+        """gPPL with its 95% interval, the `statistics`, and `warnings`; and `EACH` if asked."""
+        nll, counts, features = self._read(rows := self._tokens(texts))
         scores = {
             "gppl": float(np.exp(nll.sum() / counts.sum())),
             "gppl_interval": np.exp(metrics.bootstrap(nll, counts)).tolist(),
             **self.statistics(texts),
         }
+        if each:
+            table, filled = np.zeros((len(texts), 4)), [bool(text.strip()) for text in texts]
+            entropies = [metrics.entropy(row[: self.judge.context]) for row in rows]
+            table[filled] = np.transpose([nll, counts, entropies, np.ones(len(rows))])
+            scores[EACH] = table.tolist()
         if self.data:
             scores |= {f"data_{name}": self.data[name] for name in ("entropy", "distinct")}
         if self.mauve and self.reference:

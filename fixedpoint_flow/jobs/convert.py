@@ -1,4 +1,4 @@
-"""The modes that turn one stored form into another: `prepare`, `import` and `export`."""
+"""The modes that turn one stored form into another: `prepare`, `import`, `export`, `share`."""
 
 import json
 from pathlib import Path
@@ -43,4 +43,16 @@ def export_run(run: str, output: str) -> None:
     from fixedpoint_flow.runs.run import load_run
 
     conversion.export_checkpoint(load_run(run), Path(output))
+    print(output)
+
+
+def share(run: str, output: str, config: str = "") -> None:
+    """Writes a run for inference alone, with a model card, and prints the new folder."""
+    from fixedpoint_flow.jobs import runtime
+    from fixedpoint_flow.runs.run import load_run
+    from fixedpoint_flow.studies import sharing
+
+    files.require_vacant(Path(output))
+    runtime.start()
+    sharing.share(load_run(run, config=config), Path(output))
     print(output)

@@ -3,51 +3,57 @@
 import logging
 from pathlib import Path
 
-from fixedpoint_flow import options, presets
+from fixedpoint_flow import files, hub, options, presets
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.evaluation.judge import suited_to
 from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import code, manifest
 from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs import workdir as workdirs
 from fixedpoint_flow.studies import report, summary
 from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.training.pipeline import DATA
 from fixedpoint_flow.training.settings import Scoring
 
 _log = logging.getLogger(__name__)
 
 
-def _chain(folder: Path, config: str) -> dict[str, runs.Run]:
-    """The run, after those of its teachers that still lie beside it."""
-    chain, offered = [runs.load_run(folder, config=config)], code.in_file(config)
-    while teacher := chain[0].metadata.teacher:
-        beside = folder.resolve().parent / teacher["id"]
-        if not (beside / manifest.FILENAME).is_file():
-            break
-        if manifest.read(beside).digest != teacher["digest"]:
-            _log.warning("%s has changed since it taught this run, and is left out", beside)
-            break
-        chain.insert(0, runs.open_run(beside, offered))
-    return {run.metadata.name: run for run in chain}
+def corpus_for(run: runs.Run, source: str, workdir: Path, **given: str) -> Corpus | None:
+    """The run's own text; or `source`, read alike but for its `column`, `unit` or `separator`."""
+    assert run.path
+    if not source:
+        return workdirs.corpus_of(run.path, run.metadata)
+    trained = stored_config(run.metadata)["data"]
+    reading = Reading(
+        column=trained["column"],
+        unit=given.get("unit") or trained["unit"],
+        separator=given.get("separator") or trained.get("separator", ""),
+        tokenizer=run.tokenizer if run.has_tokenizer else GPT2,
+    )
+    store = stores.obtain(
+        source, workdir / workdirs.DATA, reading.for_another(given.get("column", ""))
+    )
+    if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
+        raise UserError(f"{run.path} and {source} use different tokenizers")
+    return Corpus(store, run.metadata.length, (run.metadata.data or {}).get("packing", "wrapped"))
 
 
-def _corpus(
-    run: runs.Run, folder: Path, source: str, workdir: Path, reading: Reading
-) -> Corpus | None:
-    data = run.metadata.data or {"packing": "wrapped"}
-    if source:
-        store = stores.obtain(source, workdir / DATA, reading)
-        if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
-            raise UserError(f"{folder} and {source} use different tokenizers")
-    elif "store" in data and (folder / data["store"] / stores.INDEX).is_file():
-        store = stores.open_store(folder / data["store"])
-    else:
-        _log.warning("no controls: the run's text is not at hand; name it with --source")
-        return None
-    return Corpus(store, run.metadata.length, data["packing"])
+def stored_config(known: manifest.Manifest) -> Json:
+    """An imported run has none of its own."""
+    return known.config or presets.experiment("quick").to_dict()
+
+
+def scoring_for(run: runs.Run, **given: object) -> Scoring:
+    """The run's `eval`, with those `given` that are not None, at the data's entropy."""
+    settings = stored_config(run.metadata)["eval"] | {"match_entropy": True}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    return options.record(
+        Scoring, settings | {"judge": settings["judge"] or suited_to(run.tokenizer)}
+    )
 
 
 def evaluate(
@@ -66,30 +72,20 @@ def evaluate(
     workdir: str = "runs",
 ) -> None:
     """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
-    folder = Path(run)
-    stored = manifest.read(folder).config or presets.experiment("quick").to_dict()
-    runtime.start(stored["compute"]["cpu_devices"])
-    chain = _chain(folder, config)
-    given = {
-        "num_samples": num_samples,
-        "seed": seed,
-        "judge": judge,
-        "protocol": protocol,
-        "mauve": mauve,
-        "match_entropy": True,
-    }
-    settings = stored["eval"] | {name: value for name, value in given.items() if value is not None}
-    goal = list(chain.values())[-1]
-    settings["judge"] = settings["judge"] or summary.judge_of(goal)
-    trained = stored["data"]
-    reading = Reading(
-        column=trained["column"],
-        unit=unit or trained["unit"],
-        separator=separator or trained.get("separator", ""),
-        tokenizer=goal.tokenizer if goal.has_tokenizer else GPT2,
+    folder = runs.locate(run)
+    runtime.start(stored_config(manifest.read(folder))["compute"]["cpu_devices"])
+    goal, offered = runs.load_run(folder, config=config), code.in_file(config)
+    teachers = [runs.open_run(path, offered) for path in list(workdirs.lineage(folder))[:-1]]
+    chain = {link.metadata.name: link for link in [*teachers, goal]}
+    settings = scoring_for(
+        goal, num_samples=num_samples, seed=seed, judge=judge, protocol=protocol, mauve=mauve
     )
-    corpus = _corpus(goal, folder, source, Path(workdir), reading.for_another(column))
-    evaluator = Evaluator(options.record(Scoring, settings), corpus)
-    findings = summary.summarise(chain, evaluator, num_steps)
+    corpus = corpus_for(goal, source, Path(workdir), column=column, unit=unit, separator=separator)
+    if corpus is None:
+        _log.warning("no controls: the run's text is not at hand; name it with --source")
+    findings = summary.summarise(chain, Evaluator(settings, corpus), num_steps)
+    if run.lower().startswith(hub.PREFIX):  # The Hub's cache is not ours to write in.
+        folder = Path(workdir, f"scores-{files.fingerprint(goal.identity)}")
+        _log.info("the report is in %s", folder)
     report.write(findings, folder)
     print(findings.text())

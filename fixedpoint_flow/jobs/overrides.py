@@ -36,9 +36,11 @@ def _override(config: ConfigDict, overrides: Sequence[str]) -> Json:
     return settings
 
 
-def load(config: str, overrides: Sequence[str] = ()) -> Json:
+def load(config: str | ConfigDict, overrides: Sequence[str] = ()) -> Json:
     """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`, after `--config.key=value` overrides."""
-    return _override(configs.read(config), overrides)
+    return _override(
+        configs.read(config) if isinstance(config, str) else ConfigDict(config.to_dict()), overrides
+    )
 
 
 def grid(sweep: Sequence[str]) -> list[dict[str, str]]:

@@ -14,10 +14,11 @@ from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.targets import cards, roofline
 from fixedpoint_flow.training import building, cost, fitting, rehearsal
-from fixedpoint_flow.training.pipeline import DATA, Pipeline
+from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import share_devices
@@ -135,6 +136,9 @@ def _estimate(experiment: Experiment, name: str, vocab_size: int, where: Machine
 
 def plan(pipeline: Pipeline, where: Machine, scratch: Path) -> Iterator[str]:
     """Lines on each stage. It compiles, but writes nothing in the workdir."""
+    if not pipeline.experiment.order:
+        yield "nothing to train"
+        return
     source, workdir = pipeline.experiment.data.source, pipeline.workdir
     prepared = stores.find(source, workdir / DATA, pipeline.reading)
     if store := prepared or preflight.trial_store(pipeline, scratch):

@@ -11,10 +11,10 @@ from fixedpoint_flow.data.documents import Part
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.evaluation import judge, scoring
 from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.studies import catalogue
-from fixedpoint_flow.studies.evaluator import judge_name
-from fixedpoint_flow.training import rehearsal, spaces
-from fixedpoint_flow.training.pipeline import DATA, Pipeline
+from fixedpoint_flow.training import dashboards, rehearsal, spaces
+from fixedpoint_flow.training.pipeline import Pipeline
 
 _TRIED_CHARACTERS = 2**24
 
@@ -29,10 +29,13 @@ def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
 
 def check_settings(pipeline: Pipeline) -> None:
     """What can be refused before the text is read."""
-    whole, tokenizer = pipeline.experiment, tokenizer_of(pipeline)
+    whole = pipeline.experiment
+    tokenizer = tokenizer_of(pipeline) if whole.order else None
+    dashboards.require_wandb(whole.compute.watch.wandb)
     files.require_writable(pipeline.workdir / DATA)
     generation.require_few_enough(whole.eval.num_samples, whole.data.length)
     for experiment, name in catalogue.needs(whole):
+        assert tokenizer
         spaces.check_encoder(experiment.stages[name], tokenizer, whole.data.length)
         rehearsal.check_networks(experiment, name)
     if whole.eval.judge:
@@ -46,7 +49,7 @@ def check_text(pipeline: Pipeline) -> None:
     for experiment, name in catalogue.needs(pipeline.experiment):
         rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
     settings = pipeline.experiment.eval
-    if judge_name(settings, corpus) == judge.TrueChain.name:
+    if (settings.judge or judge.suited_to(corpus.store.tokenizer)) == judge.TrueChain.name:
         scoring.Scorer(judge.TrueChain()).score(corpus.texts(settings.num_samples))
 
 

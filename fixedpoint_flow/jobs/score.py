@@ -3,11 +3,13 @@
 import json
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 
+from fixedpoint_flow import options
 from fixedpoint_flow.data import documents, folders
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
@@ -20,17 +22,20 @@ from fixedpoint_flow.jobs import runtime
 _MARKS = re.compile(f"(?:\n?{re.escape(END_OF_TEXT)}\n?)+")
 
 
-def _texts(name: str, reading: Reading) -> list[str]:
+def _unmarked(text: str) -> str:
     """Other projects' samples keep their end-of-text marks. Inside a text, one is a line break."""
+    return "\n".join(filter(None, _MARKS.split(text)))
+
+
+def _texts(name: str, reading: Reading) -> list[str]:
     chosen, skipped = folders.find_files(name, reading.field)
     folders.report(name, chosen, skipped)
     texts, between = [], 0
     for file in chosen:
         for text in documents.whole(documents.read([file], reading), name):
             parts = _MARKS.split(text)
-            filled = [part for part in parts if part]
-            between += len(parts) > 1 and len(filled) != 1
-            texts.append("\n".join(filled).rstrip(None if documents.is_plain(file) else ""))
+            between += len(parts) > 1 and sum(map(bool, parts)) != 1
+            texts.append(_unmarked(text).rstrip(None if documents.is_plain(file) else ""))
     if not any(text.strip() for text in texts):
         raise UserError(f"there is nothing to score: {name} is empty, or all its samples are")
     stores.warn_of_marks(name, between, END_OF_TEXT)
@@ -45,7 +50,41 @@ def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray
         return store.tokenizer, np.array(stream[: metrics.INDEXED_TOKENS])
 
 
+def _first(points: Sequence[scoring.Scores], scorer: scoring.Scorer) -> scoring.Scores:
+    """The first point's scores, with the frontier's gPPL at the reference's entropy."""
+    matched = scoring.at_data_entropy(points, scorer.data["entropy"]) if scorer.data else {}
+    return points[0] | matched
+
+
+def _given(name: str, texts: Iterable[str]) -> list[str]:
+    listed = [] if isinstance(texts, str) else list(texts)
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
+        raise UserError(f"{name} must be a list of texts; run.texts gives one for tokens")
+    return [_unmarked(text) for text in listed]
+
+
 def score(
+    texts: Iterable[str],
+    *,
+    judge: str = DEFAULT,
+    protocol: str = "paper",
+    reference: Iterable[str] = (),
+) -> scoring.Scores:
+    """The scores that `--mode=score` prints: `gppl`, `entropy`, `warnings` and more.
+
+    Args:
+      texts: the samples.
+      judge: a causal language model on the Hub or in a folder, or "markov".
+      protocol: "paper" also charges end-of-text to each text shorter than the longest; "text" not.
+      reference: real texts of the samples' length, which set the level of the warnings.
+    """
+    options.check("protocol", protocol, Annotated[str, options.OneOf(scoring.PROTOCOLS)])
+    samples, real = _given("texts", texts), _given("reference", reference)
+    scorer = scoring.Scorer(load_judge(judge), protocol, real)
+    return _first([scorer.score(samples)], scorer)
+
+
+def print_scores(
     samples: Sequence[str],
     judge: str = DEFAULT,
     protocol: str = "paper",
@@ -76,9 +115,7 @@ def score(
     stream = _training_stream(training, reading.for_another(training_column)) if training else None
     scorer = scoring.Scorer(load_judge(judge), protocol, real, stream, mauve)
     points = [scorer.score(texts) for texts in sets]
-    result = dict(points[0])
-    if scorer.data:
-        result |= scoring.at_data_entropy(points, scorer.data["entropy"])
+    result = _first(points, scorer)
     if len(points) > 1:
         result["frontier"] = [{"file": f, **p} for f, p in zip(samples, points, strict=True)]
     print(json.dumps(result))

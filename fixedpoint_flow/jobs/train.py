@@ -1,41 +1,52 @@
 """The default mode: train what an experiment lacks, then score it or run its study."""
 
+import dataclasses
 import logging
+import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
+from ml_collections import ConfigDict
 
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import cluster, planning, preflight, runtime
 from fixedpoint_flow.jobs import overrides as settings
-from fixedpoint_flow.runs import checkpoints
+from fixedpoint_flow.runs import checkpoints, provenance
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.workdir import SCORES
 from fixedpoint_flow.studies import catalogue, report, summary
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
+from fixedpoint_flow.studies.groups import spell
 from fixedpoint_flow.targets import cards
 from fixedpoint_flow.training.identity import as_json
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
 
-SCORES = "scores"
 _log = logging.getLogger(__name__)
 
 
-def _experiment(config: str, overrides: Sequence[str], point: dict[str, str]) -> Experiment:
+def _experiment(
+    config: str | ConfigDict, overrides: Sequence[str], point: dict[str, str], workdir: Path
+) -> Experiment:
     for key in point:
         if any(override.partition("=")[0] == f"--config.{key}" for override in overrides):
             raise UserError(f"{key} is given twice: by --config.{key} and by --sweep")
-    swept = [f"--config.{key}={value}" for key, value in point.items()]
-    return Experiment.parse(settings.load(config, [*overrides, *swept]))
+    flags = [*overrides, *(f"--config.{key}={value}" for key, value in point.items())]
+    experiment = Experiment.parse(settings.load(config, flags))
+    return dataclasses.replace(experiment, origin=provenance.origin(config, flags, workdir))
 
 
 def _evaluator(pipeline: Pipeline) -> Evaluator:
     """It fetches the judge, so that nothing is missing after the training."""
-    preflight.check_text(pipeline)
-    return Evaluator(pipeline.experiment.eval, pipeline.corpus, pipeline.workdir / SCORES)
+    corpus = None
+    if pipeline.experiment.order:
+        preflight.check_text(pipeline)
+        corpus = pipeline.corpus
+    return Evaluator(pipeline.experiment.eval, corpus, pipeline.workdir / SCORES)
 
 
 def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path]:
@@ -53,7 +64,7 @@ def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path
     return findings, folder
 
 
-def train(
+def train_and_score(
     config: str,
     overrides: Sequence[str] = (),
     workdir: str = "runs",
@@ -74,7 +85,7 @@ def train(
         # Only then does the CUDA plugin load without a GPU, and it leaves real ones alone.
         jax.config.update("jax_platforms", "cpu")
     points, root = settings.grid(sweep), Path(workdir).expanduser()
-    pipelines = [Pipeline(_experiment(config, overrides, point), root) for point in points]
+    pipelines = [Pipeline(_experiment(config, overrides, point, root), root) for point in points]
     compute = pipelines[0].experiment.compute
     runtime.start(compute.cpu_devices, compute.fast_compile and not target)
     checkpoints.report_failed_saves_once()
@@ -86,7 +97,7 @@ def train(
         machine = planning.machine(target, device_memory)
         for point, pipeline in zip(points, pipelines, strict=True):
             if point:
-                print(summary.label(point))
+                print(spell(point))
             with tempfile.TemporaryDirectory() as scratch:
                 for line in planning.plan(pipeline, machine, Path(scratch, "store")):
                     print(line, flush=True)
@@ -95,14 +106,42 @@ def train(
     evaluators, outcomes = [_evaluator(pipeline) for pipeline in pipelines], []
     for point, pipeline, evaluator in zip(points, pipelines, evaluators, strict=True):
         if point:
-            _log.info("sweep: %s", summary.label(point))
+            _log.info("sweep: %s", spell(point))
         outcomes.append(_carry_out(pipeline, evaluator))
     findings, folder = outcomes[0]
     if sweep:
-        findings = summary.compare(points, outcomes)
+        findings = summary.sweep(points, outcomes)
         identity = [as_json(pipeline.experiment.given) for pipeline in pipelines]
         folder = root / f"sweep-{files.fingerprint(identity)}"
         report.write(findings, folder)
     if jax.process_index() == 0:
         print(findings.text())
     print(folder)
+
+
+def train(
+    config: str | os.PathLike[str] | ConfigDict,
+    overrides: Mapping[str, object] | None = None,
+    *,
+    workdir: str | os.PathLike[str] = "runs",
+) -> Run:
+    """Trains what an experiment lacks, as the command line would, and gives its last stage's run.
+
+    It scores nothing: `compare` and `score` do that.
+
+    Args:
+      config: `FILE[:PRESET]`, `NAME[:PRESET]`, or settings from `presets.experiment`.
+      overrides: values by their dotted keys, such as `{"online.steps": 500}`.
+      workdir: where runs and prepared text go.
+    """
+    files.require_local(os.fspath(workdir))
+    named = config if isinstance(config, ConfigDict) else os.fspath(config)
+    point, root = {k: str(v) for k, v in (overrides or {}).items()}, Path(workdir).expanduser()
+    pipeline = Pipeline(experiment := _experiment(named, (), point, root), root)
+    if not experiment.order:
+        raise UserError("this experiment has no stage to train")
+    runtime.start(experiment.compute.cpu_devices)
+    preflight.check_settings(pipeline)
+    experiment.warn_of_unread_keys()
+    preflight.check_text(pipeline)
+    return [pipeline.run(name) for name in experiment.needed][-1]

@@ -75,16 +75,22 @@ class Sampler:
     Attributes:
       sample: its keywords become config keys, flags and arguments of `generate`.
       one_time: it follows a flow, so its models are no flow maps.
+      diversity: the option, a positive float, that raises the text's entropy as it grows. Without
+        one, a model has a gPPL at the data's entropy only if it has a temperature.
     """
 
     sample: SampleFunction
     one_time: bool = False
+    diversity: str = ""
 
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:
             raise UserError("a sampler is sample(key, model, length, cond, *, num_steps, ...)")
         if taken := [name for name in self.options if name in _TAKEN]:
             raise UserError(f"a sampler's option cannot be named {taken[0]}, which is a flag")
+        floats = [name for name, o in self.options.items() if isinstance(o.default, float)]
+        if self.diversity and self.diversity not in floats:
+            raise UserError(f"diversity must name an option with a float default: {floats}")
 
     @property
     def options(self) -> dict[str, Option]:

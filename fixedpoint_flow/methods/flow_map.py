@@ -32,7 +32,12 @@ def _settings(preset: str, **loss: object) -> Json:
         steps=stages.PAPER_STEPS,
         loss=dict(full_jump_share=1 / 32, edge_share=0.0, **solve, **loss),
         sample=dict(
-            num_steps=4, guidance=5.0, temperature=1.0, renoise=1.0, renoise_two_steps=0.75
+            num_steps=4,
+            guidance=5.0,
+            temperature=1.0,
+            renoise=1.0,
+            renoise_two_steps=0.75,
+            noise_factor=1.0,
         ),
         eval_steps=(1, 2, 4),
     )

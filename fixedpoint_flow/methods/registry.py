@@ -69,4 +69,4 @@ def stamp(code: Code) -> str:
 
 def sampler_stamp(sampler: Sampler) -> str:
     """A hash of the user's source in it."""
-    return files.fingerprint([*map(sources.source_of, _own([sampler.sample]))])
+    return files.fingerprint([*map(sources.source_of, _own([sampler.sample])), sampler.diversity])

@@ -8,7 +8,7 @@ from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods.base import Sampler
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.options import Count, NonNegative, Share
+from fixedpoint_flow.options import Count, NonNegative, Positive, Share
 
 
 def _flow(
@@ -24,13 +24,14 @@ def _flow(
     max_evals: Count = 1,
     solver: SolverOrName = "picard",
     tol: NonNegative | None = None,
+    noise_factor: Positive = 1.0,
 ) -> Sample:
     noise_key, grid_key, step_key = jax.random.split(key, 3)
-    noise = jax.random.normal(noise_key, (1, length, model.latent_dim))
+    noise = noise_factor * jax.random.normal(noise_key, (1, length, model.latent_dim))
     return sample_flow(
         step_key,
         *model.plan_flow(noise, num_steps, grid_key if random_grid else None),
-        noise_scale=model.flow.noise_scale,
+        noise_scale=noise_factor * model.flow.noise_scale,
         cond=cond,
         churn=churn,
         warm_start=warm_start,
@@ -41,18 +42,25 @@ def _flow(
 
 
 def _flow_map(
-    key: Array, model: Model, length: int, cond: Cond, *, num_steps: int = 4, renoise: Share = 0.0
+    key: Array,
+    model: Model,
+    length: int,
+    cond: Cond,
+    *,
+    num_steps: int = 4,
+    renoise: Share = 0.0,
+    noise_factor: Positive = 1.0,
 ) -> Sample:
     noise_key, _, step_key = jax.random.split(key, 3)
-    scale, grid = model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
+    scale, grid = noise_factor * model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
     x0 = scale * jax.random.normal(noise_key, (1, length, model.latent_dim))
     return sample_flow_map(
         step_key, model.two_time, x0, grid, noise_scale=scale, cond=cond, renoise=renoise
     )
 
 
-FLOW_SAMPLER = Sampler(_flow, one_time=True)
+FLOW_SAMPLER = Sampler(_flow, one_time=True, diversity="noise_factor")
 """Euler steps along `denoise`, by `sample_flow`."""
 
-FLOW_MAP_SAMPLER = Sampler(_flow_map)
+FLOW_MAP_SAMPLER = Sampler(_flow_map, diversity="noise_factor")
 """Jumps along `two_time`, by `sample_flow_map`."""

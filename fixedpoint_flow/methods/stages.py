@@ -87,7 +87,9 @@ def stage(preset: str, kind: str, parent: str, objective: object, settings: Json
 def flow_sampling(preset: str, **settings: object) -> Json:
     """The `sample` of a model that follows a flow."""
     solve = dict(max_evals=1, solver="picard", tol=placeholder(float))
-    common = dict(num_steps=32, guidance=3.0, random_grid=True, **solve, **settings)
+    common = dict(
+        num_steps=32, guidance=3.0, random_grid=True, noise_factor=1.0, **solve, **settings
+    )
     return choose(preset, common, smoke=dict(random_grid=False))
 
 

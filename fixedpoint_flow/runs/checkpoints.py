@@ -25,6 +25,7 @@ from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.options import Json
 
 FOLDER = "checkpoints"
+_GIVEN_UP = ("Event loop is closed", "cannot schedule new futures")
 _log = logging.getLogger(__name__)
 
 
@@ -52,18 +53,22 @@ def _root_cause(error: BaseException) -> str:
     return _system_error(error) or brief(_causes(error)[-1])
 
 
+def _follows_a_failed_save(error: BaseException | None) -> bool:
+    """The writes that are still in flight fail too, or find their save given up."""
+    return bool(_system_error(error)) or str(error).startswith(_GIVEN_UP)
+
+
 def _is_news(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and _system_error(record.exc_info[1]))
+    return not (record.exc_info and _follows_a_failed_save(record.exc_info[1]))
 
 
 def _thread_ended(ending: threading.ExceptHookArgs) -> None:
-    if not _system_error(ending.exc_value):
+    if not _follows_a_failed_save(ending.exc_value):
         threading.__excepthook__(ending)
 
 
 def _unraisable(report: "sys.UnraisableHookArgs") -> None:
-    """Tensorstore reports here each write that ends after its failed save has been given up."""
-    if str(report.exc_value) != "Event loop is closed":
+    if not str(report.exc_value).startswith(_GIVEN_UP):
         sys.__unraisablehook__(report)
 
 

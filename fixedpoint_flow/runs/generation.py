@@ -32,6 +32,11 @@ def control_of(run: Run) -> str:
     return run.model.control if run.sampler else _stored(run).control
 
 
+def diversity_of(run: Run) -> str:
+    """The option that raises the entropy of the run's text; or empty."""
+    return programs.diversity_of(run.sampler, run.model) if run.sampler else _stored(run).diversity
+
+
 def _plain(value: object, option: Option) -> object:
     """A Python value that can be hashed. A whole number becomes a float where the option is one."""
     if isinstance(value, np.generic | np.ndarray | jax.Array) and value.size == 1:
@@ -135,7 +140,8 @@ def generate(
       guidance: ELF's guidance weight. LangFlow takes `temperature` in its place.
       **sampler_options: `length`, `batch_size` in rows a device, and the options of the run's
         sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
-        `solver` and `tol`, as in `sample_flow`, and `random_grid`.
+        `solver` and `tol`, as in `sample_flow`, and `random_grid`. Both take `noise_factor`, which
+        multiplies all their noise and so moves the entropy.
 
     Raises:
       ValueError: for an option that the sampler lacks, or a value outside its range.

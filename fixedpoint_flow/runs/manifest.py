@@ -41,8 +41,15 @@ class Manifest:
     data: Json | None = None
     config: Json | None = None
     versions: Json | None = None
+    experiment: str | None = None
+    overridden: list[str] | None = None
+    command: str | None = None
+    commit: str | None = None
+    experiment_commit: str | None = None
+    hardware: Json | None = None
     skipped_steps: int | None = None
     train_seconds: float | None = None
+    watch_seconds: float | None = None
     unfinished: bool | None = None
 
     @classmethod

@@ -32,6 +32,11 @@ def options_of(sampler: Sampler, model: Model) -> dict[str, Option]:
     return {"length": Option(Count), **control, **sampler.options}
 
 
+def diversity_of(sampler: Sampler, model: Model) -> str:
+    """The option that raises the entropy: the model's temperature, else the sampler's; or empty."""
+    return model.control if model.control == "temperature" else sampler.diversity
+
+
 def sample_ids(sampler: Sampler, model: Model, keys: Array, settings: Json) -> tuple[Array, Array]:
     """A text for each key, as the model's ids; and the passes that each took, decoding included."""
     length, name = settings["length"], model.control
@@ -92,6 +97,7 @@ def store(folder: Path, sampler: Sampler, model: Model, settings: Json, steps: s
     index = {
         "source": source,
         "control": model.control,
+        "diversity": diversity_of(sampler, model),
         "settings": settings,
         "ranges": {name: dataclasses.astuple(limits) for name, limits in numbers.items()},
     }
@@ -110,6 +116,7 @@ class Stored(NamedTuple):
     remedy: str
     source: str
     control: str
+    diversity: str
     settings: Json
     ranges: Mapping[str, list[float]]
 

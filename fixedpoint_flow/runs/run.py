@@ -5,7 +5,7 @@ import functools
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -16,14 +16,14 @@ from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
 from fixedpoint_flow import devices, files, hub
-from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.data import tokenizer as tokenizers
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.methods.base import CONTROLS, Method, Sampler
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.models.absent import AbsentModel
-from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.base import Model, count_params
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import checkpoints, code
@@ -34,7 +34,11 @@ CONSTANTS, WEIGHTS = "constants.npz", "weights"
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
+def _likeliest(shared: tuple[Model, Cond], x: Array) -> Array:
+    return shared[0].likeliest(x, shared[1])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Run:
     """A trained or imported model.
 
@@ -54,6 +58,18 @@ class Run:
     tokenizer_json: str = ""
     path: Path | None = None
     own_method: Method | None = None
+
+    def __repr__(self) -> str:
+        known = self.metadata
+        taught = f", from {known.teacher['id']}" if known.teacher else ""
+        state = ", unfinished" * bool(known.unfinished)
+        return (
+            f"Run {known.id}: {known.kind}{taught}, {known.step:,} updates{state}\n"
+            f"  {known.network['family']} network of {count_params(self.model.params):,} weights\n"
+            f"  rows of {known.length} tokens, from a vocabulary of "
+            f"{len(self.constants['vocabulary']):,}\n"
+            f"  {f'in {self.path}' if self.path else 'not stored'}"
+        )
 
     @property
     def metadata(self) -> Manifest:
@@ -119,8 +135,10 @@ class Run:
         vocabulary, order = self.constants["vocabulary"], self._order
         ids = order[np.searchsorted(vocabulary, tokens, sorter=order) % len(order)]
         if len(unknown := np.asarray(tokens)[vocabulary[ids] != tokens]):
+            token = int(unknown[0])
+            spelt = f" ({self.texts([[token]])[0]!r})" if 0 <= token < self.tokenizer.size else ""
             raise UserError(
-                f"token {unknown[0]} is outside this run's vocabulary of {len(vocabulary):,}, "
+                f"token {token}{spelt} is outside this run's vocabulary of {len(vocabulary):,}, "
                 "which holds only the tokens of the text that it was trained on"
             )
         return np.asarray(ids, np.int32)
@@ -141,10 +159,62 @@ class Run:
 
     def latents(self, ids: np.ndarray) -> np.ndarray:
         """The clean latents `[B, L, d]` of the model's ids."""
-        if (encoder := self.encoder()) is None:
+        return self._latents(ids, self.encoder())
+
+    def _latents(self, ids: np.ndarray, encoder: Encoder | None) -> np.ndarray:
+        if encoder is None:
             return np.asarray(self.model.embed(jnp.asarray(ids)))
         size = devices.rows_at_a_time(ids.shape[1])
         return np.asarray(devices.map_rows(Encoder.__call__, encoder, ids, size))
+
+    def read(self, latents: np.ndarray) -> np.ndarray:
+        """The model's likeliest ids `[B, L]` for latents `[B, L, d]`."""
+        shared, size = (self.model, self.usual_cond), devices.rows_at_a_time(latents.shape[1])
+        return np.asarray(devices.map_rows(_likeliest, shared, latents, size))
+
+    def _require_latents(self) -> None:
+        if self.metadata.latents["kind"] == "none":
+            raise UserError(f"{self.metadata.id} works on tokens, and has no latents")
+
+    def encode(self, texts: Sequence[str]) -> np.ndarray | list[np.ndarray]:
+        """The texts' clean latents: `[B, L, d]`, or a list of `[L, d]` where lengths differ.
+
+        A run that was trained on rows between two end-of-text tokens gets those here too.
+        """
+        self._require_latents()
+        if self.metadata.latents["kind"] == "unknown":
+            raise UserError(f"{self.metadata.id} was imported, and its file names no latents")
+        if isinstance(texts, str) or not (
+            len(texts) and all(isinstance(t, str) and t for t in texts)
+        ):
+            raise UserError("encode takes a list of texts, none of them empty")
+        is_wrapped = (self.metadata.data or {}).get("packing", "wrapped") == "wrapped"
+        ends = [self.tokenizer.end] * is_wrapped
+        rows = [self.ids(np.array(ends + row + ends)) for row in self.tokenizer.encode(list(texts))]
+        longest, encoder = max(map(len, rows)), self.encoder()
+        if encoder and longest > (most := encoder.model.network.context):
+            raise UserError(f"a text has {longest} tokens, and the encoder reads at most {most}")
+        # The encoder is causal, so padding on the right changes nothing before it.
+        padded = np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
+        latents = self._latents(padded, encoder)
+        cut = [found[: len(row)] for found, row in zip(latents, rows, strict=True)]
+        return latents if all(len(row) == longest for row in rows) else cut
+
+    def decode(self, latents: Iterable[ArrayLike]) -> list[str]:
+        """The text of each `[L, d]` of the latents, such as `encode` or a sampler gives."""
+        self._require_latents()
+        rows = [np.asarray(row, np.float32) for row in latents]
+        width = self.model.latent_dim
+        if not all(
+            r.ndim == 2 and len(r) and r.shape[1] == width and np.isfinite(r).all() for r in rows
+        ):
+            raise UserError(f"decode takes finite latents of the shape [B, L, {width}]")
+        texts: dict[int, str] = {}
+        for length in {len(row) for row in rows}:
+            places = [i for i, row in enumerate(rows) if len(row) == length]
+            ids = self.read(np.stack([rows[i] for i in places]))
+            texts.update(zip(places, self.texts(self.constants["vocabulary"][ids]), strict=True))
+        return [texts[i] for i in range(len(rows))]
 
 
 def digest(params: Tree) -> str:
@@ -221,16 +291,23 @@ def open_run(folder: Path, offered: Sequence[Code] = ()) -> Run:
     return dataclasses.replace(run, model=model)
 
 
+def locate(name: str | os.PathLike[str]) -> Path:
+    """A run's folder. `hf:OWNER/NAME[@REVISION]` is downloaded from the Hugging Face Hub."""
+    files.require_local(name := os.fspath(name))
+    if name.lower().startswith(hub.PREFIX):
+        return hub.snapshot(name[len(hub.PREFIX) :], manifests.FILENAME)
+    return Path(name).expanduser()
+
+
 def load_run(path: str | os.PathLike[str], *, config: str | os.PathLike[str] = "") -> Run:
     """Opens a run folder. A run that is still training gives its latest checkpoint's EMA.
 
     Args:
-      path: the folder.
+      path: the folder, or `hf:OWNER/NAME` for one that was shared on the Hugging Face Hub.
       config: for a run of a user's own method or network, the experiment file that has that code.
         This runs the file. Without it no code is imported, and the run can only generate.
     """
-    files.require_local(os.fspath(path))
-    run = open_run(Path(path), code.in_file(os.fspath(config)))
+    run = open_run(locate(path), code.in_file(os.fspath(config)))
     if config and run.sampler is None:
         needed = (run.metadata.code or {})["file"]
         raise UserError(f"{config} does not have the code of {path}, which was in {needed}")

@@ -1,9 +1,18 @@
 """The studies by name, and the runs that an experiment needs."""
 
+import dataclasses
 from typing import Annotated
 
 from fixedpoint_flow import options
-from fixedpoint_flow.studies import convergence, oracle, sampling, teacher_iterations, trajectory
+from fixedpoint_flow.studies import (
+    convergence,
+    oracle,
+    reproduce,
+    sampling,
+    sentences,
+    teacher_iterations,
+    trajectory,
+)
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
 from fixedpoint_flow.studies.study import Goal, Settings, Study
@@ -18,6 +27,7 @@ STUDIES = {
     "frontier": Study(sampling.Frontier, sampling.frontier),
     "teacher_iterations": Study(teacher_iterations.TeacherIterations, teacher_iterations.study),
     "oracle": Study(oracle.OracleSettings, oracle.study),
+    "reproduce": Study(reproduce.Reproduce, reproduce.study),
 }
 
 
@@ -30,7 +40,9 @@ def _settings(experiment: Experiment) -> Settings:
 def carry_out(pipeline: Pipeline, evaluator: Evaluator) -> Findings:
     """The study that the pipeline's experiment names."""
     settings = _settings(pipeline.experiment)
-    return STUDIES[settings.name].carry_out(pipeline, evaluator, settings)
+    findings = STUDIES[settings.name].carry_out(pipeline, evaluator, settings)
+    found = findings.summary or list(sentences.of_scores(findings.rows))
+    return dataclasses.replace(findings, summary=[*found, *sentences.of_training(findings.runs)])
 
 
 def needs(experiment: Experiment) -> list[Goal]:

@@ -132,6 +132,16 @@ def _examine(
     return by_time, by_iteration
 
 
+def _told(name: str, by_time: list[Result]) -> str:
+    settled, contracting = (
+        np.mean([row[k] for row in by_time]) for k in ("settled", "contracting")
+    )
+    return (
+        f"Under {name}'s damped iteration {settled:.0%} of the rows reach a residual of "
+        f"{_SETTLED}, and {contracting:.0%} end where it is a contraction."
+    )
+
+
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Convergence) -> Findings:
     """Iterates each model from a cold start at noised held-out rows."""
     runs = {name: pipeline.run(name) for name in settings.models}
@@ -162,6 +172,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Convergence) -> Fi
         ],
         plots,
         list(runs.values()),
+        summary=[_told(name, rows) for name, (rows, _) in zip(runs, parts, strict=True)],
         note="The damped curve's last distance is zero by construction, so read the residual too. "
         f"Values are floored at {_FLOOR}, near the rounding of float32, where a row stops. "
         "Settled is the share of rows that reach the residual; contracting, of those whose "

@@ -12,36 +12,21 @@ from typing import TypeVar, cast
 import jax
 import numpy as np
 
-from fixedpoint_flow import devices, files
-from fixedpoint_flow.core.types import Array, Cond, Tree
-from fixedpoint_flow.data import markov
+from fixedpoint_flow import files
+from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.packing import Corpus
-from fixedpoint_flow.evaluation import controls, scoring
-from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
+from fixedpoint_flow.evaluation import controls, curves, scoring
+from fixedpoint_flow.evaluation.judge import load_judge, suited_to
 from fixedpoint_flow.methods import registry
-from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.options import Json, Range
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.findings import Result, describe
 from fixedpoint_flow.training.settings import Scoring
 
-LADDERS = {"guidance": (0.5, 1.0, 2.0, 3.0, 5.0), "temperature": (2.0, 1.4, 1.0, 0.7, 0.5)}
-"""Values of each model's control, in the order of falling entropy."""
-
 _log = logging.getLogger(__name__)
 Found = TypeVar("Found")
-
-
-def _read(shared: tuple[Model, Cond], x: Array) -> Array:
-    return shared[0].likeliest(x, shared[1])
-
-
-def judge_name(settings: Scoring, corpus: Corpus | None) -> str:
-    """The judge that is named; by default the chain for its own words, and else distilgpt2."""
-    is_chain = corpus and corpus.store.tokenizer.digest() == markov.tokenizer().digest()
-    return settings.judge or (markov.NAME if is_chain else DEFAULT)
 
 
 class Evaluator:
@@ -59,12 +44,12 @@ class Evaluator:
             tokenizer = corpus.store.tokenizer
             reference = corpus.texts(settings.num_samples)
             training = tokenizer, corpus.store.train
-        judge = load_judge(judge_name(settings, corpus))
+        judge = load_judge(settings.judge or suited_to(corpus.store.tokenizer if corpus else None))
         self._content = [judge.content, corpus and [corpus.identity(), tokenizer.content]]
         self.scorer = scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
 
     def _once(self, identity: object, work: Callable[[], Found]) -> Found:
-        settings = dataclasses.asdict(self.settings)
+        settings = dataclasses.asdict(self.settings) | {"judge": self.scorer.judge.name}
         del settings["match_entropy"]
         context = [scoring.VERSION, settings, self._content]
         key = files.fingerprint([context, repr(identity)])
@@ -82,24 +67,35 @@ class Evaluator:
         def work() -> Result:
             _log.info("scoring %s", describe(row))
             try:
-                return self.scorer.score(texts)
+                return self.scorer.score(texts, each=True)
             except scoring.NothingToScore as error:
                 return {"gppl": None, "entropy": 0.0, "warnings": [str(error)]}
 
-        return {**row, **self._once(texts, work), "texts": texts}
+        return {**row, **self._once((scoring.EACH, texts), work), "texts": texts}
+
+    @functools.cached_property
+    def _ngrams(self) -> controls.NGrams:
+        assert self.corpus
+        return controls.NGrams(self.corpus)
+
+    def _control(self, name: str) -> Result:
+        assert self.corpus
+        row = {"model": name, "steps": None, "iterations": None, "passes": 0}
+        count, tokenizer = self.settings.num_samples, self.corpus.store.tokenizer
+        if name == controls.DATA:
+            return self._scored(row, self.corpus.texts(count))
+
+        def texts_at(temperature: float) -> list[str]:
+            settings = controls.ORDERS[name], count, self.settings.seed, temperature
+            return self._once(settings, lambda: tokenizer.decode(self._ngrams.sample(*settings)))
+
+        row = self._scored(row | {"temperature": 1.0}, texts_at(1.0))
+        return self._matched(row, "temperature", Range(0), texts_at)
 
     @functools.cached_property
     def controls(self) -> list[Result]:
-        """Results for held-out text, and for unigram and bigram models of the training text."""
-        rows = []
-        for name in controls.NAMES if self.corpus else ():
-            assert self.corpus
-            count, seed = self.settings.num_samples, self.settings.seed
-            tokens = controls.control_rows(name, self.corpus, count, seed)
-            texts = self.corpus.store.tokenizer.decode(tokens, real=name == "data")
-            row = {"model": name, "steps": None, "iterations": None, "passes": 0}
-            rows.append(self._scored(row, texts))
-        return rows
+        """Results for held-out text, and for n-gram models of the training text."""
+        return [self._control(name) for name in controls.NAMES if self.corpus]
 
     def _sampler(self, run: Run, options: Json) -> Json:
         return generation.sampler_settings(
@@ -153,14 +149,10 @@ class Evaluator:
         rows = self.corpus.held_out_rows(self.settings.num_samples)
 
         def work() -> float:
-            ids, size = run.ids(rows), devices.rows_at_a_time(rows.shape[1])
-            space = repr([run.metadata.latents, runs.digest(run.constants)])
+            ids, space = run.ids(rows), repr([run.metadata.latents, runs.digest(run.constants)])
             if space not in self._latents:  # A whole chain has one encoder, which is slow to load.
                 self._latents = {space: run.latents(ids)}
-            shared = run.model, run.usual_cond
-            return float(
-                np.mean(devices.map_rows(_read, shared, self._latents[space], size) == ids)
-            )
+            return float(np.mean(run.read(self._latents[space]) == ids))
 
         return float(self._once(("decoded", run.identity), work))
 
@@ -170,24 +162,33 @@ class Evaluator:
         data = self.scorer.data
         return scoring.at_data_entropy(scored, data["entropy"]) if data and scored else {}
 
-    def measure(self, name: str, run: Run, **options: Tree) -> Result:
-        """`score`, with gPPL at the data's entropy if `eval.match_entropy` asks for it.
-
-        The control moves towards the data's entropy until it passes it. Only the last two points
-        go to the judge.
-        """
-        row, control = self.score(name, run, **options), generation.control_of(run)
-        if not (self.settings.match_entropy and self.scorer.data and row["gppl"] and control):
+    def _matched(
+        self, row: Result, option: str, limits: Range, texts_at: Callable[[float], list[str]]
+    ) -> Result:
+        """The row with its `curve` along an option. Only a bracket's ends go to the judge."""
+        if not (self.settings.match_entropy and self.scorer.data and row["gppl"]):
             return row
-        target, ladder = self.scorer.data["entropy"], LADDERS[control]
-        too_high = row["entropy"] > target
-        upwards = too_high == (ladder[0] < ladder[-1])
-        ahead = [v for v in ladder if v != row[control] and (v > row[control]) == upwards]
-        visited = [row[control]]
-        for value in sorted(ahead, reverse=not upwards):
-            visited.append(value)
-            texts = self._samples(run, self._sampler(run, {**options, control: value}))["texts"]
-            if not "".join(texts).strip() or (self.scorer.entropy(texts) > target) != too_high:
-                break
-        ends = [self.score(name, run, **{**options, control: value}) for value in visited[-2:]]
-        return row | self.at_data_entropy([row, *ends])
+        target = self.scorer.data["entropy"]
+        if not option:
+            return row | curves.at_data_entropy([row], target)
+
+        def entropy_at(value: float) -> float:
+            texts = texts_at(value)
+            return self.scorer.entropy(texts) if "".join(texts).strip() else 0.0
+
+        values = curves.bracket(entropy_at, row[option], target, limits)
+        ends = [self._scored(row | {option: value}, texts_at(value)) for value in values]
+        ends = [end for end in ends if end["gppl"]] or [row]
+        points = {p[option]: {k: p[k] for k in (option, "entropy", "gppl")} for p in [row, *ends]}
+        curve = [points[value] for value in sorted(points)]
+        return row | curves.at_data_entropy(ends, target) | {"curve": curve}
+
+    def measure(self, name: str, run: Run, **options: Tree) -> Result:
+        """`score`, with gPPL at the data's entropy if `eval.match_entropy` asks for it."""
+        option = generation.diversity_of(run)
+        limits = generation.sampler_options(run)[option].limits if option else None
+
+        def texts_at(value: float) -> list[str]:
+            return list(self._samples(run, self._sampler(run, options | {option: value}))["texts"])
+
+        return self._matched(self.score(name, run, **options), option, limits or Range(), texts_at)

@@ -1,7 +1,9 @@
 """Drawing a `Plot`."""
 
+import collections
 import io
 import itertools
+import textwrap
 from collections.abc import Sequence
 
 import matplotlib
@@ -11,11 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from fixedpoint_flow.evaluation.controls import DATA
 from fixedpoint_flow.studies.findings import Plot, Result, label
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C564B")
 _DASHES = ("-", "--", ":", "-.")
-_FEW_POINTS, _PANELS_ACROSS = 12, 3
+_FEW_POINTS, _PANELS_ACROSS, _LEGEND_WIDTH = 12, 3, 36
 
 
 def _name(row: Result, keys: Sequence[str]) -> str:
@@ -36,14 +39,17 @@ def _plain_ticks(axis: Axis, values: list[float]) -> None:
 
 
 def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
-    for i, name in enumerate(names):
-        if not (line := [row for row in rows if _name(row, plot.series) == name]):
-            continue
+    lines = collections.defaultdict(list)
+    for row in rows:
+        lines[_name(row, plot.series), row.get(plot.apart)].append(row)
+    for (name, _), line in lines.items():
+        i = names.index(name)
         xs, ys = ([row[key] for row in line] for key in (plot.x, plot.y))
         colour, dash = _COLOURS[i % len(_COLOURS)], _DASHES[i // len(_COLOURS) % len(_DASHES)]
-        marker = "o" if len(line) <= _FEW_POINTS else ""
-        axes.plot(xs, ys, color=colour, linestyle=dash, marker=marker, markersize=4, label=name)
-        if all(intervals := [row.get(f"{plot.y}_interval") for row in line]):
+        marker, text = "o" if len(line) <= _FEW_POINTS else "", textwrap.fill(name, _LEGEND_WIDTH)
+        axes.plot(xs, ys, color=colour, linestyle=dash, marker=marker, markersize=4, label=text)
+        interval = "matched_interval" if plot.y == "matched_gppl" else f"{plot.y}_interval"
+        if all(intervals := [row.get(interval) for row in line]):
             axes.vlines(xs, *zip(*intervals, strict=True), color=colour, alpha=0.5)
     marks = [row for row in plot.marks if row.get(plot.y) is not None]
     for row in marks:
@@ -53,6 +59,8 @@ def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
         else:
             place, system = (row[plot.x], row[plot.y]), ("data", "data")
             axes.plot(*place, "*", color="gray")
+            if plot.x == "entropy" and row["model"] == DATA:
+                axes.axvline(row[plot.x], color="gray", linewidth=0.8, linestyle="--")
         axes.annotate(row["model"], place, (2, 3), system, "offset points", color="dimgray")
     for letter, key, axis in (("x", plot.x, axes.xaxis), ("y", plot.y, axes.yaxis)):
         values = [row[key] for row in [*rows, *marks] if row.get(key) is not None]
@@ -67,11 +75,11 @@ def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def render(plot: Plot) -> bytes | None:
-    """The plot as a PNG; None if no row has both of its keys. gPPL gets entropy beside it."""
+def render(plot: Plot) -> dict[str, bytes]:
+    """The plot as "png" and "pdf"; nothing if no row has both keys. gPPL gets entropy beside it."""
     rows = [row for row in plot.rows if None not in (row.get(plot.x), row.get(plot.y))]
     if not rows:
-        return None
+        return {}
     names = list(dict.fromkeys(_name(row, plot.series) for row in rows))
     panels = list(dict.fromkeys(_name(row, [plot.panel]) for row in rows))
     views = [plot]
@@ -80,7 +88,7 @@ def render(plot: Plot) -> bytes | None:
     cells = list(itertools.product(views, panels))
     across = min(len(panels) if panels[1:] else len(views), _PANELS_ACROSS)
     down = -(-len(cells) // across)
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42}):
         figure = Figure((2.2 + 3.6 * across, 0.4 + 3.1 * down), layout="constrained")
         legend: dict[str, Artist] = {}
         for i, (view, panel) in enumerate(cells):
@@ -91,5 +99,7 @@ def render(plot: Plot) -> bytes | None:
         figure.suptitle(plot.title, x=0.01, ha="left", fontweight="bold")
         if legend:
             figure.legend(legend.values(), list(legend), loc="outside right center", frameon=False)
-        figure.savefig(image := io.BytesIO(), format="png", dpi=120)
-    return image.getvalue()
+        files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
+        for kind, file in files.items():
+            figure.savefig(file, format=kind, dpi=120)
+    return {kind: file.getvalue() for kind, file in files.items()}

@@ -27,7 +27,7 @@ from fixedpoint_flow.runs.generation import sample_tokens
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import states
 from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table, describe
 from fixedpoint_flow.studies.study import Goal, Settings
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
@@ -140,6 +140,10 @@ def _samples(
     return rows
 
 
+def _told(row: Result) -> str:
+    return f"The exact NLL / entropy of {describe(row)} is {row['nll']:.2f} / {row['entropy']:.2f}."
+
+
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: OracleSettings) -> Findings:
     """Holds the last stage and its teacher to the exact answers."""
     runs = {name: pipeline.run(name) for _, name in settings.goals(pipeline.experiment)}
@@ -198,6 +202,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: OracleSettings) ->
         tables,
         plots,
         list(runs.values()),
+        summary=[_told(row) for row in {row["model"]: row for row in samples}.values()],
         note="NLL is in nats a token under the true chain; lower than the data's means too little "
         "variety. Transition distance is the total variation between pairs of neighbours, and the "
         "data's is the floor that this many samples allow. Jumps are compared, by relative "

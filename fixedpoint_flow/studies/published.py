@@ -2,6 +2,8 @@
 
 from fixedpoint_flow.studies.findings import Table
 
+LENGTH = 1024
+
 
 def _table(title: str, columns: tuple[str, ...], *rows: tuple[str, ...]) -> Table:
     return Table(title, [dict(zip(columns, row, strict=True)) for row in rows], columns)
@@ -36,3 +38,10 @@ TABLES = (
         ("hours", "18", "18", "20", "23", "32", "82"),
     ),
 )
+
+
+def table_1(kind: str, steps: int) -> tuple[float, float] | None:
+    """The gPPL and entropy of FMLM* by this route; None where the table has none."""
+    row = next((row for row in TABLES[0].rows if row["model"] == f"FMLM* {kind}"), {})
+    gppl, _, entropy = row.get(f"{steps} step{'s' * (steps > 1)}", "").partition(" / ")
+    return (float(gppl), float(entropy)) if gppl else None

@@ -7,7 +7,7 @@ from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.options import Count, Decay, Positive
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.evaluator import LADDERS, Evaluator
+from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings, Plot, Result, score_table
 from fixedpoint_flow.studies.study import OfIterations, OfModels
 from fixedpoint_flow.training.pipeline import Pipeline
@@ -22,8 +22,8 @@ class Refinement(OfIterations):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Controls(OfModels):
-    guidance: tuple[Positive, ...] = LADDERS["guidance"]
-    temperature: tuple[Positive, ...] = LADDERS["temperature"]
+    guidance: tuple[Positive, ...] = (0.5, 1.0, 2.0, 3.0, 5.0)
+    temperature: tuple[Positive, ...] = (2.0, 1.4, 1.0, 0.7, 0.5)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,14 +105,11 @@ def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Fi
     for name, run in runs.items():
         for steps in settings.flow_steps if run.model.one_time else settings.map_steps:
             timed = {"seconds": evaluator.seconds(run, num_steps=steps)}
-            found = [
-                row | timed for row in _frontier(settings, evaluator, name, run, num_steps=steps)
-            ]
-            gaps = [
-                sum(abs(row[k] - v) for k, v in run.usual_cond.items() if k in row) for row in found
-            ]
-            usual.append(found[gaps.index(min(gaps))])
-            rows += found
+            found = _frontier(settings, evaluator, name, run, num_steps=steps)
+            usual.append(evaluator.measure(name, run, num_steps=steps) | timed)
+            others = (row for row in found if row["sampler"] != usual[-1]["sampler"])
+            rows += [usual[-1], *(row | timed for row in others)]
+    guided = sorted(rows, key=lambda row: row.get("guidance", row.get("temperature", 0)))
     title, marks = "At each model's usual guidance", evaluator.controls
     return Findings(
         "Quality against steps, entropy and time",
@@ -123,7 +120,7 @@ def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Fi
             Plot(
                 "frontier",
                 "gPPL against entropy, as guidance varies",
-                rows,
+                guided,
                 "entropy",
                 "gppl",
                 panel="steps",

@@ -3,17 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fixedpoint_flow.data import markov
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import sentences
 from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Result, describe, score_table
-
-
-def judge_of(run: Run) -> str:
-    """The chain for a model of the Markov chain; otherwise empty, for the default."""
-    return markov.NAME if run.tokenizer.digest() == markov.tokenizer().digest() else ""
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, curves_of, score_table
+from fixedpoint_flow.studies.groups import spell
 
 
 def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
@@ -40,9 +36,18 @@ def summarise(
             rows.append(evaluator.measure(f"{name}_{suffix}", run, **options))
     shown = [row for row in rows if row["model"] == goal]
     everything = [*evaluator.controls, *rows]
+    curves = curves_of(everything[bool(evaluator.controls) :])
     plots = [
         Plot("gppl", "gPPL by steps", rows, "steps", "gppl", log="xy", marks=evaluator.controls),
-        Plot("frontier", "gPPL against entropy", rows, "entropy", "gppl", marks=evaluator.controls),
+        Plot(
+            "frontier",
+            "gPPL against entropy",
+            curves,
+            "entropy",
+            "gppl",
+            ("model", "steps"),
+            marks=evaluator.controls[:1],
+        ),
     ]
     return Findings(
         runs[goal].metadata.id,
@@ -54,16 +59,12 @@ def summarise(
         ],
         plots,
         list(runs.values()),
-        passages=[Passage(describe(r), [(t, False)]) for r in shown for t in r["texts"][:2]],
+        summary=[*sentences.of_scores(everything), *sentences.of_training(runs.values())],
+        featured=shown,
     )
 
 
-def label(point: Mapping[str, str]) -> str:
-    """A point of a sweep, as text."""
-    return ", ".join(f"{key}={value}" for key, value in point.items())
-
-
-def compare(
+def sweep(
     points: Sequence[Mapping[str, str]], outcomes: Sequence[tuple[Findings, Path]]
 ) -> Findings:
     """One table and plot for a sweep: of each point's last model, or of its whole study."""
@@ -71,7 +72,7 @@ def compare(
     runs: dict[str, Run] = {}
     for point, (findings, folder) in zip(points, outcomes, strict=True):
         runs |= {run.metadata.id: run for run in findings.runs}
-        marks = {**point, "point": label(point), "folder": folder.name}
+        marks = {**point, "point": spell(point), "folder": folder.name}
         own = findings.tables[0].rows
         if findings.runs[-1].path == folder:
             own = [row for row in own if row["model"] == own[-1]["model"]]
@@ -84,9 +85,18 @@ def compare(
     else:
         pairs = zip(points, outcomes, strict=True)
         plot = plot._replace(
-            rows=[{**r, "point": label(p)} for p, (f, _) in pairs for r in f.plots[0].rows]
+            rows=[{**r, "point": spell(p)} for p, (f, _) in pairs for r in f.plots[0].rows]
         )
+    pointed = zip(points, outcomes, strict=True)
+    summary = [*sentences.of_scores(rows)] or [
+        f"{spell(p)}: {f.summary[0]}" for p, (f, _) in pointed
+    ]
     plot = plot._replace(name="sweep", series=("point", *plot.series))
     return Findings(
-        f"Sweep over {', '.join(points[0])}", rows, [table], [plot], list(runs.values())
+        f"Sweep over {', '.join(points[0])}",
+        rows,
+        [table],
+        [plot],
+        list(runs.values()),
+        summary=[*summary, *sentences.of_training(runs.values())],
     )

@@ -80,6 +80,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Trajectory) -> Fin
                 Passage(f"iteration {j + 1}", _marked(run, ids[i, j], changed[i, j]))
                 for j in range(settings.max_evals)
             ]
+    calls = settings.max_evals
     title = "Share of tokens that change, and that equal the clean text"
     return Findings(
         f"Decoded text by iteration, at t = {settings.time}",
@@ -88,4 +89,9 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Trajectory) -> Fin
         [Plot("changes", "Share of tokens that change", rows, "iteration", "changed", log="")],
         list(runs.values()),
         passages=passages,
+        summary=[
+            f"The first iterate of {first['model']} has {first['correct']:.0%} of the clean text's "
+            f"tokens, and iterate {last['iteration']} has {last['correct']:.0%}."
+            for first, last in zip(rows[::calls], rows[calls - 1 :: calls], strict=True)
+        ],
     )

@@ -1,6 +1,5 @@
 """From a stage's settings to its models, without weights: for training, planning and checks."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -163,7 +162,7 @@ def untrained(experiment: Experiment, name: str, vocab_size: int) -> Run:
     stage, offered = experiment.stages[name], code.in_settings(experiment.given)
     given = None
     if path := stage.run or stage.init:
-        given = require_kind(runs.open_without_weights(Path(path), offered), stage)
+        given = require_kind(runs.open_without_weights(runs.locate(path), offered), stage)
     if given and stage.run:
         return given
     teacher = untrained(experiment, stage.parent, vocab_size) if stage.parent else None

@@ -45,9 +45,10 @@ def as_json(value: Tree, key: str = "") -> Tree:
     return f"{value.__qualname__}@{files.fingerprint(source)}"
 
 
-def _without_neutral(settings: Json) -> Json:
+def without_neutral(settings: Json) -> Json:
+    """Without the settings whose values change nothing."""
     return {
-        name: _without_neutral(value) if isinstance(value, dict) else value
+        name: without_neutral(value) if isinstance(value, dict) else value
         for name, value in settings.items()
         if (name, value) not in _NEUTRAL.items()
     }
@@ -56,7 +57,7 @@ def _without_neutral(settings: Json) -> Json:
 def run_id(name: str, stage: Json, seed: int, precision: str, text: Json, parents: Tree) -> str:
     """A run's folder. `parents` are the identities of its teacher and of its `init`, or None."""
     hashed = {key: value for key, value in as_json(stage).items() if key not in _NOT_HASHED}
-    settings = _without_neutral(hashed) | {"seed": seed}
+    settings = without_neutral(hashed) | {"seed": seed}
     identity = {"stage": settings, "precision": precision, "data": text, "from": parents}
     return f"{name}-{files.fingerprint(identity)}"
 

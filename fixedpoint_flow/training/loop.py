@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import signal
 import threading
@@ -17,12 +18,15 @@ import numpy as np
 from fixedpoint_flow import devices
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import Stopped, UserError
+from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.checkpoints import Checkpoints, require_room
+from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.fitting import Fitted
 from fixedpoint_flow.training.progress import Progress, ProgressState
 from fixedpoint_flow.training.settings import Compute
 from fixedpoint_flow.training.step import Metrics, State
+from fixedpoint_flow.training.watching import Watcher
 
 _MOST_WEIGHT, _MOST_GROWTH, _LAST_STREAK = 1e6, 1e4, 5
 _log = logging.getLogger(__name__)
@@ -89,20 +93,23 @@ def _require_sound(state: State, so_far: ProgressState, is_last: bool, folder: P
 
 
 def train(
-    folder: Path,
+    run: Run,
     fitted: Fitted,
     networks: Networks,
     start: Callable[[], State],
     load: Callable[[int], jax.Array],
+    watcher: Watcher,
     *,
     seed: int,
     steps: int,
     compute: Compute,
 ) -> tuple[State, ProgressState]:
-    """Trains from the folder's newest checkpoint, or from `start()`, up to `steps`.
+    """Trains from the run's newest checkpoint, or from `start()`, up to `steps`.
 
     `load(step)` gives a step's token ids. Returns the last state and the progress made.
     """
+    folder = run.path
+    assert folder
     shapes, checkpoints = fitted.step.state_shapes, Checkpoints(folder)
     require_room(folder, shapes)
     if restored := checkpoints.restore(_parts(shapes)):
@@ -111,13 +118,13 @@ def train(
         _log.info("resuming %s at step %d", folder.name, so_far.step)
     else:
         state, so_far = start(), ProgressState()
-    progress = Progress(folder, steps, compute.log_every, load(0).size, so_far)
+    progress = Progress(run, steps, compute, load(0).size, so_far)
     flags = {raised: _on_each_device(raised, fitted.step.mesh) for raised in (False, True)}
 
-    def record(metrics: Metrics) -> bool:
+    def record(metrics: Metrics, look: Callable[[], Json] = dict) -> bool:
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         stop, finite = bool(values.pop("stop")), bool(values.pop("finite"))
-        progress.record(values, finite)
+        progress.record(values, finite, look)
         if so_far.streak >= compute.max_skipped:
             raise UserError(
                 f"training has diverged: the loss was not finite for {so_far.streak} steps in "
@@ -132,8 +139,13 @@ def train(
             # Reading the step before keeps one update queued, so that the devices never wait.
             stop = unread is not None and record(unread)
             unread, done = metrics, step + 1
+            if watcher.is_due(done):
+                stop, unread = (
+                    record(metrics, functools.partial(watcher.look, state, done)) or stop,
+                    None,
+                )
             if stop or done == steps or done % compute.checkpoint_every == 0:
-                stop, unread = record(metrics) or stop, None
+                stop, unread = (unread is not None and record(unread)) or stop, None
                 _require_sound(state, so_far, done == steps, folder)
                 if stop or done == steps or not so_far.streak:
                     checkpoints.save(done, _parts(state), dataclasses.asdict(so_far))

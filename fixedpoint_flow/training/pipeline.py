@@ -15,14 +15,14 @@ from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import code, manifest
+from fixedpoint_flow.runs import code, manifest, provenance
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.training import building, growth, identity, spaces, trainer
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 
-DATA = "data"
 _SHARED = ("seed", "precision", "data", "compute", "eval")
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Pipeline:
         """How the text is read. A run that is given brings its tokenizer, unless one is named."""
         reading, stages = self.experiment.data.reading, self.experiment.stages.values()
         for path in filter(None, (stage.run or stage.init for stage in stages)):
-            run = runs.open_without_weights(Path(path), self._code)
+            run = runs.open_without_weights(runs.locate(path), self._code)
             if reading.tokenizer == GPT2 and not reading.end_token and run.tokenizer_json:
                 return dataclasses.replace(reading, tokenizer=run.tokenizer)
         return reading
@@ -63,7 +63,7 @@ class Pipeline:
         return len(spaces.vocabulary_of(root, self.corpus))
 
     def _given(self, path: str, stage: Stage) -> Run:
-        run = building.require_kind(runs.open_run(Path(path), self._code), stage)
+        run = building.require_kind(runs.open_run(runs.locate(path), self._code), stage)
         run = spaces.adopt(run, stage, self.corpus)
         return run if stage.run else growth.grown(run, self.corpus)
 
@@ -108,7 +108,7 @@ class Pipeline:
             else:
                 untrained = self._untrained(stage, folder, teacher, init)
                 job = trainer.Job(stage, self._seed(stage), untrained, teacher, init)
-                trainer.train(job, self.corpus, self.experiment.compute)
+                trainer.train(job, self.corpus, self.experiment)
             run = runs.open_run(folder, self._code)
             if train:
                 trainer.store_sampler(run, folder)
@@ -163,6 +163,8 @@ class Pipeline:
             data={**corpus.identity(), "store": os.path.relpath(corpus.store.path, folder)},
             config=identity.as_json(config),
             versions=manifest.versions(),
+            hardware=provenance.hardware(),
+            **self.experiment.origin,
         )
 
 

@@ -1,20 +1,26 @@
-"""What training tells the user: the progress bar, metrics.jsonl and TensorBoard events."""
+"""What training tells the user: the progress bar and metrics.jsonl."""
 
 import dataclasses
 import json
+import logging
 import math
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import tensorboardX
 from tqdm import tqdm
 
 from fixedpoint_flow import files, notices
 from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.training import watching
+from fixedpoint_flow.training.dashboards import Dashboards
+from fixedpoint_flow.training.settings import Compute
 
 METRICS = "metrics.jsonl"
+_log = logging.getLogger(__name__)
 
 
 def read_metrics(run: Path) -> list[Json]:
@@ -32,27 +38,29 @@ class ProgressState:
     skipped: int = 0
     streak: int = 0
     seconds: float = 0.0
+    watch_seconds: float = 0.0
     first_loss: float | None = None
     last_loss: float = 0.0
 
 
 class Progress:
-    """Averages each step's metrics into a log line every `every` steps.
+    """Averages each step's metrics into a log line every `compute.log_every` steps.
 
     Its `state`, stored with a checkpoint, makes the log of a resumed run equal to that of an
     undisturbed one. Only the first process writes.
     """
 
-    def __init__(self, run: Path, steps: int, every: int, tokens: int, state: ProgressState):
-        self._run, self._steps, self._every, self._tokens = run, steps, every, tokens
-        self.state = state
+    def __init__(self, run: Run, steps: int, compute: Compute, tokens: int, state: ProgressState):
+        assert run.path
+        self._run, self._steps, self._tokens = run.path, steps, tokens
+        self.state, self._every, self._overfits = state, compute.log_every, False
         self._writes, self._clock, step = jax.process_index() == 0, math.nan, self.state.step
         if self._writes:
-            kept = (line for line in read_metrics(run) if line["step"] <= step)
-            files.write_text(run / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
-            self._events = tensorboardX.SummaryWriter(str(run / "events"), purge_step=step + 1)
+            kept = (line for line in read_metrics(run.path) if line["step"] <= step)
+            files.write_text(run.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+            self._dashboards = Dashboards(run, step, compute.watch.wandb)
         self._bar = tqdm(
-            desc=run.name,
+            desc=run.path.name,
             total=steps,
             initial=step,
             disable=not (self._writes and notices.shows_progress()),
@@ -61,8 +69,10 @@ class Progress:
             bar_format="{desc} {percentage:3.0f}%|{bar:15}| {n}/{total}{postfix}, {remaining} left",
         )
 
-    def record(self, metrics: dict[str, float], finite: bool) -> None:
-        """Counts one step. The first of a process starts the clock."""
+    def record(
+        self, metrics: dict[str, float], finite: bool, look: Callable[[], Json] = dict
+    ) -> None:
+        """Counts one step. The first of a process starts the clock, which `look` is outside of."""
         state, now = self.state, time.perf_counter()
         state.step += 1
         state.skipped += not finite
@@ -77,27 +87,34 @@ class Progress:
             state.seconds += now - self._clock
         self._clock = now
         if state.step % self._every == 0 or state.step == self._steps:
-            self._flush()
+            self._flush(look())
+            self._clock = time.perf_counter()
+            state.watch_seconds += self._clock - now
         self._bar.update()
 
-    def _flush(self) -> None:
+    def _flush(self, seen: Json) -> None:
         state = self.state
         pending, state.pending = state.pending, []
         if not (pending and self._writes):
             return
         means = {k: math.fsum(m[k] for m in pending) / len(pending) for k in sorted(pending[0])}
         line = {"step": state.step, "loss": means["loss"], **means, "skipped": state.skipped}
+        line |= seen
         with (self._run / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
         speed = self._tokens * (state.step - 1) / max(state.seconds, 1e-9)
-        for name, value in {**means, "tokens_per_second": speed}.items():
-            self._events.add_scalar(name, value, state.step)
+        scalars = {name: value for name, value in seen.items() if isinstance(value, float)}
+        scalars |= {**means, "tokens_per_second": speed}
+        self._dashboards.write(state.step, scalars, seen.get("samples", []))
+        if seen and not self._overfits and (sign := watching.overfitting(read_metrics(self._run))):
+            self._overfits = True
+            _log.warning("warning: %s is %s", self._run.name, sign)
         status = f"loss {means['loss']:.4f}, {speed:,.0f} tokens/s"
         skipped = f", {state.skipped} skipped" if state.skipped else ""
         self._bar.set_postfix_str(status + skipped, refresh=False)
 
     def close(self) -> None:
-        """Ends the bar and the event file."""
+        """Ends the bar and the dashboards."""
         self._bar.close()
         if self._writes:
-            self._events.close()
+            self._dashboards.close()

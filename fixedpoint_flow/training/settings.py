@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Self
 
 from fixedpoint_flow import configs, files, options
@@ -11,7 +11,7 @@ from fixedpoint_flow.data import documents, packing
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.scoring import PROTOCOLS
 from fixedpoint_flow.methods.stages import merged
-from fixedpoint_flow.options import Count, Json, OneOf, Range, Seed, Updates
+from fixedpoint_flow.options import Count, Json, OneOf, Range, Seed, Updates, Whole
 from fixedpoint_flow.training.stage import Stage
 
 _log = logging.getLogger(__name__)
@@ -38,6 +38,16 @@ class Data:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Watching:
+    """How many `times` a stage is looked at, with how many `samples` shown and `scored`."""
+
+    times: Whole = 0
+    samples: Annotated[int, Range(0, 64)] = 0
+    scored: Annotated[int, Range(0, 4096)] = 0
+    wandb: str = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Compute:
     """How the machine does the work. None of it changes a result."""
 
@@ -49,6 +59,7 @@ class Compute:
     log_every: Updates
     checkpoint_every: Updates
     max_skipped: Updates
+    watch: Watching
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +83,7 @@ class Experiment:
       stages: every section that is a stage.
       study: the section of that name, or None.
       given: the config as it came.
+      origin: the fields of a manifest that say how the job was started.
     """
 
     seed: Seed
@@ -79,10 +91,11 @@ class Experiment:
     data: Data
     compute: Compute
     eval: Scoring
-    order: tuple[str, ...]
+    order: Sequence[str]
     stages: Mapping[str, Stage]
     study: Json | None = None
     given: Json
+    origin: Json = dataclasses.field(default_factory=dict)
 
     @classmethod
     def parse(cls, given: Json) -> Self:
@@ -91,14 +104,19 @@ class Experiment:
             if isinstance(value, str):
                 files.require_local(value)
         sections = {k: v for k, v in given.items() if isinstance(v, dict) and "kind" in v}
-        options.check("stages", given["stages"], tuple[Annotated[str, OneOf(tuple(sections))], ...])
+        if given["stages"] or "study" not in given:
+            known = tuple[Annotated[str, OneOf(tuple(sections))], ...]  # type: ignore[valid-type]
+            options.check("stages", given["stages"], known)
+        compute = given.get("compute", {})
+        watch = options.record(Watching, compute.get("watch", {}), "compute.watch.")
+        nested = given | {"compute": compute | {"watch": watch}}
         records: Json = {
-            name: options.record(record, given.get(name, {}), f"{name}.")
+            name: options.record(record, nested.get(name, {}), f"{name}.")
             for name, record in [("data", Data), ("compute", Compute), ("eval", Scoring)]
         }
         stages = {name: Stage.parse(name, section) for name, section in sections.items()}
         parts = dict(records, order=tuple(given["stages"]), stages=stages, given=given)
-        return options.record(cls, given | parts)
+        return options.record(cls, given | parts | {"origin": {}})
 
     def __post_init__(self) -> None:
         for place, name in enumerate(self.order):
@@ -135,7 +153,7 @@ class Experiment:
 
     def variant(self, **changes: Json) -> Self:
         """The same experiment with some settings of some sections changed."""
-        return self.parse(merged(self.given, changes))
+        return dataclasses.replace(self.parse(merged(self.given, changes)), origin=self.origin)
 
     def warn_of_unread_keys(self) -> None:
         """A file can add any key to a config, and a misspelt one would do nothing."""
@@ -143,6 +161,8 @@ class Experiment:
         warn_of_unread("", self.given, top)
         for name in ("data", "compute", "eval"):
             warn_of_unread(f"{name}.", self.given[name], options.of(type(getattr(self, name))))
+        watch = self.given["compute"].get("watch", {})
+        warn_of_unread("compute.watch.", watch, options.of(Watching))
         for name, stage in self.stages.items():
             warn_of_unread(f"{name}.", stage.given, [*options.of(Stage), *stage.auxiliaries])
             warn_of_unread(f"{name}.sample.", stage.sample, stage.sample_keys)

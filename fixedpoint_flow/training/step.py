@@ -9,11 +9,12 @@ import functools
 import logging
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import traverse_util
 from jax.sharding import Mesh
@@ -71,11 +72,23 @@ def _with_params(networks: Networks, name: str, params: Tree) -> Networks:
     return networks._replace(auxiliaries={**networks.auxiliaries, name: model})
 
 
+def _in_state(networks: Networks, state: State) -> Networks:
+    """The networks with the weights that training has given them."""
+    networks = _with_params(networks, _STUDENT, state.params)
+    if state.teacher is not None:
+        networks = networks._replace(teacher=networks.student.replace(params=state.teacher))
+    for name, own in state.auxiliaries.items():
+        networks = _with_params(networks, name, own["params"])
+    return networks
+
+
 class TrainStep:
     """The compiled update of a stage, with the shapes and shardings of its arguments.
 
     Each device works through its groups in `accumulate` parts. With `fsdp` it keeps only its share
     of the state, and gathers the weights once an update.
+
+    `loss(state, networks, step, key, ids)` is that of the EMA weights on each group of a batch.
     """
 
     def __init__(
@@ -109,6 +122,8 @@ class TrainStep:
             donate_argnums=0,
             compiler_options=chips.xla_options(),
         )
+        self.loss = jax.jit(self._measure, compiler_options=chips.xla_options())
+        self._gather = jax.jit(lambda tree: tree, out_shardings=devices.along(mesh, None))
 
     def _sharding(self, leaf: jax.ShapeDtypeStruct) -> jax.sharding.NamedSharding:
         """Under FSDP a weight is split along its longest axis that divides; else it is copied."""
@@ -138,6 +153,19 @@ class TrainStep:
             jax.device_get(tree),
         )
 
+    def fetch(self, tree: Tree) -> Tree:
+        """A part of the state, whole, in each process's memory."""
+        return jax.tree.map(np.asarray, self._gather(tree))
+
+    def batch(self, numbers: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
+        """The ids of the rows with these numbers. Each process reads its own devices' rows."""
+        chosen = numbers.reshape(self.batch_shape)
+        return jax.make_array_from_callback(
+            (*self.batch_shape, self._length),
+            self.batch_sharding,
+            lambda share: read(chosen[(share or ())[:-1]]),
+        )
+
     def _first_state(self, seed: int, networks: Networks, given: Tree) -> State:
         key, student = jax.random.key(seed), networks.student
         fresh = student.fresh_params(key, self._length)
@@ -158,10 +186,10 @@ class TrainStep:
         state: State = first(networks._replace(teacher=None, encoder=None), self.place(given))
         return state
 
-    def _loss(
+    def _metrics(
         self, params: Tree, name: str, networks: Networks, step: Array, keys: Array, ids: Array
-    ) -> tuple[Array, Metrics]:
-        """The mean over some groups, as a function of one network's weights."""
+    ) -> Metrics:
+        """Those of each of some groups, as a function of one network's weights."""
         stage, networks = self._stage, _with_params(networks, name, params)
         networks = networks._replace(
             student=networks.student.with_compute(remat=self.remat),
@@ -174,16 +202,35 @@ class TrainStep:
             "round_index": step // (stage.steps // stage.rounds),
         }
         groups = jax.vmap(lambda key, ids: group_loss(stage, name, key, networks, ids, clocks))
-        metrics = jax.tree.map(jnp.mean, groups(keys, ids))
+        return dict(groups(keys, ids))
+
+    def _loss(self, *arguments: Tree) -> tuple[Array, Metrics]:
+        metrics = jax.tree.map(jnp.mean, self._metrics(*arguments))
         return metrics["loss"], metrics
+
+    def _in_parts(self, key: Array, ids: Array) -> tuple[Array, Array]:
+        """The keys and ids of this device's groups, as `[accumulate, groups, ...]`."""
+        numbers = jax.lax.axis_index(devices.AXIS) * len(ids) + jnp.arange(len(ids))
+        keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(numbers)
+        keys, ids = (a.reshape(self.accumulate, -1, *a.shape[1:]) for a in (keys, ids))
+        return keys, ids
+
+    def _measure(
+        self, state: State, networks: Networks, step: Array, key: Array, ids: Array
+    ) -> Array:
+        def each(params: Tree, networks: Networks, step: Array, key: Array, ids: Array) -> Array:
+            part = functools.partial(self._metrics, params, _STUDENT, networks, step)
+            losses = jax.lax.map(lambda groups: part(*groups)["loss"], self._in_parts(key, ids))
+            return jnp.asarray(jax.lax.all_gather(losses.ravel(), devices.AXIS, tiled=True))
+
+        spread = devices.on_each(each, self.mesh, WHOLE, WHOLE, WHOLE, WHOLE, SPLIT, results=WHOLE)
+        return jnp.asarray(spread(state.ema, _in_state(networks, state), step, key, ids))
 
     def _gradient(
         self, name: str, networks: Networks, step: Array, key: Array, ids: Array
     ) -> tuple[Tree, Metrics]:
         """Runs on each device, with that device's groups. Their gradients meet once, at the end."""
-        numbers = jax.lax.axis_index(devices.AXIS) * len(ids) + jnp.arange(len(ids))
-        keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(numbers)
-        keys, ids = (a.reshape(self.accumulate, -1, *a.shape[1:]) for a in (keys, ids))
+        keys, ids = self._in_parts(key, ids)
         params = networks.auxiliaries.get(name, networks.student).params
 
         @jax.jit
@@ -236,14 +283,10 @@ class TrainStep:
     ) -> tuple[State, Metrics]:
         """`stop` has a flag for each device, so that all processes hear of a signal together."""
         stage, key = self._stage, jax.random.fold_in(jax.random.key(seed), step)
-        networks = _with_params(networks, _STUDENT, state.params)
         if state.teacher is not None:
             renews = step % (stage.steps // stage.rounds) == 0
             state = state._replace(teacher=optax.tree.where(renews, state.params, state.teacher))
-            networks = networks._replace(teacher=networks.student.replace(params=state.teacher))
-        for name, own in state.auxiliaries.items():
-            networks = _with_params(networks, name, own["params"])
-        auxiliaries = {}
+        networks, auxiliaries = _in_state(networks, state), {}
         metrics: Metrics = {}
         for number, name in enumerate(stage.auxiliaries):
             own_key, own = jax.random.fold_in(key, _LAST_KEY - number), state.auxiliaries[name]

@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 import jax
-import numpy as np
 from jax.experimental import multihost_utils
 
-from fixedpoint_flow import chips, devices, files
+from fixedpoint_flow import chips, files
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.errors import UserError
@@ -20,9 +20,10 @@ from fixedpoint_flow.runs import checkpoints, generation, manifest, programs
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.training import building, fitting, identity, loop
-from fixedpoint_flow.training.settings import Compute
+from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import TrainStep, share_devices
+from fixedpoint_flow.training.watching import Watcher
 
 _log = logging.getLogger(__name__)
 
@@ -73,23 +74,18 @@ def _first_weights(job: Job, corpus: Corpus) -> Tree:
 
 
 def _batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[int], jax.Array]:
-    """The ids of any step. Each process reads its own devices' rows."""
+    """The ids of any step."""
 
     def load(number: int) -> jax.Array:
-        count = step.batch_shape[0] * step.batch_shape[1]
-        chosen = corpus.train.choose(seed, number, count).reshape(step.batch_shape)
-        return jax.make_array_from_callback(
-            (*step.batch_shape, corpus.length),
-            step.batch_sharding,
-            lambda share: run.ids(corpus.train.read(chosen[(share or ())[:-1]])),
-        )
+        chosen = corpus.train.choose(seed, number, math.prod(step.batch_shape))
+        return step.batch(chosen, lambda share: run.ids(corpus.train.read(share)))
 
     return load
 
 
-def train(job: Job, corpus: Corpus, compute: Compute) -> None:
+def train(job: Job, corpus: Corpus, experiment: Experiment) -> None:
     """Starts or resumes the job's run, and stores its weights and finished manifest."""
-    stage, run, folder = job.stage, job.run, job.run.path
+    stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
     assert folder
     dtype, mesh = chips.compute_dtype(run.metadata.precision), share_devices(stage, jax.devices())
     seed = identity.stream_seed(
@@ -113,17 +109,17 @@ def train(job: Job, corpus: Corpus, compute: Compute) -> None:
         fitted = fitting.fit_here(stage, compute, networks, corpus.length, mesh)
         step, networks = fitted.step, fitted.step.place(networks)
         state, progress = loop.train(
-            folder,
+            run,
             fitted,
             networks,
             lambda: step.start(seed, networks, _first_weights(job, corpus)),
             _batches(run, corpus, seed, step),
+            Watcher(experiment, run, corpus, step, networks),
             seed=seed,
             steps=stage.steps,
             compute=compute,
         )
-        gather = jax.jit(lambda tree: tree, out_shardings=devices.along(mesh, None))
-        ema = jax.tree.map(np.asarray, gather(state.ema))
+        ema = step.fetch(state.ema)
         checkpoints.save_weights(folder / runs.WEIGHTS, ema)
         if jax.process_index() == 0:
             finished = run.amended(
@@ -131,6 +127,7 @@ def train(job: Job, corpus: Corpus, compute: Compute) -> None:
                 digest=runs.digest(ema),
                 skipped_steps=progress.skipped,
                 train_seconds=round(progress.seconds, 1),
+                watch_seconds=round(progress.watch_seconds, 1),
             )
             files.write_json(folder / manifest.FILENAME, finished.manifest)
         multihost_utils.sync_global_devices("run finished")

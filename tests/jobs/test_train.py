@@ -16,7 +16,7 @@ def stored(run, name):
 
 def test_the_table_has_the_controls_the_teacher_and_the_student(online):
     rows = {(row["model"], row["steps"]): row for row in stored(online, "results")}
-    controls = [(name, None) for name in ("data", "unigram", "bigram")]
+    controls = [(name, None) for name in ("data", "unigram", "bigram", "trigram")]
     models = [("teacher", n) for n in (1, 2, 4, 32)] + [("online", n) for n in (1, 2, 4)]
     assert list(rows) == controls + models
     assert [rows[key]["passes"] for key in models] == [steps + 1 for _, steps in models]
@@ -84,7 +84,8 @@ MISTAKES = {
     "--config.online.batch_size=7": "multiple of",
     "--config.online.loss.solver=newton": "picard, anderson",
     "--config.data.source=absent.txt": "no such file",
-    "--config.data.length=100000": "too short",
+    "--config.data.length=60000": "too short",
+    "--config.data.length=100000": "from 4 to 65536",
     "--config.teacher.run=absent": "no run at absent",
     "--config.eval.judge=tests": "has no",
     "--num_steps=2": "does not apply",
@@ -116,7 +117,7 @@ def test_a_mistake_is_one_line_before_any_training(mistake, tmp_path):
 def test_a_judge_that_cannot_be_downloaded_stops_the_job_at_once(tmp_path):
     flags = "--config=online:smoke", f"--workdir={tmp_path}", "--config.eval.judge=no/such-judge"
     assert finish(spawn(*flags, HF_HUB_OFFLINE="1")).is_refusal("cannot download", "no/such-judge")
-    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("mode", ["sample", "evaluate"])

@@ -45,7 +45,7 @@ def follow(key, student, teacher, batch, *, critic, lead=2.0):
     return 100 * jnp.mean((judged - ours - lead) ** 2), {}
 
 
-SAMPLER, CRITIC = fpf.Sampler(draw), fpf.Auxiliary("critic", follow)
+SAMPLER, CRITIC = fpf.Sampler(draw, diversity="heat"), fpf.Auxiliary("critic", follow)
 FAMILY = fpf.Family("unigram", Unigram, fpf.TokenModel)
 COUNTING = fpf.Method(kind="counting", loss=likelihood, sampler=SAMPLER, family=FAMILY)
 CLIMBING = fpf.Method(kind="climbing", loss=climb, sampler=SAMPLER, auxiliaries=(CRITIC,))

@@ -60,13 +60,15 @@ def test_remat_keeps_the_gradient_and_saves_memory(name):
     shapes = jax.eval_shape(network.clone(remat=True).init, jax.random.key(0), *inputs)
     weights = jax.tree.map(lambda a: random.normal(0, 0.3, a.shape).astype(np.float32), shapes)
 
+    as_users_compile = {"xla_cpu_use_fusion_emitters": True}
+
     def gradient(remat):
         def loss(weights):
             return jnp.mean(
                 jax.tree.leaves(network.clone(remat=remat).apply(weights, *inputs))[0] ** 2
             )
 
-        program = jax.jit(jax.grad(loss)).lower(weights).compile()
+        program = jax.jit(jax.grad(loss)).lower(weights).compile(as_users_compile)
         return program(weights), program.memory_analysis().temp_size_in_bytes
 
     (plain, large), (recomputed, small) = gradient(False), gradient(True)

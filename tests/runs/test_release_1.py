@@ -27,7 +27,8 @@ RUNS, EXPERIMENTS, SOURCES = (
 RETUNED = {"paper": {"compute.accumulate": 1, "compute.remat": False}}
 """For a preset, the settings that differ from release 1 on purpose, with today's values."""
 
-ADDED = {"data.separator": "", "data.end_token": ""}
+ADDED = {"data.separator": "", "data.end_token": "", "eval.match_entropy": True}
+ADDED |= {f"compute.watch.{k}": v for k, v in dict(times=10, samples=4, scored=0, wandb="").items()}
 
 pytestmark = pytest.mark.cpu
 
@@ -77,7 +78,7 @@ def test_training_again_gives_the_same_run(name, workdir):
     for now, then in zip(read_metrics(run.path), read_metrics(STORED / folder), strict=True):
         # On another CPU, release 1 itself is 1% off in this norm and 2e-3 in the values below.
         assert now.pop("grad_norm") == pytest.approx(then.pop("grad_norm"), rel=0.03)
-        assert now == pytest.approx(then, rel=1e-3, abs=1e-7)
+        assert {key: now[key] for key in then} == pytest.approx(then, rel=1e-3, abs=1e-7)
     assert_computes(run, RUNS[name], 1e-2)
 
 
@@ -87,9 +88,9 @@ def test_settings_and_run_ids(config, folder):
     name, preset = config.split(":")
     file = f"{folder}/experiments/{name}.py:{preset}"
     then = dict(configs.flatten(EXPERIMENTS[config]["settings"]))
-    assert dict(configs.flatten(as_json(overrides.load(file)))) == then | ADDED | RETUNED.get(
-        preset, {}
-    )
+    now = dict(configs.flatten(as_json(overrides.load(file))))
+    then |= {key: 1.0 for key in now if key.endswith(".sample.noise_factor")}
+    assert now == then | ADDED | RETUNED.get(preset, {})
     assert pins.run_ids(file) == EXPERIMENTS[config]["ids"]
     assert catalogue.needs(pipeline(file, "unused").experiment)
 

@@ -14,6 +14,7 @@ from fixedpoint_flow.studies.findings import Findings, Passage, score_table
 def results(outcome):
     page = (outcome.folder / "report.html").read_text()
     assert len(list((outcome.folder / "figures").glob("*.png"))) == page.count("<img") > 1
+    assert re.search(r'class="found">\w', page) and (outcome.folder / "tables/table1.tex").is_file()
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     return json.loads((outcome.folder / "results.json").read_text())
 
@@ -72,7 +73,7 @@ def test_trajectory(smoke):
 
 @pytest.mark.slow
 def test_frontier(smoke):
-    rows = results(smoke("frontier"))[3:]
+    rows = results(smoke("frontier"))[4:]
     assert {row["model"] for row in rows} == {"teacher", "elf_star", "offline", "online"}
     assert all(row["seconds"] > 0 and row["entropy"] > 0 for row in rows)
 

@@ -1,0 +1,166 @@
+"""`--mode=compare` and `--mode=list`: the runs of a workdir, ranked or listed."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fixedpoint_flow import files, hub, options
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.jobs import evaluate, runtime
+from fixedpoint_flow.methods.registry import Code
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import code, generation, manifest
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs import workdir as workdirs
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import comparison, groups, listing, report, sentences
+from fixedpoint_flow.studies.evaluator import Evaluator
+
+_FEWEST_SAMPLES = 8
+_log = logging.getLogger(__name__)
+Place = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """`rows` are those of results.json in `folder`, which also has the report and the tables."""
+
+    rows: list[Json]
+    folder: Path
+    text: str
+
+    def __repr__(self) -> str:
+        return f"{self.text}\n{self.folder}"
+
+
+def _all_in(workdir: Path) -> list[Path]:
+    """Students first, and first of all the one that is nearest to its preset."""
+    order = {}
+    for folder in workdirs.find(workdir):
+        known = manifest.read(folder)
+        if not (known.digest and known.config):
+            _log.warning(
+                "%s is left out: it is %s",
+                folder.name,
+                "imported" if known.digest else "unfinished",
+            )
+            continue
+        changed = [key for key in listing.changes(known)[1] if key.split(".")[-1] != "seed"]
+        order[folder] = not known.teacher, len(workdirs.lineage(folder)), len(changed)
+    return sorted(order, key=order.__getitem__)
+
+
+def _require_same(
+    found: Sequence[Run], what: str, of: Callable[[Run], object], remedy: str
+) -> None:
+    for run in found:
+        if of(run) != of(found[0]):
+            names = f"{found[0].metadata.id} and {run.metadata.id}"
+            raise UserError(f"{names} cannot be ranked: they have different {what}; {remedy}")
+
+
+def _text_of(run: Run) -> object:
+    data = run.metadata.data or {}
+    return data.get("digest"), data.get("packing"), run.metadata.length, run.tokenizer.digest()
+
+
+def _evaluator(found: Sequence[Run], workdir: Path, source: str, **given: object) -> Evaluator:
+    _require_same(
+        found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"
+    )
+    for name in ("judge", "protocol"):
+
+        def setting(run: Run, name: str = name) -> object:
+            return getattr(evaluate.scoring_for(run, **given), name)
+
+        _require_same(found, f"{name}s", setting, f"score them all by one with --{name}")
+    settings = evaluate.scoring_for(found[0], mauve=False, **given)
+    if settings.num_samples < _FEWEST_SAMPLES:
+        raise UserError(f"an interval needs a num_samples of at least {_FEWEST_SAMPLES}")
+    generation.require_few_enough(settings.num_samples, found[0].metadata.length)
+    texts = (evaluate.corpus_for(run, source, workdir) for run in found)
+    if (corpus := next(filter(None, texts), None)) is None:
+        raise UserError(
+            "the data's entropy needs the runs' text, which is not at hand; name it with --source"
+        )
+    return Evaluator(settings, corpus, workdir / workdirs.SCORES)
+
+
+def _open(run: Run | Place, offered: Sequence[Code]) -> Run:
+    if not isinstance(run, Run):
+        return runs.open_run(runs.locate(run), offered)
+    if run.path is None:
+        raise UserError(f"{run.metadata.id} is not stored; import it by --mode=import")
+    return run
+
+
+def compare(
+    runs: Sequence[Run | Place] = (),
+    *,
+    workdir: Place = "",
+    num_samples: int | None = None,
+    num_steps: int | None = None,
+    seed: int | None = None,
+    judge: str | None = None,
+    protocol: str | None = None,
+    source: str = "",
+    config: str = "",
+) -> Comparison:
+    """Ranks runs at the data's entropy, each setting against the first, and writes one report.
+
+    Args:
+      runs: `Run`s or their folders. By default, all that the workdir has finished.
+      workdir: takes the cached scores and the report. By default the first run's, or "runs".
+      num_samples: for each run and count of steps. This and `seed`, `judge` and `protocol` are by
+        default the first run's `eval` settings.
+      num_steps: one count of steps, in place of each run's `eval_steps`.
+      source: the text, where the runs' token store is not at hand.
+      config: the experiment file with a user's code, as for `load_run`.
+
+    Raises:
+      ValueError: for runs with different data or judges.
+    """
+    if isinstance(runs, str | os.PathLike):
+        raise UserError("compare takes a list of runs; give a folder of runs as workdir=")
+    options.check("num_steps", num_steps, options.Count | None)
+    runtime.start(0)
+    root, offered = Path(workdir or "runs").expanduser(), code.in_file(config)
+    found = [_open(run, offered) for run in runs or _all_in(root)]
+    if len(found) < 2:
+        raise UserError(f"a comparison needs two finished runs or more, and has {len(found)}")
+    if runs and not workdir and found[0].path and not str(runs[0]).lower().startswith(hub.PREFIX):
+        root = found[0].path.absolute().parent
+    files.require_writable(root / workdirs.SCORES)
+    given = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
+    evaluator = _evaluator(found, root, source, **given)
+    findings = comparison.compare(groups.by_setting(found), evaluator, num_steps)
+    findings.summary += sentences.of_training(findings.runs)
+    asked = [dataclasses.asdict(evaluator.settings), num_steps, source]
+    folder = root / f"compare-{files.fingerprint([asked, [run.identity for run in found]])}"
+    report.write(findings, folder)
+    return Comparison(report.results(findings), folder, findings.text())
+
+
+def print_comparison(
+    run: Sequence[str] = (),
+    workdir: str = "",
+    num_samples: int | None = None,
+    num_steps: int | None = None,
+    seed: int | None = None,
+    judge: str | None = None,
+    protocol: str | None = None,
+    source: str = "",
+    config: str = "",
+) -> None:
+    """Prints the table and what was found, and the report's folder last."""
+    scoring: Json = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
+    print(
+        compare(run, workdir=workdir, num_steps=num_steps, source=source, config=config, **scoring)
+    )
+
+
+def print_list(workdir: str = "runs") -> None:
+    """Prints a line for each run."""
+    print(listing.table(Path(workdir).expanduser()).text().rstrip())

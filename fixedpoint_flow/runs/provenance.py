@@ -1,0 +1,53 @@
+"""How a run came to be: its command, its code's commits and its hardware."""
+
+import contextlib
+import platform
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import configs, memory
+from fixedpoint_flow.options import Json
+
+
+def _commit(file: Path) -> str | None:
+    """Of the repository that tracks the file, with "-dirty" if it has changes; else None."""
+    git = ["git", "-C", str(file.resolve().parent)]
+    describe = [*git, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        subprocess.check_output(
+            [*git, "ls-files", "--error-unmatch", file.name], stderr=subprocess.DEVNULL
+        )
+        return subprocess.check_output(describe, stderr=subprocess.DEVNULL, text=True).strip()
+    return None
+
+
+def origin(config: str | ConfigDict, overrides: Sequence[str], workdir: Path) -> Json:
+    """A manifest's fields for a job with this `--config` and these `--config.KEY=VALUE`."""
+    keys = (flag.partition("=")[0] for flag in overrides if flag.startswith("--config."))
+    overridden = [key.removeprefix("--config.") for key in keys]
+    found: Json = {"overridden": overridden, "commit": _commit(Path(configs.__file__))}
+    if not isinstance(config, str):
+        return found
+    file, preset = configs.locate(config)
+    flags = [f"--config={config}", *overrides, f"--workdir={workdir}"]
+    return found | {
+        "experiment": ":".join(filter(None, [file.stem, preset])),
+        "experiment_commit": _commit(file),
+        "command": shlex.join(["python", "-m", "fixedpoint_flow.main", *flags]),
+    }
+
+
+def hardware() -> Json:
+    """The devices of all processes, and this one's host."""
+    return {
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "processes": jax.process_count(),
+        "cores": memory.count_cores(),
+        "system": platform.platform(),
+    }

@@ -1,0 +1,146 @@
+"""Runs against one another at the data's entropy, over their seeds."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fixedpoint_flow.runs import workdir
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import sentences, verdicts
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table, curves_of
+from fixedpoint_flow.studies.groups import Group
+from fixedpoint_flow.studies.verdicts import Estimate
+
+BASELINE = "baseline"
+_COLUMNS = ("model", "setting", "steps", "seeds", "matched_gppl", "matched_interval", "entropy")
+_COLUMNS_AFTER = ("distinct", "self_bleu", "passes", "train_seconds", "ratio", "verdict")
+_ENOUGH_SEEDS, _EQUAL_TIME, _TOLD = 3, 1.15, 3
+
+
+def _seconds(run: Run) -> float | None:
+    """Of the whole chain; None if part of it is unknown."""
+    assert run.path
+    chain = list(workdir.lineage(run.path).values())
+    times = [link.train_seconds for link in chain]
+    return None if chain[0].teacher or None in times else sum(filter(None, times))
+
+
+def _pooled(rows: Sequence[Result]) -> Result:
+    """One result for the seeds of a setting, with every figure at the data's entropy."""
+    first, scored = rows[0], all("matched_gppl" in row for row in rows)
+    pooled = {key: first.get(key) for key in ("model", "steps", "iterations", "passes", "sampler")}
+    pooled = {k: v for k, v in pooled.items() if v is not None} | {"steps": first["steps"]}
+    pooled["warnings"] = [text for row in rows for text in row["warnings"]]
+    if not scored:
+        return pooled | {"gppl": None, "entropy": None}
+
+    def mean(key: str) -> float:
+        return float(np.mean([row[f"matched_{key}"] for row in rows]))
+
+    gppl = float(np.exp(Estimate.of(rows).values.mean()))
+    matched = all(row["matched"] for row in rows)
+    return pooled | {
+        **{key: first[key] for key in ("judge", "protocol", "num_samples", "scoring", "texts")},
+        "gppl": gppl,
+        "entropy": mean("entropy"),
+        "matched_gppl": gppl,
+        "matched_entropy": mean("entropy"),
+        "matched": matched,
+        "matched_interval": first["matched_interval"],
+        "distinct": round(mean("distinct")),
+        "self_bleu": mean("self_bleu"),
+        "copied": mean("copied"),
+        "curve": first.get("curve", []),
+    }
+
+
+def _measured(
+    group: Group, evaluator: Evaluator, num_steps: int | None
+) -> Iterator[tuple[Result, Estimate | None]]:
+    times = [_seconds(run) for run in group.runs]
+    for steps in [num_steps] if num_steps else group.runs[0].metadata.eval_steps:
+        seeds = [evaluator.measure(group.model, run, num_steps=steps) for run in group.runs]
+        row = _pooled(seeds) | {
+            "name": group.name,
+            "setting": group.setting or None,
+            "seeds": len(seeds),
+            "runs": {s["run"]: [s.get("matched_gppl"), s.get("matched_entropy")] for s in seeds},
+            "train_seconds": None
+            if None in times
+            else round(sum(filter(None, times)) / len(times), 1),
+        }
+        estimate = Estimate.of(seeds) if row["gppl"] else None
+        if estimate and row["matched"]:
+            row["matched_interval"] = verdicts.interval(estimate)
+        elif estimate:
+            row["matched_interval"] = None
+        yield row, estimate
+
+
+def _told(rows: Sequence[Result], baseline: Result) -> str:
+    """One group's verdicts as a sentence."""
+    by_verdict = collections.defaultdict(list)
+    for row in rows:
+        by_verdict[row["verdict"]].append(row)
+    parts = []
+    for verdict, found in by_verdict.items():
+        ratios = sentences.listed([f"{row['ratio']:.2f}" for row in found])
+        parts.append(f"{verdict} in {sentences.steps_of(found)} ({ratios} times the gPPL)")
+    text = f"Against {baseline['name']}, {rows[0]['name']} is {sentences.listed(parts)}."
+    own, other = rows[0]["train_seconds"], baseline["train_seconds"]
+    if own and other and not 1 / _EQUAL_TIME < own / other < _EQUAL_TIME:
+        text += f" It trained {own / other:.2g} times as long."
+    return text
+
+
+def _summary(groups: Sequence[Group], rows: Sequence[Result]) -> Iterator[str]:
+    judged = [[r for r in rows if r["name"] == g.name and "ratio" in r] for g in groups]
+    judged = sorted(filter(None, judged), key=lambda own: min(row["ratio"] for row in own))
+    yield from (_told(own, rows[0]) for own in judged[:_TOLD])
+    if judged[_TOLD:]:
+        yield f"The table has {len(judged[_TOLD:])} more, with higher gPPLs."
+    if len(groups) == 1:
+        yield "These runs differ only by seed, so there is nothing to rank."
+    elif not judged:
+        yield "No other run shares a count of steps with the first; set one by --num_steps."
+    elif min(len(group.runs) for group in groups) < _ENOUGH_SEEDS:
+        yield f"With fewer than {_ENOUGH_SEEDS} seeds a side, a verdict is provisional."
+
+
+def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None) -> Findings:
+    """Each group against the first, at each count of steps that they share."""
+    measured = [list(_measured(group, evaluator, num_steps)) for group in groups]
+    baseline = {row["steps"]: estimate for row, estimate in measured[0] if estimate}
+    for own in measured[1:]:
+        shared = [(row, estimate) for row, estimate in own if estimate and row["steps"] in baseline]
+        for row, estimate in shared:
+            row.update(verdicts.against(estimate, baseline[row["steps"]], len(shared)))
+    for row, _ in measured[0] if measured[1:] else ():
+        row["verdict"] = BASELINE
+    rows = [row for own in measured for row, _ in own]
+    data, *ngrams = evaluator.controls
+    real = {"matched_gppl": data["gppl"], "matched_interval": data["gppl_interval"]}
+    controls = [data | real, *(_pooled([row]) for row in ngrams)]
+    everything, matched = [*controls, *rows], [row for row in rows if row.get("matched")]
+    title = f"At the data's entropy, judged by {evaluator.scorer.judge.name}"
+    by_steps = Plot(
+        "steps", "gPPL at the data's entropy", matched, "steps", "matched_gppl", ("name",)
+    )
+    curves = Plot("curves", "gPPL against entropy, first seed", curves_of(rows), "entropy", "gppl")
+    return Findings(
+        "Comparison",
+        everything,
+        [Table(title, everything, (*_COLUMNS, *_COLUMNS_AFTER), ("ratio_interval", "copied"))],
+        [
+            by_steps._replace(log="xy", marks=[r for r in controls if r.get("matched", True)]),
+            curves._replace(series=("name",), panel="steps", marks=controls[:1]),
+        ],
+        [run for group in groups for run in group.runs],
+        note="Intervals are 95%, over samples and training seeds. Too few seeds to measure their "
+        f"spread are taken to spread by {verdicts.ASSUMED_SPREAD:.0%}. The ratio is to the "
+        "baseline's gPPL. Training seconds include a run's teachers.",
+        summary=[*_summary(groups, rows), *sentences.of_scores(everything)],
+        featured=[own[-1][0] for own in measured],
+    )

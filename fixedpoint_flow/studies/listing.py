@@ -1,0 +1,114 @@
+"""A line on each run of a workdir."""
+
+import contextlib
+import functools
+import json
+from pathlib import Path
+
+from fixedpoint_flow import configs, presets
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.methods import registry, stages
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import manifest as manifests
+from fixedpoint_flow.runs import workdir
+from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.studies import sentences
+from fixedpoint_flow.studies.findings import Result, Table
+from fixedpoint_flow.studies.groups import spell
+from fixedpoint_flow.studies.report import RESULTS
+from fixedpoint_flow.training import watching
+from fixedpoint_flow.training.identity import as_json
+from fixedpoint_flow.training.progress import read_metrics
+
+_BEST = "best gPPL / entropy"
+_COLUMNS = ("run", "experiment", "parent", "progress", _BEST, "MB", "differs from the preset")
+
+
+@functools.cache
+def _preset(preset: str, name: str, kind: str, parent: str) -> Json:
+    """A stage's settings in a preset. For a user's method, those that every stage has."""
+    method = registry.METHODS.get(kind)
+    stage = (
+        method.stage(preset)
+        if method and method.stage
+        else stages.stage(preset, kind, parent, "", {})
+    )
+    settings = presets.experiment(preset).to_dict() | {name: stage.to_dict()}
+    ignored = (f"{name}.parent", f"{name}.objective" * (method is None))
+    return {k: v for k, v in configs.flatten(as_json(settings)) if k not in ignored}
+
+
+def changes(manifest: Manifest) -> tuple[str, Json]:
+    """The run's preset, or else the nearest one; and its settings that differ from that."""
+    own, named = workdir.settings_of(manifest), (manifest.experiment or "").partition(":")[2]
+    found = {}
+    for preset in [named] if named in presets.PRESETS else presets.PRESETS:
+        usual = _preset(preset, manifest.name, manifest.kind, own[f"{manifest.name}.parent"])
+        found[preset] = {
+            key: value
+            for key, value in own.items()
+            if (
+                value != usual[key]
+                if key in usual
+                else key in (manifest.overridden or ()) or ".network." in key and manifest.teacher
+            )
+        }
+    return min(found.items(), key=lambda item: len(item[1]))
+
+
+def stored_scores(folder: Path) -> dict[str, list[Result]]:
+    """The results of each run, from every report in a workdir. A teacher's are in its student's."""
+    found: dict[str, list[Result]] = {}
+    for file in (inner / RESULTS for inner in sorted(folder.iterdir())):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # Not one of ours.
+            for row in json.loads(file.read_text(encoding="utf-8")):
+                for run, (gppl, entropy) in row.get("runs", {}).items():
+                    own = dict(
+                        gppl=gppl, matched_gppl=gppl, entropy=entropy, matched_entropy=entropy
+                    )
+                    found.setdefault(run, []).append(row | own)
+                if "run" in row:
+                    found.setdefault(row["run"], []).append(row)
+    return found
+
+
+def _under_own_judge(manifest: Manifest, rows: list[Result]) -> list[Result]:
+    """Scores by two judges cannot be ranked."""
+    named = (manifest.config or {}).get("eval", {}).get("judge")
+    judges = [row.get("judge") for row in rows]
+    return [r for r in rows if r.get("judge") == (named if named in judges else judges[0])]
+
+
+def _progress(folder: Path, manifest: Manifest) -> str:
+    if not manifest.config:
+        return "imported"
+    lines, steps = read_metrics(folder), manifest.config[manifest.name]["steps"]
+    done = lines[-1]["step"] if lines else 0
+    state = f"done, {steps:,}" if manifest.digest else f"{done:,} of {steps:,}"
+    return state + ", overfits" * bool(watching.overfitting(lines))
+
+
+def _line(folder: Path, scores: dict[str, list[Result]]) -> Result:
+    manifest = manifests.read(folder)
+    line = {"parent": (manifest.teacher or manifest.init or {}).get("id")}
+    line["progress"] = _progress(folder, manifest)
+    if manifest.config:
+        preset, changed = changes(manifest)
+        line["experiment"] = f"{(manifest.experiment or manifest.name).partition(':')[0]}:{preset}"
+        line[_COLUMNS[-1]] = spell(changed) or "-"
+    if top := sentences.best(_under_own_judge(manifest, scores.get(manifest.id, []))):
+        line[_BEST] = f"{sentences.score(top)} in {sentences.steps_of([top])}"
+    return line
+
+
+def table(folder: Path) -> Table:
+    """A run that cannot be read is listed as damaged."""
+    runs, rows = workdir.find(folder), []
+    scores = stored_scores(folder)
+    for run in runs:
+        try:
+            line = _line(run, scores)
+        except (UserError, json.JSONDecodeError) as error:
+            line = {"progress": "damaged", _COLUMNS[-1]: str(error)}
+        rows.append({"run": run.name, "MB": workdir.size_of(run) / 1e6, **line})
+    return Table(f"{len(rows)} run{'s' * (len(rows) != 1)} in {folder}", rows, _COLUMNS)

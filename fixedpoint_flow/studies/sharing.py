@@ -1,0 +1,86 @@
+"""A run as one folder for inference, with a model card."""
+
+import json
+import re
+import shutil
+import textwrap
+from pathlib import Path
+
+import jax
+import jinja2
+
+from fixedpoint_flow import files
+from fixedpoint_flow.evaluation.controls import NAMES
+from fixedpoint_flow.models.base import count_params
+from fixedpoint_flow.runs import checkpoints, generation, programs
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies.findings import Result, score_table
+from fixedpoint_flow.studies.report import RESULTS
+
+CARD, _SAMPLES = "README.md", 2
+
+
+def _code(value: object) -> str:
+    """Markdown that shows any text as it is, on one line."""
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{text}{fence}" if fence == "`" else f"{fence} {text} {fence}"
+
+
+def _scores(run: Run) -> list[Result]:
+    """The run's rows and the controls, from its own report or else from a student's."""
+    assert run.path
+    for folder in (run.path, *sorted(run.path.resolve().parent.iterdir())):
+        if (folder / RESULTS).is_file() and files.stored_in(folder):
+            rows = json.loads((folder / RESULTS).read_text(encoding="utf-8"))
+            if own := [row for row in rows if row.get("run") == run.metadata.id]:
+                return [*(row for row in rows if row["model"] in NAMES), *own]
+    return []
+
+
+def _card(run: Run, rows: list[Result]) -> str:
+    known = run.metadata
+    machine = known.hardware and "{devices} x {device}, {cores} cores".format(**known.hardware)
+    facts = {
+        "Text": (known.config or {}).get("data", {}).get("source"),
+        "Imported from": known.imported,
+        "Teacher": known.teacher and known.teacher["id"],
+        "Updates": f"{known.step:,}" + ", unfinished" * bool(known.unfinished),
+        "Seconds, without its teachers": known.train_seconds,
+        "Hardware": machine,
+        "Command": known.command,
+        "Commit": known.commit,
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(code=_code, block=lambda text: textwrap.indent(text, "    "))
+    return templates.get_template("card.md.jinja").render(
+        known=known,
+        weights=f"{count_params(run.model.params):,}",
+        vocabulary=f"{len(run.constants['vocabulary']):,}",
+        facts=facts,
+        rows=[row for row in rows if "judge" in row],
+        cells=score_table("", rows, "steps").cells(),
+        samples=run.texts(generation.generate(jax.random.key(0), run, _SAMPLES)),
+    )
+
+
+def share(run: Run, folder: Path) -> None:
+    """Writes the weights and all that sampling needs to a new folder, whole or not at all."""
+    rows = _scores(run)
+    card = _card(run, rows)
+    if data := run.metadata.data:
+        run = run.amended(data={name: value for name, value in data.items() if name != "store"})
+    assert run.path
+    with files.staged(folder) as draft:
+        runs.save_without_weights(run, draft)
+        checkpoints.save_weights(draft / runs.WEIGHTS, run.model.params)
+        if (run.path / programs.FOLDER).is_dir():
+            shutil.copytree(run.path / programs.FOLDER, draft / programs.FOLDER)
+        if rows:
+            files.write_json(draft / RESULTS, rows)
+        files.write_text(draft / CARD, card)

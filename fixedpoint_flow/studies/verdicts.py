@@ -1,0 +1,72 @@
+"""Intervals over samples and training seeds, and whether a difference is real."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import stats
+
+from fixedpoint_flow.evaluation.curves import INFLUENCE
+from fixedpoint_flow.studies.findings import Result
+
+BETTER, WORSE, UNCLEAR = "better", "worse", "not distinguishable"
+ASSUMED_SPREAD, _RISK = 0.1, 0.05
+
+
+class Estimate(NamedTuple):
+    """A setting's log gPPL at the data's entropy.
+
+    Attributes:
+      values: one for each seed.
+      influence: one for each sample. All runs draw the same noise, so these pair up.
+      may_be_higher: some seed's entropy stays below the data's, so its value is a lower bound.
+      may_be_lower: some seed's stays above.
+    """
+
+    values: np.ndarray
+    influence: np.ndarray
+    may_be_higher: bool = False
+    may_be_lower: bool = False
+
+    @classmethod
+    def of(cls, rows: Sequence[Result]) -> Self:
+        """From each seed's result."""
+        gaps = np.array([row["matched_entropy"] - row["data_entropy"] for row in rows])
+        influence = np.mean([row[INFLUENCE] for row in rows], axis=0)
+        values = np.log([row["matched_gppl"] for row in rows])
+        return cls(values, influence, bool((gaps < 0).any()), bool((gaps > 0).any()))
+
+
+def _margin(groups: Sequence[np.ndarray], influence: np.ndarray, risk: float) -> float:
+    """For one group's mean, or the difference of two. Too few seeds get an assumed spread."""
+    freedom = sum(len(values) - 1 for values in groups)
+    spread = np.sqrt(sum(len(values) * values.var() for values in groups) / max(freedom, 1))
+    normal = stats.norm.isf(risk / 2)
+    if freedom >= 2:
+        of_a_seed = stats.t.isf(risk / 2, freedom) * spread
+    else:
+        of_a_seed = normal * max(spread, ASSUMED_SPREAD)
+    of_seeds = of_a_seed * np.sqrt(sum(1 / len(values) for values in groups))
+    return float(np.hypot(of_seeds, normal * influence.std() / np.sqrt(len(influence))))
+
+
+def interval(estimate: Estimate) -> list[float]:
+    """95%, of the gPPL."""
+    margin = _margin([estimate.values], estimate.influence, _RISK)
+    return [float(np.exp(estimate.values.mean() + side * margin)) for side in (-1, 1)]
+
+
+def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Result:
+    """The `ratio` of their gPPLs, its interval, and the `verdict`.
+
+    The risk of a false winner is 5% over all the `questions` that are asked of this pair.
+    """
+    groups, influence = [estimate.values, baseline.values], estimate.influence - baseline.influence
+    gap = estimate.values.mean() - baseline.values.mean()
+    margin, verdict = _margin(groups, influence, _RISK / questions), UNCLEAR
+    if gap < -margin and not (estimate.may_be_higher or baseline.may_be_lower):
+        verdict = BETTER
+    if gap > margin and not (estimate.may_be_lower or baseline.may_be_higher):
+        verdict = WORSE
+    low, ratio, high = np.exp([gap - margin, gap, gap + margin]).tolist()
+    return {"ratio": ratio, "ratio_interval": [low, high], "verdict": verdict}

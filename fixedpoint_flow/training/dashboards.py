@@ -1,0 +1,56 @@
+"""Where a run's log goes besides metrics.jsonl: TensorBoard, and Weights & Biases if asked."""
+
+import importlib.util
+import textwrap
+
+import tensorboardX
+
+from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs.run import Run
+
+
+def require_wandb(project: str) -> None:
+    """Refuses a project where the library is missing."""
+    if project and importlib.util.find_spec("wandb") is None:
+        raise UserError("compute.watch.wandb needs the extra: pip install '.[wandb]'")
+
+
+class Dashboards:
+    """Those of a run that starts or resumes after `step` updates."""
+
+    def __init__(self, run: Run, step: int, project: str = ""):
+        assert run.path
+        self._wandb = None
+        if project:
+            import wandb
+
+            known, quiet = run.metadata, wandb.Settings(silent=True, console="off")
+            names: Json = dict(project=project, id=known.id, name=known.id, job_type=known.name)
+            try:
+                self._wandb = wandb.init(
+                    **names, config=known.config, dir=run.path, resume="allow", settings=quiet
+                )
+            except wandb.Error as error:
+                raise UserError(f"compute.watch.wandb cannot start: {brief(error)}") from error
+        self._events = tensorboardX.SummaryWriter(str(run.path / "events"), purge_step=step + 1)
+
+    def write(self, step: int, scalars: dict[str, float], samples: list[str]) -> None:
+        """One line of the log."""
+        for name, value in scalars.items():
+            self._events.add_scalar(name, value, step)
+        for number, text in enumerate(samples):
+            # TensorBoard reads Markdown, in which indented lines stay as they are.
+            self._events.add_text(f"samples/{number}", textwrap.indent(text, "    "), step)
+        if self._wandb:
+            import wandb
+
+            rows = [[text] for text in samples]
+            table = {"samples": wandb.Table(["text"], rows)} if samples else {}
+            self._wandb.log({**scalars, **table}, step=step)
+
+    def close(self) -> None:
+        """Writes out what is waiting."""
+        self._events.close()
+        if self._wandb:
+            self._wandb.finish()

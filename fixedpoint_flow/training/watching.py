@@ -1,0 +1,119 @@
+"""Looking at a run while it trains: its loss on fixed draws, and its samples."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from fixedpoint_flow.data.packing import Corpus, Rows
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.evaluation.judge import load_judge, suited_to
+from fixedpoint_flow.evaluation.scoring import Scorer
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.training.building import Networks
+from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.step import State, TrainStep
+
+HELD_OUT, TRAINED, GAP_ERROR = "held_out_loss", "train_loss", "gap_error"
+_UPDATES_A_BATCH, _MOST_BATCHES = 80, 16
+_RISE, _GAP, _STANDARD_ERRORS = 0.03, 0.25, 4
+_log = logging.getLogger(__name__)
+
+
+def overfitting(lines: Sequence[Json]) -> str:
+    """The sign of overfitting in a run's log, in words; empty if there is none."""
+    watched = [line for line in lines if min(line.get(HELD_OUT, 0), line.get(TRAINED, 0)) > 0]
+    if not watched:
+        return ""
+    first, best, last = watched[0], min(watched, key=lambda line: line[HELD_OUT]), watched[-1]
+    if last[HELD_OUT] - last[TRAINED] < _STANDARD_ERRORS * last[GAP_ERROR]:
+        return ""
+    gap = last[HELD_OUT] / last[TRAINED]
+    if last[HELD_OUT] > (1 + _RISE) * best[HELD_OUT] and last[TRAINED] < best[TRAINED]:
+        sign = f"has risen from {best[HELD_OUT]:.3g} at step {best['step']} to {last[HELD_OUT]:.3g}"
+    elif (
+        gap > (1 + _GAP) * max(first[HELD_OUT] / first[TRAINED], 1)
+        and last[TRAINED] < first[TRAINED]
+    ):
+        sign = f"is {last[HELD_OUT]:.3g}"
+    else:
+        return ""
+    return (
+        f"overfitting: at step {last['step']} the held-out loss {sign}, while that on training "
+        f"text has fallen to {last[TRAINED]:.3g}; use more text or fewer steps"
+    )
+
+
+class Watcher:
+    """Reads the EMA weights and changes nothing. Each look has the same rows, times and noise."""
+
+    def __init__(
+        self, experiment: Experiment, run: Run, corpus: Corpus, step: TrainStep, networks: Networks
+    ):
+        self._scoring, self._settings = experiment.eval, experiment.compute.watch
+        self._run, self._corpus, self._step, self._networks = run, corpus, step, networks
+        self._steps, line = experiment.stages[run.metadata.name].steps, experiment.compute.log_every
+        self._every = line * math.ceil(self._steps / line / max(self._settings.times, 1))
+
+    def is_due(self, done: int) -> bool:
+        """Whether to look after this many updates. It is always at a line of the log."""
+        return bool(self._settings.times) and (done % self._every == 0 or done == self._steps)
+
+    def _fixed_batches(self, rows: Rows) -> list[jax.Array]:
+        """So few that they cost a fiftieth of the updates between two looks."""
+        count = min(max(self._every // _UPDATES_A_BATCH, 1), _MOST_BATCHES)
+        spread = np.linspace(0, rows.count - 1, count * math.prod(self._step.batch_shape))
+        return [
+            self._step.batch(numbers, lambda chosen: self._run.ids(rows.read(chosen)))
+            for numbers in np.split(spread.astype(np.int64), count)
+        ]
+
+    @functools.cached_property
+    def _batches(self) -> dict[str, list[jax.Array]]:
+        parts = {HELD_OUT: self._corpus.held_out, TRAINED: self._corpus.train}
+        return {name: self._fixed_batches(rows) for name, rows in parts.items()}
+
+    def _losses(self, state: State, done: int) -> dict[str, float]:
+        found = {}
+        for name, batches in self._batches.items():
+            losses = [
+                self._step.loss(state, self._networks, done - 1, jax.random.key(number), ids)
+                for number, ids in enumerate(batches)
+            ]
+            found[name] = np.concatenate(jax.device_get(losses), dtype=float)
+        gaps = found[HELD_OUT] - found[TRAINED]
+        if not np.isfinite(gaps).all():
+            return {}
+        error = gaps.std(ddof=1) / math.sqrt(len(gaps)) if len(gaps) > 1 else abs(gaps[0])
+        return {name: float(losses.mean()) for name, losses in found.items()} | {
+            GAP_ERROR: float(error)
+        }
+
+    def _samples(self, state: State) -> Json:
+        shown, scored = self._settings.samples, self._settings.scored
+        if not (shown or scored):
+            return {}
+        model = runs.with_weights(self._run.model, self._step.fetch(state.ema), self._run.method)
+        run, found = dataclasses.replace(self._run, model=model), dict[str, object]()
+        try:
+            key = jax.random.key(self._scoring.seed)
+            texts = run.texts(generation.generate(key, run, max(shown, scored)))
+            found |= {"samples": texts[:shown]} if shown else {}
+            if scored:
+                judge = load_judge(self._scoring.judge or suited_to(run.tokenizer))
+                scores = Scorer(judge, self._scoring.protocol).score(texts[:scored])
+                found |= {name: scores[name] for name in ("gppl", "entropy")}
+        except UserError as error:  # Early weights may write nothing usable, and later ones well.
+            _log.warning("warning: the samples cannot be watched yet: %s", error)
+        return found
+
+    def look(self, state: State, done: int) -> Json:
+        """Further keys for this step's line of the log."""
+        return self._losses(state, done) | self._samples(state)

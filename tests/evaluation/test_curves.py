@@ -1,0 +1,76 @@
+"""The n-gram controls, and gPPL at the data's entropy."""
+
+import math
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from fixedpoint_flow.data import markov, store
+from fixedpoint_flow.data.documents import Reading
+from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.evaluation import controls, curves
+from fixedpoint_flow.evaluation.judge import TrueChain
+from fixedpoint_flow.evaluation.scoring import EACH, Scorer
+from fixedpoint_flow.options import Range
+
+
+def ngrams(folder, words):
+    markov.tokenizer().save(folder / "words")
+    (file := folder / "a.txt").write_text(" ".join(markov.WORDS[i] for i in words))
+    prepared = store.obtain(str(file), folder, Reading(tokenizer=str(folder / "words")))
+    return controls.NGrams(Corpus(prepared, 8, "windows"))
+
+
+@pytest.mark.parametrize("temperature, share", [(1.0, 3 / 4), (0.5, 9 / 10), (1e-3, 1.0)])
+def test_a_temperature_is_a_power_of_the_counts(temperature, share, tmp_path):
+    rows = ngrams(tmp_path, [0, 1, 0, 1, 0, 1, 0, 2] * 500).sample(2, 4000, 0, temperature)
+    assert np.mean(rows[:, 1:][rows[:, :-1] == 0] == 1) == pytest.approx(share, abs=0.01)
+    assert (rows[:, 1:][rows[:, :-1] != 0] == 0).all()
+
+
+def test_only_a_trigram_remembers_two_tokens(tmp_path):
+    model = ngrams(tmp_path, [0, 1, 0, 2] * 500)
+    for n, wrong in [(2, 0.5), (3, 0.0)]:
+        rows = model.sample(n, 2000, 0)
+        repeats = (rows[:, 2:] == rows[:, :-2])[rows[:, :-2] > 0]
+        assert repeats.mean() == pytest.approx(wrong, abs=0.03)
+
+
+@hypothesis.given(st.floats(-0.8, 0.8), st.floats(0.3, 1.0))
+def test_a_bracket_is_narrow_and_holds_the_target(target, slope):
+    ends = curves.bracket(lambda value: slope * math.log(value), 1.0, target, Range(0))
+    low, high = sorted(slope * math.log(value) for value in ends)
+    assert low <= target <= high and 0.015 <= high - low <= 0.06
+
+
+def test_a_curve_that_falls_short_gives_its_nearest_point_within_the_limits():
+    assert curves.bracket(math.log, 1.0, 5.0, Range(0, 3)) == [2.5]
+    assert curves.bracket(lambda value: -abs(value - 1.25), 1.0, 5.0, Range(0)) == [1.25]
+
+
+def point(random_draws, shift):
+    """Log gPPL is 2 + 5 x entropy, and each sample has its own further error."""
+    entropy = 3 + shift + 0.1 * random_draws[0]
+    nll = 2 + 5 * entropy + 0.3 * random_draws[1]
+    each = np.transpose([nll, np.ones_like(nll), entropy, np.ones_like(nll)])
+    return {"gppl": math.exp(nll.mean()), "entropy": entropy.mean(), EACH: each}
+
+
+def test_the_interval_covers_the_truth_and_cancels_the_error_in_entropy():
+    covered = []
+    for draws in np.random.RandomState(0).normal(size=(400, 2, 100)):
+        found = curves.at_data_entropy([point(draws, -0.03), point(draws, 0.03)], 3.0)
+        low, high = np.log(found["matched_interval"])
+        covered.append(low < 17 < high)
+        assert high - low == pytest.approx(2 * 1.96 * 0.3 / 10, rel=0.3)
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.03)
+
+
+def test_each_samples_scores_add_up_and_keep_their_places():
+    scores = Scorer(TrueChain()).score(["ba be bi", " ", "do do"], each=True)
+    nll, tokens, entropy, filled = np.transpose(scores[EACH])
+    assert tokens.tolist() == [2, 0, 1] and filled.tolist() == [1, 0, 1]
+    assert entropy == pytest.approx([math.log(3), 0, 0])
+    assert math.exp(nll.sum() / 3) == pytest.approx(scores["gppl"])

@@ -1,0 +1,130 @@
+"""`--mode=compare` and `--mode=list`."""
+
+import json
+import re
+import shutil
+
+import filelock
+import pytest
+from conftest import ROOT, cli, unfinish
+
+import fixedpoint_flow as fpf
+
+TOY = ROOT / "tests/methods/toy.py"
+
+
+def rows_of(outcome):
+    return json.loads((outcome.folder / "results.json").read_text())
+
+
+def edited(run, folder, change):
+    copy = shutil.copytree(run, folder / run.name)
+    manifest = json.loads((copy / "manifest.json").read_text())
+    change(manifest)
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    return copy
+
+
+@pytest.fixture(scope="session")
+def swept(shared_folder):
+    """Teachers of 500 and of 50 steps, with two seeds each."""
+    with filelock.FileLock(shared_folder / "swept.lock"):
+        flags = (
+            "--sweep=teacher.steps=500,50",
+            "--sweep=seed=0,1",
+            "--config.teacher.eval_steps=(8,)",
+        )
+        return cli(
+            "--config=teacher:smoke", f"--workdir={shared_folder / 'swept'}", *flags
+        ).folder.parent
+
+
+@pytest.mark.slow
+def test_a_tenth_of_the_training_is_worse(swept):
+    outcome = cli("--mode=compare", f"--workdir={swept}")
+    *controls, full, short = rows_of(outcome)
+    assert [row["model"] for row in controls] == ["data", "unigram", "bigram", "trigram"]
+    assert (full["setting"], full["seeds"], full["verdict"]) == ("teacher.steps=500", 2, "baseline")
+    assert (short["setting"], short["verdict"]) == ("teacher.steps=50", "worse")
+    assert full["entropy"] == controls[0]["entropy"] and full["passes"] == 9
+    assert full["matched_interval"][0] < full["matched_gppl"] < full["matched_interval"][1]
+    assert "teacher (teacher.steps=50) is worse in 8 steps" in outcome.out
+    assert "scoring" not in outcome.err
+    assert "worse" in (outcome.folder / "tables/table1.tex").read_text()
+    assert (outcome.folder / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
+    backwards = fpf.compare([swept / next(iter(row["runs"])) for row in (short, full)])
+    assert backwards.rows[-1]["verdict"] == "better" and backwards.folder.parent == swept
+
+
+@pytest.mark.slow
+def test_seeds_of_one_setting_are_one_row_and_a_copy_is_no_seed(swept):
+    first, second = rows_of(cli("--mode=compare", f"--workdir={swept}"))[-2]["runs"]
+    outcome = cli("--mode=compare", *(f"--run={swept / name}" for name in (first, second, first)))
+    (row,) = rows_of(outcome)[4:]
+    assert row["seeds"] == 2 and "verdict" not in row and "differ only by seed" in outcome.out
+
+
+def test_a_student_is_ranked_against_its_teacher_where_their_steps_meet(online, teacher):
+    rows = rows_of(cli("--mode=compare", f"--run={teacher}", f"--run={online}"))
+    found = {(row["model"], row["steps"]): row for row in rows}
+    assert all("ratio" in found["online", steps] for steps in (1, 2, 4))
+    assert all(found[key]["matched"] for key in [("teacher", 32), ("online", 4), ("bigram", None)])
+    own = [fpf.load_run(run).manifest["train_seconds"] for run in (teacher, online)]
+    assert found["online", 1]["train_seconds"] == pytest.approx(sum(own))
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda m: m["data"].update(digest="other"), "different data"),
+        (lambda m: m["config"]["eval"].update(judge="gpt2"), "different judges"),
+        (lambda m: m["config"]["eval"].update(protocol="text"), "different protocols"),
+    ],
+)
+def test_runs_that_cannot_be_ranked_are_refused(change, cause, online, teacher, tmp_path):
+    other = edited(online, tmp_path, change)
+    assert cli("--mode=compare", f"--run={teacher}", f"--run={other}").is_refusal(cause)
+
+
+def test_other_mistakes(online, teacher, tmp_path):
+    compare = "--mode=compare", f"--run={online}"
+    assert cli(*compare).is_refusal("two finished runs")
+    assert cli(*compare, f"--run={teacher}", "--num_samples=2").is_refusal("at least 8")
+    assert cli("--mode=list", f"--workdir={tmp_path / 'absent'}").is_refusal("no folder")
+    assert cli("--mode=list", f"--workdir={online}").is_refusal("is a run")
+    alone = [f"--run={shutil.copytree(run, tmp_path / run.name)}" for run in (online, teacher)]
+    assert cli("--mode=compare", *alone).is_refusal("--source")
+
+
+def test_the_list_tells_runs_apart(online, teacher, tmp_path):
+    def longer(manifest):
+        manifest["config"]["teacher"]["steps"] = 800
+
+    unfinish(edited(teacher, tmp_path, longer))
+    shutil.copytree(online, tmp_path / online.name)
+    (tmp_path / "torn").mkdir()
+    (tmp_path / "torn/manifest.json").write_text("{")
+    title, _, *lines = cli("--mode=list", f"--workdir={tmp_path}").out.splitlines()
+    student, taught, torn = (re.split(r"  +", line) for line in lines)
+    assert title.startswith("3 runs") and "damaged" in torn
+    assert [student[0], *student[2:4], student[-1]] == [online.name, teacher.name, "done, 200", "-"]
+    assert (taught[3], taught[-1]) == ("500 of 800", "teacher.steps=800")
+    rows = json.loads((online / "results.json").read_text())
+    best = min(r["matched_gppl"] for r in rows if r.get("run") == teacher.name and r["matched"])
+    assert taught[4].startswith(f"{best:.3g} / ") and float(taught[5]) > 0.1
+
+
+def test_release_1s_runs_are_listed():
+    out = cli("--mode=list", f"--workdir={ROOT / 'tests/stored/release_1'}").out
+    assert "damaged" not in out and "imported" in out and "teacher:smoke" in out
+    assert "teacher.network.width=8" in out
+
+
+def test_a_manifest_says_how_its_run_was_made(tmp_path):
+    overrides = {"stages": ("counts",), "counts.steps": 20}
+    known = fpf.train(TOY, overrides, workdir=tmp_path).manifest
+    assert known["experiment"] == "toy" and known["hardware"]["devices"] >= 1
+    assert "--config.counts.steps=20" in known["command"]
+    if (ROOT / ".git").exists():
+        assert re.fullmatch(r"[0-9a-f]{40}(-dirty)?", known["commit"])
+    assert "counts.steps=20" in cli("--mode=list", f"--workdir={tmp_path}").out
