@@ -43,3 +43,9 @@ def test_distillation(tmp_path):
     students = {(line["model"], line["updates"]) for line in found}
     assert students == {(name, n) for name in ("online", "online_fast") for n in (2, 4)}
     assert (tmp_path / "distillation.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_calibration(tmp_path):
+    *alike, brief = lines("calibration", f"--workdir={tmp_path}", "--comparisons=3", "--steps=20")
+    assert [(line["seeds"], line["comparisons"]) for line in alike] == [(1, 3), (2, 3), (3, 3)]
+    assert "32" in brief["a_tenth_of_the_updates"]

@@ -1,0 +1,61 @@
+"""How often `--mode=compare` finds a winner among runs that differ only by seed.
+
+python benchmarks/calibration.py [--workdir=runs/calibration] [--comparisons=20]
+
+It trains two `smoke` teachers for each comparison. With one seed a side, no run is in two
+comparisons; with more, each comparison draws from them all. Then it compares three teachers with
+three that had a tenth of the updates. Each result is a line of JSON.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow import presets
+from fixedpoint_flow.jobs import evaluate
+from fixedpoint_flow.runs.workdir import SCORES
+from fixedpoint_flow.studies import comparison, verdicts
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.groups import Group
+
+WORKDIR = flags.DEFINE_string("workdir", "runs/calibration", "Where the runs go.")
+COMPARISONS = flags.DEFINE_integer("comparisons", 20, "For each count of seeds.", lower_bound=3)
+STEPS = flags.DEFINE_integer("steps", presets.teacher("smoke").steps, "Updates.", lower_bound=10)
+
+
+def _teacher(seed: int, steps: int) -> fpf.Run:
+    settings = {"seed": seed, "teacher.steps": steps, "compute.watch.times": 0}
+    return fpf.train("teacher:smoke", settings, workdir=WORKDIR.value)
+
+
+def _verdicts(
+    baseline: Sequence[fpf.Run], other: Sequence[fpf.Run], evaluator: Evaluator
+) -> dict[int, str]:
+    sides = [Group(list(runs), {"side": side}) for side, runs in enumerate((baseline, other))]
+    rows = comparison.compare(sides, evaluator, None).rows
+    return {row["steps"]: row["verdict"] for row in rows if "ratio" in row}
+
+
+def main(_: Sequence[str]) -> None:
+    count, workdir = COMPARISONS.value, Path(WORKDIR.value)
+    runs = [_teacher(seed, STEPS.value) for seed in range(2 * count)]
+    corpus = evaluate.corpus_for(runs[0], "", workdir)
+    evaluator = Evaluator(evaluate.scoring_for(runs[0]), corpus, workdir / SCORES)
+    for seeds in (1, 2, 3):
+        random, winners = np.random.RandomState(seeds), 0
+        for number in range(count):
+            drawn = random.permutation(len(runs)) if seeds > 1 else [2 * number, 2 * number + 1]
+            chosen = [runs[i] for i in drawn[: 2 * seeds]]
+            found = _verdicts(chosen[:seeds], chosen[seeds:], evaluator)
+            winners += set(found.values()) != {verdicts.UNCLEAR}
+        print(json.dumps({"seeds": seeds, "comparisons": count, "winners": winners}), flush=True)
+    brief = [_teacher(seed, STEPS.value // 10) for seed in range(3, 6)]
+    print(json.dumps({"a_tenth_of_the_updates": _verdicts(runs[:3], brief, evaluator)}))
+
+
+if __name__ == "__main__":
+    app.run(main)
