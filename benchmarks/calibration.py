@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import presets
-from fixedpoint_flow.jobs import evaluate
-from fixedpoint_flow.runs.workdir import SCORES
+from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.jobs.compare import evaluator_for
 from fixedpoint_flow.studies import comparison, verdicts
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.groups import Group
@@ -41,10 +41,11 @@ def _verdicts(
 
 
 def main(_: Sequence[str]) -> None:
-    count, workdir = COMPARISONS.value, Path(WORKDIR.value)
+    logging.set_verbosity(logging.WARNING)
+    runtime.start(fast_compile=True)
+    count = COMPARISONS.value
     runs = [_teacher(seed, STEPS.value) for seed in range(2 * count)]
-    corpus = evaluate.corpus_for(runs[0], "", workdir)
-    evaluator = Evaluator(evaluate.scoring_for(runs[0]), corpus, workdir / SCORES)
+    evaluator = evaluator_for(runs, Path(WORKDIR.value))
     for seeds in (1, 2, 3):
         random, winners = np.random.RandomState(seeds), 0
         for number in range(count):

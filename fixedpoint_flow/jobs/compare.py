@@ -18,7 +18,7 @@ from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import comparison, groups, listing, report, sentences
 from fixedpoint_flow.studies.evaluator import Evaluator
 
-_FEWEST_SAMPLES = 8
+_FEWEST_SAMPLES, _USUAL_SAMPLES = 8, 256
 _log = logging.getLogger(__name__)
 Place = str | os.PathLike[str]
 
@@ -66,7 +66,8 @@ def _text_of(run: Run) -> object:
     return data.get("digest"), data.get("packing"), run.metadata.length, run.tokenizer.digest()
 
 
-def _evaluator(found: Sequence[Run], workdir: Path, source: str, **given: object) -> Evaluator:
+def evaluator_for(found: Sequence[Run], workdir: Path, source: str = "", **given: object) -> Evaluator:
+    """One that scores all these runs alike. `given` are settings of `eval`, or None."""
     _require_same(
         found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"
     )
@@ -77,6 +78,8 @@ def _evaluator(found: Sequence[Run], workdir: Path, source: str, **given: object
 
         _require_same(found, f"{name}s", setting, f"score them all by one with --{name}")
     settings = evaluate.scoring_for(found[0], mauve=False, **given)
+    if given.get("num_samples") is None and settings.num_samples < _USUAL_SAMPLES:
+        settings = dataclasses.replace(settings, num_samples=_USUAL_SAMPLES)
     if settings.num_samples < _FEWEST_SAMPLES:
         raise UserError(f"an interval needs a num_samples of at least {_FEWEST_SAMPLES}")
     generation.require_few_enough(settings.num_samples, found[0].metadata.length)
@@ -114,7 +117,7 @@ def compare(
       runs: `Run`s or their folders. By default, all that the workdir has finished.
       workdir: takes the cached scores and the report. By default the first run's, or "runs".
       num_samples: for each run and count of steps. This and `seed`, `judge` and `protocol` are by
-        default the first run's `eval` settings.
+        default the first run's `eval` settings, with at least 256 samples.
       num_steps: one count of steps, in place of each run's `eval_steps`.
       source: the text, where the runs' token store is not at hand.
       config: the experiment file with a user's code, as for `load_run`.
@@ -134,7 +137,7 @@ def compare(
         root = found[0].path.absolute().parent
     files.require_writable(root / workdirs.SCORES)
     given = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
-    evaluator = _evaluator(found, root, source, **given)
+    evaluator = evaluator_for(found, root, source, **given)
     findings = comparison.compare(groups.by_setting(found), evaluator, num_steps)
     findings.summary += sentences.of_training(findings.runs)
     asked = [dataclasses.asdict(evaluator.settings), num_steps, source]

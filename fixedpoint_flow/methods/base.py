@@ -19,8 +19,9 @@ from fixedpoint_flow.options import Json, Option, Range
 CONTROLS = {
     "guidance": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
     "temperature": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
+    "rarity": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
 }
-"""What a model's `control` can be. A sampler gets it in `cond`."""
+"""What a model's `controls` can be. A sampler gets them in `cond`."""
 
 TWO_STEPS = "_two_steps"
 """In a stage's `sample`, NAME_two_steps is the default of NAME in two steps."""
@@ -59,7 +60,7 @@ def same_options_as(*losses: Callable[..., Loss]) -> Callable[[LossFunction], Lo
 class SampleFunction(Protocol):
     """One text: a `Sample` of latents `[1, length, d]`, or of ids `[1, length]` for a TokenModel.
 
-    `cond` holds the guidance or temperature. The options are the stage's `sample`, `num_steps`
+    `cond` holds the model's `controls`. The options are the stage's `sample`, `num_steps`
     among them. One that is a float arrives as an array, so that a new value needs no compiling.
     """
 
@@ -76,7 +77,7 @@ class Sampler:
       sample: its keywords become config keys, flags and arguments of `generate`.
       one_time: it follows a flow, so its models are no flow maps.
       diversity: the option, a positive float, that raises the text's entropy as it grows. Without
-        one, a model has a gPPL at the data's entropy only if it has a temperature.
+        one, a model has a gPPL at the data's entropy only if it has a rarity or a temperature.
     """
 
     sample: SampleFunction

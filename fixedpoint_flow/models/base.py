@@ -105,6 +105,11 @@ class Model(struct.PyTreeNode):
         return self.control
 
     @property
+    def controls(self) -> tuple[str, ...]:
+        """Every entry of `cond` that samplers set."""
+        return (self.control,) if self.control else ()
+
+    @property
     def latent_dim(self) -> int:
         """The d of states `[B, L, d]`."""
         return int(self.table.shape[1])

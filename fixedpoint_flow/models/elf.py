@@ -54,6 +54,11 @@ class ElfModel(Model):
         return int(self.network.latent_dim)
 
     @property
+    def controls(self) -> tuple[str, ...]:
+        """Where the decoder has a prior, each doubling of `rarity` divides by it once more."""
+        return (self.control, *(["rarity"] if self.network.decoder != "head" else []))
+
+    @property
     def decoder_passes(self) -> int:
         return int(self.network.decoder != "nearest")
 
@@ -71,10 +76,11 @@ class ElfModel(Model):
         return self._apply(x, z, s, t, cond)[0]
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
+        prior, tilt = self.params["unembed_bias"], jnp.log2(read_cond(cond, "rarity", 1.0, x)[0])
         if not self.decoder_passes:
-            return nearest(x, self.table, self.network.prior_weight * self.params["unembed_bias"])
+            return nearest(x, self.table, (self.network.prior_weight - tilt) * prior)
         cond = {**(cond or {}), "phase": jnp.zeros(())}
-        return self._apply(x, None, 1.0, 1.0, cond, decoding=True)[1]
+        return self._apply(x, None, 1.0, 1.0, cond, decoding=True)[1]._replace(bias=(1 - tilt) * prior)
 
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
         x, t = jnp.zeros((1, 1, self.latent_dim)), jnp.zeros(1)

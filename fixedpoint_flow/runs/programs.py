@@ -28,19 +28,19 @@ _log = logging.getLogger(__name__)
 
 def options_of(sampler: Sampler, model: Model) -> dict[str, Option]:
     """All that can be set when this sampler runs this model."""
-    control = {name: CONTROLS[name] for name in filter(None, [model.control])}
+    control = {name: CONTROLS[name] for name in model.controls}
     return {"length": Option(Count), **control, **sampler.options}
 
 
 def diversity_of(sampler: Sampler, model: Model) -> str:
-    """The option that raises the entropy: the model's temperature, else the sampler's; or empty."""
-    return model.control if model.control == "temperature" else sampler.diversity
+    """The option that raises the entropy: the model's own, else the sampler's; or empty."""
+    return next((name for name in ("rarity", "temperature") if name in model.controls), sampler.diversity)
 
 
 def sample_ids(sampler: Sampler, model: Model, keys: Array, settings: Json) -> tuple[Array, Array]:
     """A text for each key, as the model's ids; and the passes that each took, decoding included."""
-    length, name = settings["length"], model.control
-    cond = {name: jnp.full(1, settings[name], jnp.float32)} if name else None
+    length = settings["length"]
+    cond = {name: jnp.full(1, settings[name], jnp.float32) for name in model.controls} or None
     given = {name: settings[name] for name in sampler.options if name in settings}
 
     def one(key: Array) -> tuple[Array, Array]:

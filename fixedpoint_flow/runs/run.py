@@ -106,8 +106,8 @@ class Run:
 
     @property
     def usual_cond(self) -> Json:
-        """The guidance or temperature at which the run samples."""
-        names, stored = filter(None, [self.model.control]), self.metadata.sample
+        """The controls at which the run samples."""
+        names, stored = self.model.controls, self.metadata.sample
         return {name: np.float32(stored.get(name, CONTROLS[name].default)) for name in names}
 
     @property

@@ -182,8 +182,8 @@ class TrainStep:
 
     def start(self, seed: int, networks: Networks, given: Tree) -> State:
         """The first state: the `given` weights, and fresh ones where the network has more."""
-        first = jax.jit(functools.partial(self._first_state, seed), out_shardings=self._shardings)
-        state: State = first(networks._replace(teacher=None, encoder=None), self.place(given))
+        first = jax.jit(self._first_state, out_shardings=self._shardings)
+        state: State = first(seed, networks._replace(teacher=None, encoder=None), self.place(given))
         return state
 
     def _metrics(
