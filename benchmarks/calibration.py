@@ -29,6 +29,7 @@ STEPS = flags.DEFINE_integer("steps", presets.teacher("smoke").steps, "Updates."
 
 def _teacher(seed: int, steps: int) -> fpf.Run:
     settings = {"seed": seed, "teacher.steps": steps, "compute.watch.times": 0}
+    settings["compute.fast_compile"] = False
     return fpf.train("teacher:smoke", settings, workdir=WORKDIR.value)
 
 
@@ -42,7 +43,7 @@ def _verdicts(
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    runtime.start(fast_compile=True)
+    runtime.start(cpu_devices=0)
     count = COMPARISONS.value
     runs = [_teacher(seed, STEPS.value) for seed in range(2 * count)]
     evaluator = evaluator_for(runs, Path(WORKDIR.value))

@@ -66,7 +66,9 @@ def _text_of(run: Run) -> object:
     return data.get("digest"), data.get("packing"), run.metadata.length, run.tokenizer.digest()
 
 
-def evaluator_for(found: Sequence[Run], workdir: Path, source: str = "", **given: object) -> Evaluator:
+def evaluator_for(
+    found: Sequence[Run], workdir: Path, source: str = "", **given: object
+) -> Evaluator:
     """One that scores all these runs alike. `given` are settings of `eval`, or None."""
     _require_same(
         found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"

@@ -80,7 +80,9 @@ class ElfModel(Model):
         if not self.decoder_passes:
             return nearest(x, self.table, (self.network.prior_weight - tilt) * prior)
         cond = {**(cond or {}), "phase": jnp.zeros(())}
-        return self._apply(x, None, 1.0, 1.0, cond, decoding=True)[1]._replace(bias=(1 - tilt) * prior)
+        return self._apply(x, None, 1.0, 1.0, cond, decoding=True)[1]._replace(
+            bias=(1 - tilt) * prior
+        )
 
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
         x, t = jnp.zeros((1, 1, self.latent_dim)), jnp.zeros(1)

@@ -34,7 +34,9 @@ def options_of(sampler: Sampler, model: Model) -> dict[str, Option]:
 
 def diversity_of(sampler: Sampler, model: Model) -> str:
     """The option that raises the entropy: the model's own, else the sampler's; or empty."""
-    return next((name for name in ("rarity", "temperature") if name in model.controls), sampler.diversity)
+    return next(
+        (name for name in ("rarity", "temperature") if name in model.controls), sampler.diversity
+    )
 
 
 def sample_ids(sampler: Sampler, model: Model, keys: Array, settings: Json) -> tuple[Array, Array]:
