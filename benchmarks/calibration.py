@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags, logging
 
-import fixedpoint_flow as fpf
 from fixedpoint_flow import presets
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.jobs.compare import evaluator_for
+from fixedpoint_flow.jobs.train import train
+from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import comparison, verdicts
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.groups import Group
@@ -27,14 +28,14 @@ COMPARISONS = flags.DEFINE_integer("comparisons", 20, "For each count of seeds."
 STEPS = flags.DEFINE_integer("steps", presets.teacher("smoke").steps, "Updates.", lower_bound=10)
 
 
-def _teacher(seed: int, steps: int) -> fpf.Run:
+def _teacher(seed: int, steps: int) -> Run:
     settings = {"seed": seed, "teacher.steps": steps, "compute.watch.times": 0}
     settings["compute.fast_compile"] = False
-    return fpf.train("teacher:smoke", settings, workdir=WORKDIR.value)
+    return train("teacher:smoke", settings, workdir=WORKDIR.value)
 
 
 def _verdicts(
-    baseline: Sequence[fpf.Run], other: Sequence[fpf.Run], evaluator: Evaluator
+    baseline: Sequence[Run], other: Sequence[Run], evaluator: Evaluator
 ) -> dict[int, str]:
     sides = [Group(list(runs), {"side": side}) for side, runs in enumerate((baseline, other))]
     rows = comparison.compare(sides, evaluator, None).rows
@@ -47,6 +48,8 @@ def main(_: Sequence[str]) -> None:
     count = COMPARISONS.value
     runs = [_teacher(seed, STEPS.value) for seed in range(2 * count)]
     evaluator = evaluator_for(runs, Path(WORKDIR.value))
+    scores = [evaluator.measure("teacher", run)["matched_gppl"] for run in runs]
+    print(json.dumps({"spread_of_log_gppl": round(float(np.std(np.log(scores), ddof=1)), 2)}))
     for seeds in (1, 2, 3):
         random, winners = np.random.RandomState(seeds), 0
         for number in range(count):

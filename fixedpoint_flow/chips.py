@@ -78,10 +78,12 @@ def _is_known(name: str, value: str | int | bool) -> bool:
     return True
 
 
-def xla_options() -> dict[str, str | int | bool]:
+def xla_options(seldom_run: bool = False) -> dict[str, str | int | bool]:
     """Our options for the chip, less those that the user has set in XLA_FLAGS."""
     theirs = {
         flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()
     }
     ours = _XLA_OPTIONS.get(current().platform, {})
+    if seldom_run and on_cpu() and not jax.config.values["jax_disable_most_optimizations"]:
+        ours = ours | {"xla_backend_optimization_level": 1}
     return {k: v for k, v in ours.items() if k not in theirs and _is_known(k, v)}

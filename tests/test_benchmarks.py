@@ -46,6 +46,8 @@ def test_distillation(tmp_path):
 
 
 def test_calibration(tmp_path):
-    *alike, brief = lines("calibration", f"--workdir={tmp_path}", "--comparisons=3", "--steps=20")
+    spread, *alike, brief = lines(
+        "calibration", f"--workdir={tmp_path}", "--comparisons=3", "--steps=20"
+    )
     assert [(line["seeds"], line["comparisons"]) for line in alike] == [(1, 3), (2, 3), (3, 3)]
-    assert "32" in brief["a_tenth_of_the_updates"]
+    assert spread["spread_of_log_gppl"] > 0 and "32" in brief["a_tenth_of_the_updates"]

@@ -1,5 +1,6 @@
 """Working from Python, and the notebook."""
 
+import dataclasses
 import json
 
 import jax
@@ -11,6 +12,7 @@ from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import presets
+from fixedpoint_flow.data import markov
 
 STORED = ROOT / "tests/stored/release_1"
 
@@ -74,14 +76,22 @@ def test_train_finds_the_command_lines_run(online, teacher):
         fpf.train(config, {"teacher.step": 5}, workdir=online.parent)
 
 
-@pytest.mark.parametrize("steps, name", [(4, "online"), (32, "teacher")])
-def test_the_noise_factor_moves_entropy_both_ways(steps, name, request):
-    run = fpf.load_run(request.getfixturevalue(name))
-    samples = (
-        fpf.generate(jax.random.key(0), run, 32, num_steps=steps, noise_factor=f)
-        for f in (0.4, 1, 2.5)
-    )
-    low, usual, high = (fpf.score(run.texts(rows), judge="markov")["entropy"] for rows in samples)
+def entropies(run, option, values):
+    samples = (fpf.generate(jax.random.key(0), run, 64, **{option: value}) for value in values)
+    return [fpf.score(run.texts(rows), judge="markov")["entropy"] for rows in samples]
+
+
+def test_the_noise_factor_moves_a_flows_entropy_both_ways(teacher):
+    low, usual, high = entropies(fpf.load_run(teacher), "noise_factor", (0.4, 1, 2.5))
+    assert low + 0.05 < usual < high - 0.05
+
+
+def test_rarity_moves_a_flow_maps_entropy_both_ways(online):
+    run = fpf.load_run(online)
+    counts = np.bincount(run.ids(np.array(run.tokenizer.encode([next(markov.documents())])))[0])
+    params = run.model.params | run.model.resized(decoder="nearest").params_from_counts(counts)
+    model = run.model.resized(decoder="nearest", prior_weight=4.0).replace(params=params)
+    low, usual, high = entropies(dataclasses.replace(run, model=model), "rarity", (0.1, 1, 16))
     assert low + 0.05 < usual < high - 0.05
 
 

@@ -106,7 +106,10 @@ def _summary(groups: Sequence[Group], rows: Sequence[Result]) -> Iterator[str]:
     elif not judged:
         yield "No other run shares a count of steps with the first; set one by --num_steps."
     elif min(len(group.runs) for group in groups) < _ENOUGH_SEEDS:
-        yield f"With fewer than {_ENOUGH_SEEDS} seeds a side, a verdict is provisional."
+        yield (
+            f"With fewer than {_ENOUGH_SEEDS} seeds a side, only a large gap can be told from "
+            "chance; train more with --sweep=seed=0,1,2."
+        )
 
 
 def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None) -> Findings:
@@ -138,9 +141,8 @@ def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None
             curves._replace(series=("name",), panel="steps", marks=controls[:1]),
         ],
         [run for group in groups for run in group.runs],
-        note="Intervals are 95%, over samples and training seeds. Too few seeds to measure their "
-        f"spread are taken to spread by {verdicts.ASSUMED_SPREAD:.0%}. The ratio is to the "
-        "baseline's gPPL. Training seconds include a run's teachers.",
+        note="Intervals are 95%, over samples and, where there are several, training seeds. The "
+        "ratio is to the baseline's gPPL. Training seconds include a run's teachers.",
         summary=[*_summary(groups, rows), *sentences.of_scores(everything)],
         featured=[own[-1][0] for own in measured],
     )

@@ -122,7 +122,7 @@ class TrainStep:
             donate_argnums=0,
             compiler_options=chips.xla_options(),
         )
-        self.loss = jax.jit(self._measure, compiler_options=chips.xla_options())
+        self.loss = jax.jit(self._measure, compiler_options=chips.xla_options(seldom_run=True))
         self._gather = jax.jit(lambda tree: tree, out_shardings=devices.along(mesh, None))
 
     def _sharding(self, leaf: jax.ShapeDtypeStruct) -> jax.sharding.NamedSharding:

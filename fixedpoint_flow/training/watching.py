@@ -22,7 +22,7 @@ from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.step import State, TrainStep
 
 HELD_OUT, TRAINED, GAP_ERROR = "held_out_loss", "train_loss", "gap_error"
-_UPDATES_A_BATCH, _MOST_BATCHES = 80, 16
+_UPDATES_A_BATCH, _MOST_BATCHES = 120, 16
 _RISE, _GAP, _STANDARD_ERRORS = 0.03, 0.25, 4
 _log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Watcher:
         return bool(self._settings.times) and (done % self._every == 0 or done == self._steps)
 
     def _fixed_batches(self, rows: Rows) -> list[jax.Array]:
-        """So few that they cost a fiftieth of the updates between two looks."""
+        """So few that they cost about a hundredth of the updates between two looks."""
         count = min(max(self._every // _UPDATES_A_BATCH, 1), _MOST_BATCHES)
         spread = np.linspace(0, rows.count - 1, count * math.prod(self._step.batch_shape))
         return [

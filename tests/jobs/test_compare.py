@@ -49,7 +49,7 @@ def test_a_tenth_of_the_training_is_worse(swept):
     assert full["entropy"] == controls[0]["entropy"] and full["passes"] == 9
     assert full["matched_interval"][0] < full["matched_gppl"] < full["matched_interval"][1]
     assert "teacher (teacher.steps=50) is worse in 8 steps" in outcome.out
-    assert "scoring" not in outcome.err
+    assert "scoring" not in cli("--mode=compare", f"--workdir={swept}").err
     assert "worse" in (outcome.folder / "tables/table1.tex").read_text()
     assert (outcome.folder / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
     backwards = fpf.compare([swept / next(iter(row["runs"])) for row in (short, full)])
@@ -68,7 +68,8 @@ def test_a_student_is_ranked_against_its_teacher_where_their_steps_meet(online, 
     rows = rows_of(cli("--mode=compare", f"--run={teacher}", f"--run={online}"))
     found = {(row["model"], row["steps"]): row for row in rows}
     assert all("ratio" in found["online", steps] for steps in (1, 2, 4))
-    assert all(found[key]["matched"] for key in [("teacher", 32), ("online", 4), ("bigram", None)])
+    assert all(found[key]["matched"] for key in [("teacher", 32), ("bigram", None)])
+    assert found["online", 4]["entropy"] == pytest.approx(found["data", None]["entropy"], abs=0.03)
     own = [fpf.load_run(run).manifest["train_seconds"] for run in (teacher, online)]
     assert found["online", 1]["train_seconds"] == pytest.approx(sum(own))
 

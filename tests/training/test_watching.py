@@ -36,7 +36,7 @@ def test_watching_changes_no_weight_and_no_id_and_reads_the_held_out_text(tmp_pa
     for before, after in zip(*map(read_metrics, (plain.path, watched.path)), strict=True):
         assert before.items() <= after.items() and "held_out_loss" not in before
     logits, rows = np.asarray(watched.model.params["bias"]), stages.corpus.held_out
-    held_out = rows.read(np.linspace(0, rows.count - 1, 3 * 32).astype(int))
+    held_out = rows.read(np.linspace(0, rows.count - 1, 2 * 32).astype(int))
     exact = np.log(np.exp(logits).sum()) - logits[held_out].mean()
     assert after["held_out_loss"] == pytest.approx(exact, rel=1e-5)
     assert after["gppl"] > 20 and after["entropy"] > 2
@@ -64,11 +64,11 @@ def test_the_signs_of_overfitting(held_out, trained, sign):
 @pytest.mark.slow
 def test_a_run_on_too_little_text_says_that_it_overfits(tmp_path):
     markov.tokenizer().save(tmp_path / "words")
-    (text := tmp_path / "a.txt").write_text(" ".join(next(markov.documents()).split()[:200]))
+    (text := tmp_path / "a.txt").write_text(" ".join(next(markov.documents()).split()[:160]))
     data = f"--config.data.source={text}", f"--config.data.tokenizer={tmp_path / 'words'}"
-    outcome = cli(
-        "--config=teacher:smoke", f"--workdir={tmp_path}", "--config.teacher.eval_steps=(4,)", *data
-    )
+    changes = "eval_steps=(4,)", "network.width=64", "network.depth=2", "flow.time_loc=-1"
+    changes = (f"--config.teacher.{change}" for change in changes)
+    outcome = cli("--config=teacher:smoke", f"--workdir={tmp_path}", *data, *changes)
     assert "is overfitting" in outcome.err and "is overfitting" in outcome.out
     assert "is overfitting" in (outcome.folder / "report.html").read_text()
     assert "overfits" in cli("--mode=list", f"--workdir={tmp_path}").out
