@@ -16,6 +16,7 @@ _HOMES = {
     "objectives.regression": ("regression_loss",),
     "objectives.cdeq": ("cdeq_loss",),
     "objectives.flow_map": ("flow_map_loss",),
+    "objectives.matching": ("dmd_loss", "critic_loss", "mmd_loss"),
     "options": ("Range",),
     "models.base": ("Family", "Model"),
     "models.tokens": ("TokenModel",),

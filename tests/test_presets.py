@@ -97,7 +97,7 @@ def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [*STAGES, "matching"])
 @pytest.mark.parametrize(
     "chip, kernel",
     [(Chip("cuda", 9.0), "__cudnn$fmhaSoftmaxBackward"), (Chip("tpu"), "tpu_custom_call")],
@@ -108,7 +108,7 @@ def test_the_papers_update_lowers_with_the_chips_own_attention(
     """One block and a small encoder stand for the many, which only repeat the same operations."""
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
     smaller = "teacher.network.depth=1", f"teacher.latents.encoder={DEFAULT}"
-    stages = pipeline("frontier:paper", tmp_path, *smaller)
+    stages = pipeline(f"{'frontier' if stage in STAGES else stage}:paper", tmp_path, *smaller)
     with chips.assume(chip):
         _, networks = building.abstract(stages.experiment, stage, 50257)
         traced = TrainStep(

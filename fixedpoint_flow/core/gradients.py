@@ -1,4 +1,4 @@
-"""Calls whose results are targets, and take no part in the gradient."""
+"""Results that take no part in the gradient, or another's part."""
 
 from collections.abc import Callable
 
@@ -23,3 +23,12 @@ def without_gradient(f: Callable[[Array], Array], x: Array) -> Array:
         # JAX caches the conversion by function, and the same f may close over other values later.
         converted, closed_over = jax.closure_convert(lambda x: f(x), x)
     return jax.lax.stop_gradient(converted(*jax.lax.stop_gradient((x, *closed_over))))
+
+
+@jax.custom_jvp
+def straight_through(value: Array, smooth: Array) -> Array:
+    """`value`, with the gradient of `smooth`. Where none is taken, `smooth` is never computed."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

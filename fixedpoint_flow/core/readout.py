@@ -1,7 +1,7 @@
 """Token logits in factored form, so that `[B, L, V]` never has to exist at once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import chex
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from fixedpoint_flow.core.precision import dot_to_float32
+from fixedpoint_flow.core.precision import dot, dot_to_float32
 from fixedpoint_flow.core.types import Array
 
 CHUNK_LOGITS = 2**25
@@ -57,6 +57,32 @@ def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
         return peak + jnp.log(total) - jnp.where(is_target, chunk, 0).sum(axis=-1)
 
     return reduce_logits(nll, logits, tokens)
+
+
+def mean_row(logits: Readout, table: Array) -> Array:
+    """`softmax(logits) @ table`, `[B, L, d]`."""
+
+    def expectation(chunk: Array) -> Array:
+        weights = jnp.exp(chunk - jax.lax.stop_gradient(chunk.max(axis=-1, keepdims=True)))
+        return dot(weights, table) / weights.sum(axis=-1, keepdims=True)
+
+    return reduce_logits(expectation, logits)
+
+
+def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readout]]) -> Array:
+    """`[B, L]`, against a mixture of softmaxes. Each has a weight `[B]`, and no gradient."""
+    weights, parts = zip(*jax.lax.stop_gradient(list(targets)), strict=True)
+    shares = jnp.stack(weights, axis=-1)[:, None].repeat(logits.features.shape[1], axis=1)
+
+    def nll(chunk: Array, shares: Array, *features: Array) -> Array:
+        each = (
+            jax.nn.softmax(p._replace(features=f).logits())
+            for p, f in zip(parts, features, strict=True)
+        )
+        target = sum(shares[..., i, None] * p for i, p in enumerate(each))
+        return jax.nn.logsumexp(chunk, axis=-1) - (target * chunk).sum(axis=-1)
+
+    return reduce_logits(nll, logits, shares, *(part.features for part in parts))
 
 
 def argmax(logits: Readout | Array) -> Array:

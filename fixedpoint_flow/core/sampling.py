@@ -1,4 +1,4 @@
-"""The two samplers: Euler steps around a fixed-point solve, and flow-map jumps."""
+"""The samplers: Euler steps around a fixed-point solve, flow-map jumps, and drafts."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -160,3 +160,19 @@ def sample_flow_map(
         return b * delta + (1 - b) * x0_hat, z, jnp.int32(1)
 
     return _walk(step, key, x0, grid, fresh, record)
+
+
+def sample_drafts(
+    key: Array, draft: Denoise, x0: Array, grid: Array, *, noise_scale: float, cond: Cond = None
+) -> Sample:
+    """Writes a whole text at each step, and noises it afresh to the next time.
+
+    A step from a to b takes `z ← draft(x, a, z)` and sets `x ← b z + (1 - b) noise`. For a draft
+    that ignores z, this is `sample_flow_map` with `renoise=1`.
+    """
+
+    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
+        z = draft(x, row_times(a, x), z, cond)
+        return b * z + (1 - b) * noise_scale * noise, z, jnp.int32(1)
+
+    return _walk(step, key, x0, grid, None, None)

@@ -131,6 +131,7 @@ class Method:
       passes: network passes a row, given the loss's name and options. A backward one counts two.
       teacher_samplers: further ways to sample its teacher, by name, to score beside it.
       stage: its settings in a preset.
+      parents_teacher: its losses get its parent's teacher, and the parent gives only its start.
     """
 
     kind: str
@@ -143,6 +144,7 @@ class Method:
     passes: Callable[[str, Json], float] | None = None
     teacher_samplers: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     stage: Callable[[str], ConfigDict] | None = None
+    parents_teacher: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w+", self.kind):

@@ -10,15 +10,20 @@ from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import LossFunction, Method, same_options_as
 from fixedpoint_flow.methods.samplers import FLOW_MAP_SAMPLER
 from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.objectives.flow_map import flow_map_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.objectives.token_flow_map import token_flow_map_loss
 from fixedpoint_flow.options import Json
 
 
 @same_options_as(flow_map_loss)
 def flow_map(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tree) -> Loss:
-    """With the teacher's noise, times and guidance."""
+    """With the teacher's noise, times and guidance. A posterior head learns by cross-entropy."""
     options = student.flow.loss_options() | options
+    if isinstance(student, PosteriorModel) and isinstance(teacher, PosteriorModel):
+        networks = student.classify_jump, teacher.classify, student.table
+        return token_flow_map_loss(key, *networks, batch, **options)
     return flow_map_loss(key, student.two_time, teacher.denoise, batch, **options)
 
 

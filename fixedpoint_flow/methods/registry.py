@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.methods import elf_star, flow_map, langflow, sources, teacher
+from fixedpoint_flow.methods import elf_star, flow_map, langflow, matching, sources, teacher
 from fixedpoint_flow.methods.base import Method, Sampler
 from fixedpoint_flow.models.base import Family
 
@@ -18,6 +18,7 @@ METHODS = {
         elf_star.ELF_STAR,
         flow_map.OFFLINE,
         flow_map.ONLINE,
+        matching.MATCHING,
         langflow.LANGFLOW_TEACHER,
     )
 }

@@ -122,7 +122,7 @@ def elf_network(preset: str) -> Json:
     )
     prefix = choose(
         preset,
-        dict(time_tokens=4, guidance_tokens=4, mode_tokens=4, broadcast=False),
+        dict(time_tokens=4, guidance_tokens=4, mode_tokens=4, broadcast=False, window=0),
         quick=dict(time_tokens=2, guidance_tokens=1, mode_tokens=0, broadcast=True),
     )
     embedders = choose(

@@ -7,7 +7,8 @@ from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Method, same_options_as
 from fixedpoint_flow.methods.samplers import FLOW_SAMPLER
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.models.elf import ELF
+from fixedpoint_flow.models.elf import ELF, PosteriorModel
+from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
 from fixedpoint_flow.options import Json
@@ -17,7 +18,11 @@ from fixedpoint_flow.options import Json
 def self_conditioned(
     key: Array, student: Model, teacher: None, batch: Batch, **options: Tree
 ) -> Loss:
-    """With the model's own noise, times and guidance."""
+    """With the model's own noise, times and guidance. A posterior head learns by cross-entropy."""
+    if isinstance(student, PosteriorModel):
+        share = options.get("self_cond_share", 0.5)
+        flow = student.flow.loss_options() | {"guidance": None, "self_cond_share": share}
+        return cross_entropy_loss(key, student.classify, student.denoise, batch, **flow)
     return self_conditioned_loss(
         key, student.denoise, batch, **student.flow.loss_options() | options
     )

@@ -99,6 +99,11 @@ class Model(struct.PyTreeNode):
         super().__init_subclass__()
         cls.replace = _replace  # type: ignore[method-assign, assignment]
 
+    @classmethod
+    def suited_to(cls, network: nn.Module) -> type["Model"]:
+        """The class that calls a network with these settings."""
+        return cls
+
     @property
     def knob(self) -> str:
         """Another name for `control`."""
@@ -152,6 +157,14 @@ class Model(struct.PyTreeNode):
                 "give its denoise to sample_flow, or distil it first"
             )
         return self._estimate(x, None, s, t, cond)
+
+    def draft(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
+        """A flow map's whole text from state x. z is its last draft, which it may read."""
+        return self.two_time(x, t, 1.0, cond)
+
+    def features(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
+        """A vector for each position, for `mmd_loss`."""
+        return self.denoise(x, t, z, cond)
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         """The logits of `decode`, not yet multiplied out."""
@@ -314,7 +327,8 @@ class Family:
         fields = {
             k: tuple(v) if isinstance(v, list) else v for k, v in network.items() if k in known
         }
-        return self.model(None, table, self.network(**fields), Flow(**flow), self)
+        module = self.network(**fields)
+        return self.model.suited_to(module)(None, table, module, Flow(**flow), self)
 
 
 def count_params(params: Tree) -> int:

@@ -1,53 +1,32 @@
 """The ELF family: the paper's teacher, ELF*, and the flow maps distilled from them."""
 
-from pathlib import Path
 from typing import Self
 
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow.core.readout import Readout
+from fixedpoint_flow.core.flow import per_row
+from fixedpoint_flow.core.gradients import straight_through
+from fixedpoint_flow.core.readout import Readout, argmax, mean_row
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
-from fixedpoint_flow.data import latents
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models import layouts
-from fixedpoint_flow.models.base import (
-    Family,
-    Imported,
-    Importer,
-    Model,
-    Tensors,
-    nearest,
-    read_cond,
-)
+from fixedpoint_flow.models.base import Family, Model, nearest, read_cond
+from fixedpoint_flow.models.elf_checkpoints import IMPORTER
 from fixedpoint_flow.networks import elf, layers
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
 from fixedpoint_flow.options import Json
 
-_PAPER_SIZES = {"latent_dim": 1280, "vocab_size": 50257}
-_RENAMES = (
-    (r"^inlet\.merge_", "self_cond_proj."),
-    (r"^inlet\.narrow_", "text_proj.proj1."),
-    (r"^inlet\.widen", "text_proj.proj2"),
-    (r"^time_embedder", "t_embedder"),
-    (r"^(time|phase)_tokens", r"\1_emb_tokens"),
-    (r"^time_", "t_"),
-    (r"^guidance_", "self_cond_cfg_"),
-    (r"embedder\.hidden", "embedder.mlp_0"),
-    (r"embedder\.out", "embedder.mlp_2"),
-    (r"^block_", "blocks."),
-    (r"\.(qkv|q_norm|k_norm)", r".attn.\1"),
-    (r"attention_out", "attn.proj"),
-    (r"mlp_in", "mlp.w12"),
-    (r"mlp_out", "mlp.w3"),
-    (r"^final_norm", "final_layer.norm"),
-    (r"^denoiser", "final_layer.linear"),
-    (r"^decoder\.", "proj_"),
-)
+_MIN_GAP, _FIRST_PULL, _PULL_RANGE, _DOUBLINGS = 0.05, 0.3, 0.2, 8
 
 
 class ElfModel(Model):
     """Guidance is 1 unless `cond` gives it."""
+
+    @classmethod
+    def suited_to(cls, network: nn.Module) -> type[Model]:
+        return PosteriorModel if network.decoder == "posterior" else cls
 
     @property
     def latent_dim(self) -> int:
@@ -60,20 +39,24 @@ class ElfModel(Model):
 
     @property
     def decoder_passes(self) -> int:
-        return int(self.network.decoder != "nearest")
+        return int(self.network.decoder in ("head", "tied"))
 
     def _apply(
-        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, decoding: bool = False
+        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, **mode: bool
     ) -> tuple[Array, Readout]:
         scalars = read_cond(cond, "guidance", 1.0, x), read_cond(cond, "phase", FIRST_PHASE, x)
         inputs = x, z, *self._span(x, s, t), *scalars
         estimate, readout = self.network.apply(
-            {"params": self.params}, *inputs, table=self.table, decoding=decoding
+            {"params": self.params}, *inputs, table=self.table, **mode
         )
         return estimate, readout  # type: ignore[return-value]
 
     def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
         return self._apply(x, z, s, t, cond)[0]
+
+    def features(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
+        """The hidden state after half of the blocks."""
+        return self._apply(x, z, t, t, cond, halfway=True)[0]
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         prior, tilt = self.params["unembed_bias"], jnp.log2(read_cond(cond, "rarity", 1.0, x)[0])
@@ -108,78 +91,80 @@ class ElfModel(Model):
         mlp_width = self.network.mlp_width * width // self.network.width
         return super().resized(**{"mlp_width": mlp_width, **settings})
 
+    def describe(self) -> Json:
+        """Without a window of 0, so that it names no run differently."""
+        described = super().describe()
+        if not self.network.window:
+            del described["network"]["window"]
+        return described
+
     def with_phase(self) -> Self:
         return self.resized(phase_tokens=self.network.phase_tokens or self.network.guidance_tokens)
 
 
+class PosteriorModel(ElfModel):
+    """Its estimate is the mean of the table E under the probabilities of the clean token.
+
+    Their logits are `network / temperature + ln frequency + t x Eᵀ / σ²(1 - t)²`, so untrained it
+    is the exact flow of the unigram model. A jump must pick a token where that would average. So in
+    proportion to its span it adds a learned pull towards x, and sharpens by a learned gain.
+    """
+
+    control = "temperature"
+
+    def _logits(
+        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond
+    ) -> tuple[Readout, Array]:
+        """Before the gain, and the gain."""
+        tied, own = self._apply(x, z, s, t, {"phase": read_cond(cond, "phase", FIRST_PHASE, x)})
+        pull, sharpness, free = jnp.split(own.features, [1, 2], axis=-1)
+        temperature, rarity = (per_row(read_cond(cond, name, 1.0, x), x) for name in self.controls)
+        start, end = self._span(x, s, t)
+        span, s, sigma = per_row(end - start, x), per_row(s, x), self.flow.noise_scale
+        evidence = s / (sigma * jnp.maximum(1 - s, _MIN_GAP)) ** 2
+        evidence += span * (_FIRST_PULL + _PULL_RANGE * pull) / sigma
+        of_prior = jnp.broadcast_to(1 - jnp.log2(rarity) / _DOUBLINGS, pull.shape)
+        features = [tied / temperature + evidence * x, free / temperature, of_prior]
+        kernel = jnp.concatenate([self.table.T, own.kernel, jnp.asarray(own.bias)[None]])
+        gain = 1 + 2 * span * jax.nn.softplus(sharpness)
+        return Readout(jnp.concatenate(features, axis=-1), kernel), gain
+
+    def _sharpened(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Readout:
+        logits, gain = self._logits(x, z, s, t, cond)
+        return logits._replace(features=gain * logits.features)
+
+    def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
+        return mean_row(self._sharpened(x, z, s, t, cond), self.table)
+
+    def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
+        """The logits whose mean row is `denoise`."""
+        return self._logits(x, z, t, t, cond)[0]
+
+    def classify_jump(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Readout:
+        """The logits whose mean row is `two_time`."""
+        return self._sharpened(x, None, s, t, cond)
+
+    def draft(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
+        """The likeliest tokens' rows, with the gradient of the mean row."""
+        logits = self._logits(x, z, t, 1.0, cond)[0]
+        rows = self.embed(argmax(jax.lax.stop_gradient(logits)))
+        return straight_through(rows, mean_row(logits, self.table))
+
+    def readout(self, x: Array, cond: Cond = None) -> Readout:
+        return nearest(x, self.table)
+
+
 def pass_flops(network: elf.ELF, length: int) -> float:
-    """The matrix multiplications of one pass over one row, without the decoder's head."""
+    """The matrix multiplications of one pass over one row, without a decoder that runs apart."""
     width, dim = network.width, network.latent_dim
     prefix = network.time_tokens + network.guidance_tokens + network.mode_tokens
     tokens = length if network.broadcast else length + prefix + network.phase_tokens
     mlp = 3 * width * (network.mlp_width or 8 * width // 3)
     ends = (2 * dim + width) * network.bottleneck + width * dim
+    ends += 4 * network.window * dim * width
+    if network.decoder == "posterior":
+        ends += width * (width // 2) + (2 * dim + width // 2) * network.vocab_size
     return network.depth * layers.block_flops(tokens, width, mlp) + 2.0 * length * ends
 
 
-def _kinds(tensors: Tensors) -> tuple[str, ...]:
-    if any(name.startswith("backbone.") for name in tensors):
-        return ()
-    has_phase = any(name.startswith("phase_") for name in tensors)
-    return ("elf_star", "offline") if has_phase else ("teacher", "online")
-
-
-def _network(tensors: Tensors) -> Json:
-    """The sizes of an ELF network, read from its weights."""
-
-    def size(*places: tuple[str, int]) -> int:
-        return layouts.size(tensors, *places)
-
-    def block(*places: tuple[str, int]) -> int:
-        layers = range(max(layouts.depth(tensors), 1))
-        return size(*((f"blocks.{i}.{name}", axis) for i in layers for name, axis in places))
-
-    width = block(("norm1.weight", 0), ("norm2.weight", 0), ("attn.proj.bias", 0))
-    head_width = block(("attn.q_norm.weight", 0), ("attn.k_norm.weight", 0))
-    has_phase = any(name.startswith("phase_") for name in tensors)
-    return {
-        "latent_dim": size(("proj_bias", 0), ("proj_kernel", 1), ("self_cond_proj.bias", 0)),
-        "vocab_size": size(("unembed_kernel", 1), ("unembed_bias", 0)),
-        "depth": layouts.depth(tensors),
-        "width": width,
-        "heads": layouts.heads(width, head_width, "blocks.0.attn.q_norm.weight"),
-        "mlp_width": block(("mlp.w3.weight", 1)),
-        "bottleneck": size(("text_proj.proj1.weight", 0), ("text_proj.proj2.weight", 1)),
-        "time_tokens": size(("t_emb_tokens", 1)),
-        "guidance_tokens": size(("self_cond_cfg_tokens", 1)),
-        "mode_tokens": size(("mode_tokens", 1)),
-        "phase_tokens": size(("phase_emb_tokens", 1)) if has_phase else 0,
-    }
-
-
-def _describe(tensors: Tensors, file: Path) -> Imported:
-    """A file does not name its latents. At the paper's sizes they are taken to be the paper's."""
-    found = {"network": _network(tensors), "flow": {}, "latents": {"kind": "unknown"}}
-    if not _PAPER_SIZES.items() <= found["network"].items():
-        return Imported(found, {}, tensors)
-    found["latents"] = {"kind": "contextual", "encoder": latents.PAPER_ENCODER}
-    scale = {"mean": latents.PAPER_MEAN, "std": latents.PAPER_STD}
-    return Imported(found, {k: np.asarray(v, np.float32) for k, v in scale.items()}, tensors)
-
-
-def _check_export(model: Model) -> None:
-    needs = {
-        "network.decoder=head": model.network.decoder == "head",
-        "network.time_scale=1": model.network.time_scale == 1,
-        "network.mode_tokens above 0": model.network.mode_tokens > 0,
-        "network.broadcast=False": not model.network.broadcast,
-        "flow.warp=False": not model.flow.warp,
-    }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise UserError(
-            f"the official network cannot compute this model; its teacher needs {', '.join(unmet)}"
-        )
-
-
-_IMPORTER = Importer(_kinds, _describe, _RENAMES, _check_export)
-ELF = Family("elf", elf.ELF, ElfModel, elf.SIZES, pass_flops, _IMPORTER)
+ELF = Family("elf", elf.ELF, ElfModel, elf.SIZES, pass_flops, IMPORTER)

@@ -79,6 +79,21 @@ class Inlet(nn.Module):
         return Linear(self.width, name="widen")(h)
 
 
+class Neighbours(nn.Module):
+    """A linear map to the width from `[x; z]` at the `window` positions on either side."""
+
+    window: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Array, z: Array | None) -> Array:
+        both = jnp.concatenate([x, jnp.zeros_like(x) if z is None else z.astype(x.dtype)], axis=-1)
+        padded = jnp.pad(both, [(0, 0), (self.window, self.window), (0, 0)])
+        starts = (start for start in range(2 * self.window + 1) if start != self.window)
+        shifted = jnp.concatenate([padded[:, i : i + x.shape[1]] for i in starts], axis=-1)
+        return Linear(self.width, False, name="mix")(shifted)
+
+
 class ELF(nn.Module):
     """The denoiser, two-time denoiser and decoder, on one trunk. The defaults are ELF-B.
 
@@ -89,8 +104,11 @@ class ELF(nn.Module):
       embed_std: the deviation of the embedders' initial weights.
       broadcast: add the prefix tokens' mean to every position, in place of attending to them. A
         network with few heads then need not spend any on reading its times and guidance.
+      window: each position also reads this many neighbours a side directly, so that a short run
+        need not first learn to attend to them.
       decoder: "head" is the paper's. "tied" adds a learned correction to the latent and scores it
-        against the embedding table. "nearest" is not trained and makes no pass.
+        against the embedding table. "nearest" is not trained and makes no pass. With "posterior"
+        the network gives the logits of the token behind each noisy state: see `PosteriorModel`.
       prior_weight: "nearest" adds this times each token's log frequency to `-|x - row|² / 2`. That
         is Bayes' rule for a latent whose error has this variance.
       remat: recompute each block in the backward pass.
@@ -111,7 +129,8 @@ class ELF(nn.Module):
     time_scale: Positive = 1.0
     embed_std: Positive = 0.02
     broadcast: bool = False
-    decoder: Annotated[str, OneOf(("head", "tied", "nearest"))] = "head"
+    window: Annotated[int, Range(0, 16)] = 0
+    decoder: Annotated[str, OneOf(("head", "tied", "nearest", "posterior"))] = "head"
     prior_weight: NonNegative = 0.0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
@@ -150,19 +169,28 @@ class ELF(nn.Module):
         *,
         decoding: bool = False,
         table: Array | None = None,
+        halfway: bool = False,
     ) -> tuple[Array, Readout | None]:
-        """The estimate of the data, and the decoder's logits. `z=None` stands for zero."""
+        """The estimate of the data, and the decoder's logits. `z=None` stands for zero.
+
+        With `halfway`, only the hidden state after half of the blocks.
+        """
         chex.assert_shape(x, (None, None, self.latent_dim))
         chex.assert_shape([s, t, guidance, phase], x.shape[:1])
         prefix = self._prefix(s, t, guidance, phase, decoding).astype(self.dtype)
         text = Inlet(self.bottleneck, self.width, name="inlet")(x.astype(self.dtype), z)
+        if self.window:
+            text += Neighbours(self.window, self.width, name="neighbours")(x.astype(self.dtype), z)
         h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
         leading = h.shape[1] - x.shape[1]
         mlp_width = self.mlp_width or 8 * self.width // 3
         blocks = [
             Block(self.heads, mlp_width, leading, name=f"block_{i}") for i in range(self.depth)
         ]
+        blocks = blocks[: -(-self.depth // 2)] if halfway else blocks
         h = layers.run_blocks(blocks, h, remat=self.remat)[:, leading:]
+        if halfway:
+            return h.astype(jnp.float32), None
 
         head = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
         estimate = head.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))
@@ -172,6 +200,10 @@ class ELF(nn.Module):
         bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))
         if self.decoder == "nearest":
             return None
+        if self.decoder == "posterior":
+            embedding = self.param("embedding", normal(0.1), (self.vocab_size, self.width // 2))
+            own = Linear(self.width // 2 + 2, kernel_init=layers.ZEROS, name="decoder")
+            return Readout(own(layers.rms_norm(h)).astype(jnp.float32), embedding.T, bias)
         if self.decoder == "tied":
             assert table is not None
             change = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="decoder")(h)

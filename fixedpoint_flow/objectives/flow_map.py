@@ -52,14 +52,29 @@ def flow_map_loss(
     other options are those of `regression_loss`.
     """
     x1 = batch["x1"]
+    shares = diagonal_share, full_jump_share, edge_share
+    given = two_time, teacher, x1, *draw_jumps(key, x1, noise_scale, quantile, guidance, *shares)
+    return evaluate(
+        *given, max_evals=max_evals, solver=solver, tol=tol, student_start=student_start
+    )
+
+
+def draw_jumps(
+    key: Array,
+    x1: Array,
+    noise_scale: float,
+    quantile: Quantile,
+    guidance: rows.GuidanceRange,
+    diagonal_share: float,
+    full_jump_share: float,
+    edge_share: float,
+) -> tuple[Draw, int]:
+    """A jump for each row, and how many of the first have s = t."""
     diagonal = rows.count_rows(diagonal_share, len(x1))
     noising_key, times_key = jax.random.split(key)
     s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share, edge_share))
     start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
-    given = two_time, teacher, x1, Draw(start, u, t), diagonal
-    return evaluate(
-        *given, max_evals=max_evals, solver=solver, tol=tol, student_start=student_start
-    )
+    return Draw(start, u, t), diagonal
 
 
 def draw_levels(

@@ -174,7 +174,9 @@ def abstract(experiment: Experiment, name: str, vocab_size: int) -> tuple[Run, N
     stage, teacher, encoder = experiment.stages[name], None, None
     run = with_abstract_weights(untrained(experiment, name, vocab_size))
     if stage.parent:
-        teacher = with_abstract_weights(untrained(experiment, stage.parent, vocab_size))
+        teacher = with_abstract_weights(
+            untrained(experiment, experiment.teacher_of(stage), vocab_size)
+        )
     if run.metadata.is_contextual:
         dtype, zero = chips.compute_dtype(experiment.precision), jnp.zeros(())
         shapes = gpt2.abstract(gpt2.architecture(run.metadata.latents["encoder"], dtype))

@@ -72,7 +72,9 @@ class Pipeline:
         for stage in map(self.experiment.stages.__getitem__, self.experiment.order):
             if stage.run:
                 self.obtain(stage.name)
-            elif stage.init:
+            elif stage.parent and self.experiment.stages[stage.parent].run:
+                self._teacher_of(stage, self.obtain(stage.parent))
+            if stage.init and not stage.run:
                 init = self._given(stage.init, stage)
                 if stage.parent:
                     _require_same_space(stage, {"vocabulary": self._vocabulary(stage.parent)}, init)
@@ -94,20 +96,21 @@ class Pipeline:
         if stage.run:
             run = self._given(stage.run, stage)
         else:
-            teacher = self.obtain(stage.parent, train=train) if stage.parent else None
-            if stage.parent and teacher is None:
+            parent = self.obtain(stage.parent, train=train) if stage.parent else None
+            if stage.parent and parent is None:
                 return None
             init = self._given(stage.init, stage) if stage.init else None
-            if teacher and init:
-                _require_same_space(stage, teacher.constants, init)
-            folder = self._folder(stage, teacher, init)
+            if parent and init:
+                _require_same_space(stage, parent.constants, init)
+            folder = self._folder(stage, parent, init)
             if manifest.is_finished(folder):
                 _log.info("%s is already trained", folder.name)
             elif not train:
                 return None
             else:
-                untrained = self._untrained(stage, folder, teacher, init)
-                job = trainer.Job(stage, self._seed(stage), untrained, teacher, init)
+                teacher = self._teacher_of(stage, parent)
+                untrained = self._untrained(stage, folder, parent, init)
+                job = trainer.Job(stage, self._seed(stage), untrained, teacher, parent, init)
                 trainer.train(job, self.corpus, self.experiment)
             run = runs.open_run(folder, self._code)
             if train:
@@ -115,6 +118,18 @@ class Pipeline:
             run = _with_sampler(run, stage)
         self._obtained[name] = run
         return run
+
+    def _teacher_of(self, stage: Stage, parent: Run | None) -> Run | None:
+        """A run's name holds only its parent's weights, so this must be that parent's own."""
+        if not (parent and stage.method.parents_teacher):
+            return parent
+        name, taught_by = self.experiment.teacher_of(stage), parent.metadata.teacher
+        teacher = self.obtain(name, train=False)
+        if teacher is None or (taught_by and taught_by["digest"] != teacher.metadata.digest):
+            raise UserError(
+                f"{stage.name} needs the teacher of {parent.metadata.id}; give it as {name}.run"
+            )
+        return teacher
 
     def run(self, name: str) -> Run:
         """A stage's finished run."""

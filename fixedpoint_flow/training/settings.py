@@ -126,6 +126,8 @@ class Experiment:
                     f"{name}.parent cannot be {stage.parent!r}: a student's parent is an earlier "
                     f"stage, and {' and '.join(self.order[:place]) or 'nothing'} comes before it"
                 )
+            if stage.method.parents_teacher and not (stage.parent and self.teacher_of(stage)):
+                raise UserError(f"{name}.parent must be a student, whose teacher it learns from")
             if stage.batch_size % (at_once := stage.group_size * self.compute.accumulate):
                 raise UserError(
                     f"{name}.batch_size must be a multiple of {at_once}, which is "
@@ -135,8 +137,12 @@ class Experiment:
     def chain(self, name: str = "") -> list[str]:
         """The stages that lead to this one, itself included. The default is the last."""
         stage = self.stages[name or self.order[-1]]
-        earlier = self.chain(stage.parent) if stage.parent and not stage.run else []
-        return [*earlier, stage.name]
+        needs = () if stage.run else filter(None, (self.teacher_of(stage), stage.parent))
+        return [*dict.fromkeys(link for need in needs for link in self.chain(need)), stage.name]
+
+    def teacher_of(self, stage: Stage) -> str:
+        """The stage whose frozen weights its losses get; or empty."""
+        return self.stages[stage.parent].parent if stage.method.parents_teacher else stage.parent
 
     @property
     def goals(self) -> list[str]:

@@ -35,6 +35,7 @@ class Job(NamedTuple):
     seed: int
     run: Run
     teacher: Run | None
+    parent: Run | None
     init: Run | None
 
 
@@ -64,13 +65,13 @@ def _first_weights(job: Job, corpus: Corpus) -> Tree:
     """Those that do not start at random."""
     if job.init:
         return job.init.model.params
-    if job.teacher is None:
+    if job.parent is None:
         return job.run.model.params_from_counts(
             corpus.store.counts[job.run.constants["vocabulary"]]
         )
-    teacher = job.teacher.model
-    afresh = building.starts_afresh(job.stage, teacher)
-    return teacher.kept_params(job.run.model) if afresh else teacher.params
+    parent = job.parent.model
+    afresh = building.starts_afresh(job.stage, parent)
+    return parent.kept_params(job.run.model) if afresh else parent.params
 
 
 def _batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[int], jax.Array]:

@@ -19,7 +19,9 @@ def start(stages, name):
     stage = stages.experiment.stages[name]
     teacher = stages.run(stage.parent)
     run = building.build(stages.experiment, stage, teacher, None, 0)
-    return run.model, trainer._first_weights(trainer.Job(stage, 0, run, teacher, None), None)
+    return run.model, trainer._first_weights(
+        trainer.Job(stage, 0, run, teacher, teacher, None), None
+    )
 
 
 def test_a_student_of_its_teachers_size_starts_as_its_teacher(teacher):

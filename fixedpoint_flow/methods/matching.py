@@ -1,0 +1,154 @@
+"""Distribution matching: a stage after FMLM*, which trains the student on its own drafts."""
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from fixedpoint_flow import chips
+from fixedpoint_flow.core.flow import interpolate, row_times
+from fixedpoint_flow.core.gradients import without_gradient
+from fixedpoint_flow.core.sampling import Sample, sample_drafts
+from fixedpoint_flow.core.times import time_grid
+from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.methods import stages
+from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.elf import PosteriorModel
+from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
+from fixedpoint_flow.objectives.matching import critic_loss, dmd_loss, mmd_loss
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.options import Count, Json, NonNegative, Positive
+
+_STEPS, _FEATURE_LEVEL = 4, 0.75
+
+
+def _drafts(key: Array, student: Model, x1: Array) -> tuple[Array, Cond]:
+    """As many drafts as `x1` has rows, and their guidance: every step's, of a few samples."""
+    flow, count = student.flow, -(-len(x1) // _STEPS)
+    cond_key, noise_key = jax.random.split(key)
+    cond, shape = rows.draw_cond(cond_key, count, flow.guidance), (count, *x1.shape[1:])
+
+    def step(last: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        t, noise = inputs
+        draft = student.draft(interpolate(noise, last, t), row_times(t, last), last, cond)
+        return jax.lax.stop_gradient(draft), draft
+
+    noise = flow.noise_scale * jax.random.normal(noise_key, (_STEPS, *shape))
+    times = time_grid(_STEPS, flow.quantile)[:-1]
+    drafts = jax.lax.scan(step, jnp.zeros(shape), (times, noise), unroll=chips.on_cpu())[1]
+    return drafts.reshape(-1, *shape[1:]), jax.tree.map(lambda a: jnp.tile(a, _STEPS), cond)
+
+
+def _features(key: Array, teacher: Model, x1: Array) -> Array:
+    flow = teacher.flow
+    t = row_times(flow.quantile(jnp.asarray(_FEATURE_LEVEL)), x1)
+    x0 = flow.noise_scale * jax.random.normal(key, x1.shape)
+    return teacher.features(interpolate(x0, x1, t), t, x1)
+
+
+def dmd(
+    key: Array,
+    student: Model,
+    teacher: Model,
+    batch: Batch,
+    *,
+    critic: Model,
+    max_evals: Count = 2,
+    temperature: Positive = 1.0,
+    min_scale: Positive = 0.1,
+    mmd_weight: NonNegative = 0.0,
+    bandwidth: Positive | None = None,
+) -> Loss:
+    """`dmd_loss` towards the teacher at this temperature, and `mmd_loss` on its features."""
+    flow, keys = student.flow, jax.random.split(key, 4)
+    drafts, cond = _drafts(keys[0], student, batch["x1"])
+    loss, metrics = dmd_loss(
+        keys[1],
+        lambda x, t, z, cond: teacher.denoise(x, t, z, {**cond, "temperature": temperature}),
+        critic.denoise,
+        {"x1": drafts},
+        noise_scale=flow.noise_scale,
+        quantile=flow.quantile,
+        cond=cond,
+        max_evals=max_evals,
+        min_scale=min_scale,
+    )
+    if not mmd_weight:
+        return loss, metrics
+    real = without_gradient(lambda x1: _features(keys[2], teacher, x1), batch["x1"])
+    mmd, more = mmd_loss(_features(keys[3], teacher, drafts), real, bandwidth=bandwidth)
+    return loss + mmd_weight * mmd, metrics | more
+
+
+def denoise_drafts(
+    key: Array, student: Model, teacher: Model, batch: Batch, *, critic: Model
+) -> Loss:
+    """The critic's loss. A posterior head learns by cross-entropy."""
+    draft_key, key = jax.random.split(key)
+    drafts, cond = _drafts(draft_key, student, batch["x1"])
+    flow: Json = dict(noise_scale=student.flow.noise_scale, quantile=student.flow.quantile)
+    if isinstance(critic, PosteriorModel):
+        written = {"x1": drafts, "tokens": student.likeliest(drafts)}
+        networks = critic.classify, critic.denoise
+        return cross_entropy_loss(key, *networks, written, self_cond_share=0, **flow)
+    return critic_loss(key, critic.denoise, {"x1": drafts}, cond=cond, **flow)
+
+
+def _sample(
+    key: Array,
+    model: Model,
+    length: int,
+    cond: Cond,
+    *,
+    num_steps: int = _STEPS,
+    noise_factor: Positive = 1.0,
+) -> Sample:
+    noise_key, _, step_key = jax.random.split(key, 3)
+    scale, grid = noise_factor * model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
+    x0 = scale * jax.random.normal(noise_key, (1, length, model.latent_dim))
+    return sample_drafts(step_key, model.draft, x0, grid, noise_scale=scale, cond=cond)
+
+
+def _passes(objective: str, loss: Json) -> float:
+    """With one update of the critic."""
+    return float(8 + loss["max_evals"] + 1.5 * bool(loss["mmd_weight"]))
+
+
+def matching(preset: str, *, parent: str = "online") -> ConfigDict:
+    """Distribution matching, from the flow map `parent` and towards that map's teacher."""
+    loss = dict(max_evals=2, temperature=1.0, min_scale=0.1, mmd_weight=0.0)
+    critic = dict(muon_rate=3e-4, adam_rate=1.5e-4, updates=1, head_start=200, loss={}, network={})
+    paper = dict(
+        steps=9000,
+        muon_rate=5e-5,
+        adam_rate=2.5e-5,
+        warmup_share=0.01,
+        decay_share=0.6,
+        ema=0.999,
+        loss=dict(loss, bandwidth=placeholder(float)),
+        critic=critic,
+        sample=dict(num_steps=_STEPS, guidance=3.0, temperature=1.0, noise_factor=1.0),
+        eval_steps=(1, 2, 4),
+    )
+    short = dict(muon_rate=1e-3, adam_rate=5e-4, ema=0.98)
+    short_critic = dict(muon_rate=6e-3, adam_rate=3e-3, head_start=30)
+    settings = stages.choose(
+        preset,
+        paper,
+        smoke=dict(short, steps=100, group_size=8, ema=0.9, critic=short_critic),
+        quick=dict(short, steps=1200, critic=short_critic),
+    )
+    return stages.stage(preset, "matching", parent, "dmd", settings)
+
+
+MATCHING = Method(
+    kind="matching",
+    loss=dmd,
+    sampler=Sampler(_sample, diversity="noise_factor"),
+    auxiliaries=(Auxiliary("critic", denoise_drafts),),
+    parents_teacher=True,
+    passes=_passes,
+    stage=matching,
+)

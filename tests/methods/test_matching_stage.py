@@ -1,0 +1,74 @@
+"""The stage after FMLM*."""
+
+import json
+import shutil
+
+import chex
+import numpy as np
+import pytest
+from conftest import cli, unfinish
+from train_only import pipeline, train
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow.training import trainer
+from fixedpoint_flow.training.progress import read_metrics
+
+EVERY = "compute.checkpoint_every=50"
+
+
+@pytest.fixture
+def matching(smoke):
+    return smoke("matching", f"--config.{EVERY}").folder
+
+
+@pytest.mark.slow
+def test_the_chain_writes_far_better_than_a_unigram_at_the_datas_entropy(matching):
+    rows = {
+        (r["model"], r["steps"]): r for r in json.loads((matching / "results.json").read_text())
+    }
+    for steps in (1, 2, 4):
+        row = rows["matching", steps]
+        assert row["matched"] and row["passes"] == steps
+        assert row["matched_gppl"] < rows["unigram", None]["matched_gppl"] / 4
+
+
+@pytest.mark.slow
+def test_resuming_restores_the_critic_and_changes_no_bit(matching, tmp_path):
+    workdir = shutil.copytree(matching.parent, tmp_path / "runs")
+    shutil.rmtree(unfinish(workdir / matching.name) / "checkpoints/100")
+    resumed = train("matching:smoke", workdir, EVERY)
+    assert resumed.path.name == matching.name
+    assert resumed.metadata.digest == fpf.load_run(matching).metadata.digest
+
+
+@pytest.mark.slow
+def test_it_starts_as_the_flow_map_and_learns_from_the_teacher(matching, monkeypatch):
+    def stop(job, *_):
+        raise StopIteration(job)
+
+    monkeypatch.setattr(trainer, "train", stop)
+    stages = pipeline("matching:smoke", matching.parent, "matching.steps=99")
+    with pytest.raises(StopIteration) as stopped:
+        stages.run("matching")
+    job = stopped.value.value
+    assert job.teacher.path == stages.run("teacher").path
+    chex.assert_trees_all_equal(
+        trainer._first_weights(job, None), stages.run("online").model.params
+    )
+
+
+@pytest.mark.slow
+def test_it_follows_the_papers_networks_too_with_mmd(online, teacher, tmp_path):
+    given = f"teacher.run={teacher}", f"online.run={online}", "matching.loss.mmd_weight=1.0"
+    run = train("matching:smoke", tmp_path, *given, "compute.watch.times=0")
+    first, *_, last = read_metrics(run.path)
+    assert np.isfinite(last["mmd"]) and last["critic_loss"] < first["critic_loss"]
+    assert run.metadata.teacher["id"] == online.name and run.model.decoder_passes == 1
+
+
+def test_a_parent_without_its_teacher_is_refused(online, tmp_path):
+    job = "--config=matching:smoke", f"--workdir={tmp_path}"
+    assert cli(*job, "--config.matching.parent=teacher").is_refusal("must be a student")
+    outcome = cli(*job, f"--config.online.run={online}")
+    assert outcome.status == 1 and "give it as teacher.run" in outcome.err
+    assert not list(tmp_path.glob("teacher-*"))
