@@ -64,9 +64,10 @@ def dmd(
     """`dmd_loss` towards the teacher at this temperature, and `mmd_loss` on its features."""
     flow, keys = student.flow, jax.random.split(key, 4)
     drafts, cond = _drafts(keys[0], student, batch["x1"])
+    sharper = {"temperature": jnp.asarray(temperature)}
     loss, metrics = dmd_loss(
         keys[1],
-        lambda x, t, z, cond: teacher.denoise(x, t, z, {**cond, "temperature": temperature}),
+        lambda x, t, z, cond: teacher.denoise(x, t, z, {**(cond or {}), **sharper}),
         critic.denoise,
         {"x1": drafts},
         noise_scale=flow.noise_scale,
@@ -138,7 +139,7 @@ def matching(preset: str, *, parent: str = "online") -> ConfigDict:
         preset,
         paper,
         smoke=dict(short, steps=100, group_size=8, ema=0.9, critic=short_critic),
-        quick=dict(short, steps=1200, critic=short_critic),
+        quick=dict(short, steps=700, critic=short_critic),
     )
     return stages.stage(preset, "matching", parent, "dmd", settings)
 

@@ -20,8 +20,8 @@ def self_conditioned(
 ) -> Loss:
     """With the model's own noise, times and guidance. A posterior head learns by cross-entropy."""
     if isinstance(student, PosteriorModel):
-        share = options.get("self_cond_share", 0.5)
-        flow = student.flow.loss_options() | {"guidance": None, "self_cond_share": share}
+        share = 0.5 if options.get("plain") else options.get("self_cond_share", 0.5)
+        flow: Json = student.flow.loss_options() | {"guidance": None, "self_cond_share": share}
         return cross_entropy_loss(key, student.classify, student.denoise, batch, **flow)
     return self_conditioned_loss(
         key, student.denoise, batch, **student.flow.loss_options() | options

@@ -42,7 +42,7 @@ class ElfModel(Model):
         return int(self.network.decoder in ("head", "tied"))
 
     def _apply(
-        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, **mode: bool
+        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, **mode: Tree
     ) -> tuple[Array, Readout]:
         scalars = read_cond(cond, "guidance", 1.0, x), read_cond(cond, "phase", FIRST_PHASE, x)
         inputs = x, z, *self._span(x, s, t), *scalars

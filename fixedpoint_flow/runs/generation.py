@@ -137,7 +137,7 @@ def generate(
       run: from `load_run` or `import_checkpoint`.
       num_samples: how many rows to write.
       num_steps: steps of flow time.
-      guidance: ELF's guidance weight. LangFlow takes `temperature` in its place.
+      guidance: ELF's weight. LangFlow and a posterior head take `temperature` instead.
       **sampler_options: `length`, `batch_size` in rows a device, and the options of the run's
         sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
         `solver` and `tol`, as in `sample_flow`, and `random_grid`. Both take `noise_factor`, which

@@ -12,7 +12,7 @@ from fixedpoint_flow.networks import attention
 def test_the_check_passes_here_with_no_download():
     outcome = finish(spawn("--mode=check", HF_HUB_OFFLINE="1"))
     assert outcome.status == 0, outcome.out + outcome.err
-    assert f"jax {jax.__version__}" in outcome.out and outcome.out.count(" ok ") == 15
+    assert f"jax {jax.__version__}" in outcome.out and outcome.out.count(" ok ") == 17
 
 
 def test_the_check_reports_a_wrong_kernel_and_a_crash(monkeypatch):

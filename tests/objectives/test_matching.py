@@ -79,7 +79,7 @@ def test_the_critics_loss_is_least_at_the_bayes_denoiser_and_moves_no_sample():
 def test_the_mmd_is_unbiased_and_its_default_bandwidth_follows_the_scale():
     a, b = NOISE[:60_000].reshape(2, 10_000, 3, 1)
     assert abs(jax.vmap(lambda a, b: fpf.mmd_loss(a, b, bandwidth=1.0)[0])(a, b).mean()) < 0.01
-    small, large = (fpf.mmd_loss(s * (a[:50] + 1), s * b[:50])[0] for s in (1, 100))
+    small, large = (float(fpf.mmd_loss(s * (a[:50] + 1), s * b[:50])[0]) for s in (1, 100))
     assert small == pytest.approx(large, rel=1e-3) and small > 0.1
     with pytest.raises(ValueError, match="at least 2"):
         fpf.mmd_loss(a[0, :1], b[0])
