@@ -52,10 +52,10 @@ def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
         if all(intervals := [row.get(interval) for row in line]):
             axes.vlines(xs, *zip(*intervals, strict=True), color=colour, alpha=0.5)
     marks = [row for row in plot.marks if row.get(plot.y) is not None]
-    for row in marks:
+    for number, row in enumerate(marks):
         if row.get(plot.x) is None:
             axes.axhline(row[plot.y], color="gray", linewidth=0.8, linestyle="--")
-            place, system = (0.01, row[plot.y]), ("axes fraction", "data")
+            place, system = (0.01 + number / len(marks), row[plot.y]), ("axes fraction", "data")
         else:
             place, system = (row[plot.x], row[plot.y]), ("data", "data")
             axes.plot(*place, "*", color="gray")
