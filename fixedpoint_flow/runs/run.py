@@ -136,7 +136,8 @@ class Run:
         ids = order[np.searchsorted(vocabulary, tokens, sorter=order) % len(order)]
         if len(unknown := np.asarray(tokens)[vocabulary[ids] != tokens]):
             token = int(unknown[0])
-            spelt = f" ({self.texts([[token]])[0]!r})" if 0 <= token < self.tokenizer.size else ""
+            text = self.texts([[token]])[0] if 0 <= token < self.tokenizer.size else ""
+            spelt = f" ({text!r})" if text else ""
             raise UserError(
                 f"token {token}{spelt} is outside this run's vocabulary of {len(vocabulary):,}, "
                 "which holds only the tokens of the text that it was trained on"

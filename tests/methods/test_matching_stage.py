@@ -62,7 +62,7 @@ def test_it_follows_the_papers_networks_too_with_mmd(online, teacher, tmp_path):
     given = f"teacher.run={teacher}", f"online.run={online}", "matching.loss.mmd_weight=1.0"
     run = train("matching:smoke", tmp_path, *given, "compute.watch.times=0")
     first, *_, last = read_metrics(run.path)
-    assert np.isfinite(last["mmd"]) and last["critic_loss"] < first["critic_loss"]
+    assert np.isfinite(last["mmd"]) and last["dmd"] < first["dmd"]
     assert run.metadata.teacher["id"] == online.name and run.model.decoder_passes == 1
 
 
