@@ -10,7 +10,7 @@ import numpy as np
 
 from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
 
-COMMON_TOKENS, SHORTEST_PASSAGE = 2048, 32
+SHORTEST_PASSAGE = 32
 
 
 def _addresses() -> list[str]:
@@ -24,13 +24,13 @@ def paragraphs() -> Iterator[str]:
     return (line for address in _addresses() for line in address.splitlines())
 
 
-def common_passages() -> Iterator[str]:
-    """Every run of 32 or more tokens that are all among the 2,048 commonest, in a fixed shuffle."""
+def common_passages(commonest: int = 2048) -> Iterator[str]:
+    """Every run of 32 or more tokens that are all among the commonest, in a fixed shuffle."""
     tokenizer = Tokenizer.load(GPT2)
     addresses = tokenizer.encode([" " + " ".join(text.split()) for text in _addresses()])
     counts = np.bincount(np.concatenate(addresses))
     common = np.zeros(len(counts), bool)
-    common[np.argsort(-counts, kind="stable")[:COMMON_TOKENS]] = True
+    common[np.argsort(-counts, kind="stable")[:commonest]] = True
     passages = []
     for tokens in addresses:
         edges = np.flatnonzero(np.diff(common[tokens], prepend=False, append=False))
