@@ -37,6 +37,17 @@ def diversity_of(run: Run) -> str:
     return programs.diversity_of(run.sampler, run.model) if run.sampler else _stored(run).diversity
 
 
+def diversities_of(run: Run) -> tuple[str, ...]:
+    """`diversity_of`, after any option that is cheaper in gPPL and may fall short.
+
+    Along a flow, more noise gives other words that fit. A decoder's rarity gives ones that do not.
+    """
+    usual, sampler = diversity_of(run), run.sampler
+    if sampler and sampler.one_time and sampler.diversity and usual == "rarity":
+        return sampler.diversity, usual
+    return (usual,)
+
+
 def _plain(value: object, option: Option) -> object:
     """A Python value that can be hashed. A whole number becomes a float where the option is one."""
     if isinstance(value, np.generic | np.ndarray | jax.Array) and value.size == 1:

@@ -185,10 +185,16 @@ class Evaluator:
 
     def measure(self, name: str, run: Run, **options: Tree) -> Result:
         """`score`, with gPPL at the data's entropy if `eval.match_entropy` asks for it."""
-        option = generation.diversity_of(run)
-        limits = generation.sampler_options(run)[option].limits if option else None
+        row, known = self.score(name, run, **options), generation.sampler_options(run)
 
-        def texts_at(value: float) -> list[str]:
+        def texts_at(option: str, value: float) -> list[str]:
             return list(self._samples(run, self._sampler(run, options | {option: value}))["texts"])
 
-        return self._matched(self.score(name, run, **options), option, limits or Range(), texts_at)
+        for option in generation.diversities_of(run):
+            limits = known[option].limits if option else None
+            found = self._matched(
+                row, option, limits or Range(), functools.partial(texts_at, option)
+            )
+            if found.get("matched"):
+                break
+        return found

@@ -1,5 +1,6 @@
 """The n-gram controls, and gPPL at the data's entropy."""
 
+import dataclasses
 import math
 
 import hypothesis
@@ -7,13 +8,17 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov, store
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.evaluation import controls, curves
 from fixedpoint_flow.evaluation.judge import TrueChain
 from fixedpoint_flow.evaluation.scoring import EACH, Scorer
+from fixedpoint_flow.jobs.evaluate import scoring_for
 from fixedpoint_flow.options import Range
+from fixedpoint_flow.runs import workdir
+from fixedpoint_flow.studies.evaluator import Evaluator
 
 
 def ngrams(folder, words):
@@ -74,3 +79,18 @@ def test_each_samples_scores_add_up_and_keep_their_places():
     assert tokens.tolist() == [2, 0, 1] and filled.tolist() == [1, 0, 1]
     assert entropy == pytest.approx([math.log(3), 0, 0])
     assert math.exp(nll.sum() / 3) == pytest.approx(scores["gppl"])
+
+
+@pytest.mark.parametrize("reach, option", [(1.0, "noise_factor"), (0.0, "rarity")])
+def test_a_flow_takes_rarity_only_where_its_noise_falls_short(reach, option, teacher, monkeypatch):
+    def sample(self, run, sampler):
+        """Each text has as many different words as the two options allow."""
+        words = min(round(4 * sampler["noise_factor"] ** reach * sampler["rarity"]), 16)
+        return {"texts": [" ".join(np.resize(markov.WORDS[:words], 16))] * 4, "passes": 1}
+
+    run = fpf.load_run(teacher)
+    run = dataclasses.replace(run, model=run.model.resized(decoder="nearest"))
+    monkeypatch.setattr(Evaluator, "_sample", sample)
+    evaluator = Evaluator(scoring_for(run), workdir.corpus_of(teacher, run.metadata))
+    row = evaluator.measure("teacher", run)
+    assert row["matched"] and all(option in point for point in row["curve"])
