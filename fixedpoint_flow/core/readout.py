@@ -87,4 +87,12 @@ def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readou
 
 def argmax(logits: Readout | Array) -> Array:
     """The likeliest token at each position, `[B, L]`."""
-    return reduce_logits(lambda chunk: jnp.argmax(chunk, axis=-1), logits)
+
+    def first_peak(chunk: Array) -> Array:
+        # A CPU vectorises two plain reductions, and not the paired one of `jnp.argmax`.
+        last = chunk.shape[-1] - 1
+        is_peak = chunk == chunk.max(axis=-1, keepdims=True)
+        places = jnp.where(is_peak, jnp.arange(last + 1, dtype=jnp.float32), last)
+        return places.min(axis=-1).astype(jnp.int32)
+
+    return reduce_logits(first_peak, logits)
