@@ -13,6 +13,7 @@ from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
+from fixedpoint_flow.methods.samplers import jumps_from_noise
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.objectives import rows
@@ -106,10 +107,8 @@ def _sample(
     num_steps: int = _STEPS,
     noise_factor: Positive = 1.0,
 ) -> Sample:
-    noise_key, _, step_key = jax.random.split(key, 3)
-    scale, grid = noise_factor * model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
-    x0 = scale * jax.random.normal(noise_key, (1, length, model.latent_dim))
-    return sample_drafts(step_key, model.draft, x0, grid, noise_scale=scale, cond=cond)
+    key, x0, grid, scale = jumps_from_noise(key, model, length, num_steps, noise_factor)
+    return sample_drafts(key, model.draft, x0, grid, noise_scale=scale, cond=cond)
 
 
 def _passes(objective: str, loss: Json) -> float:
@@ -139,7 +138,7 @@ def matching(preset: str, *, parent: str = "online") -> ConfigDict:
         preset,
         paper,
         smoke=dict(short, steps=100, group_size=8, ema=0.9, critic=short_critic),
-        quick=dict(short, steps=700, critic=short_critic),
+        quick=dict(short, steps=1000, muon_rate=2.5e-3, adam_rate=1.25e-3, critic=short_critic),
     )
     return stages.stage(preset, "matching", parent, "dmd", settings)
 

@@ -41,6 +41,20 @@ def _flow(
     )
 
 
+def jumps_from_noise(
+    key: Array, model: Model, length: int, num_steps: int, noise_factor: float
+) -> tuple[Array, Array, Array, float]:
+    """The key of the later noise, the first state, the grid, and the noise's deviation."""
+    noise_key, _, step_key = jax.random.split(key, 3)
+    scale, grid = noise_factor * model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
+    return (
+        step_key,
+        scale * jax.random.normal(noise_key, (1, length, model.latent_dim)),
+        grid,
+        scale,
+    )
+
+
 def _flow_map(
     key: Array,
     model: Model,
@@ -51,11 +65,9 @@ def _flow_map(
     renoise: Share = 0.0,
     noise_factor: Positive = 1.0,
 ) -> Sample:
-    noise_key, _, step_key = jax.random.split(key, 3)
-    scale, grid = noise_factor * model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
-    x0 = scale * jax.random.normal(noise_key, (1, length, model.latent_dim))
+    key, x0, grid, scale = jumps_from_noise(key, model, length, num_steps, noise_factor)
     return sample_flow_map(
-        step_key, model.two_time, x0, grid, noise_scale=scale, cond=cond, renoise=renoise
+        key, model.two_time, x0, grid, noise_scale=scale, cond=cond, renoise=renoise
     )
 
 
