@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Runs fixedpoint_flow in an environment of its own, which it makes on first use.
 #
-#   ./run.sh                 the main experiment, experiments/online.py, in the quick preset
-#   ./run.sh FLAG...         python -m fixedpoint_flow.main FLAG...
+#   ./run.sh                 the best chain, experiments/matching.py, in the quick preset
+#   ./run.sh FLAG...         python -m fixedpoint_flow.main FLAG...; without --config or --mode,
+#                            on the paper's method, experiments/online.py
 #   ./run.sh test [ARG...]   the tests; each ARG goes to pytest
 #
 # EXTRAS=cuda (or cuda12, tpu, torch, hf, mauve, wandb; comma-separated) adds optional packages.
@@ -32,7 +33,10 @@ if [[ ${1:-} == test ]]; then
   cd "$root"
   exec "$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
 fi
-if [[ ! " $* " =~ \ --(config|mode)[=\ ] ]]; then
+if (($# == 0)); then
+  set -- --config="$root/experiments/matching.py"
+elif [[ ! " $* " =~ \ --(config|mode)[=\ ] ]]; then
+  echo "These flags apply to experiments/online.py. For the best chain, add --config=matching." >&2
   set -- --config="$root/experiments/online.py" "$@"
 fi
 exec "$venv/bin/python" -m fixedpoint_flow.main "$@"
