@@ -51,3 +51,12 @@ def test_calibration(tmp_path):
     )
     assert [(line["seeds"], line["comparisons"]) for line in alike] == [(1, 3), (2, 3), (3, 3)]
     assert spread["spread_of_log_gppl"] > 0 and "32" in brief["a_tenth_of_the_updates"]
+
+
+def test_latents(tmp_path):
+    flags = "--config=teacher:smoke", f"--workdir={tmp_path}", "--tokens=4096"
+    scale, rank, token, *by_time = lines("latents", *flags)
+    assert scale["rms_later"] == rank["variance_within_rank"]["32"] == 1
+    assert token["variance_from_the_token"] == 1
+    read = [line["read"] for line in by_time]
+    assert read == sorted(read) and read[0] < 0.5 and read[-1] == 1
