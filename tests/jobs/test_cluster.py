@@ -65,3 +65,20 @@ def test_run_sh_installs_the_extra_that_the_driver_suits(answer, extra, tmp_path
     environment = {"PATH": path, "VENV": str(tmp_path)}
     ran = subprocess.run([ROOT / "run.sh"], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0 and ran.stderr.endswith(f"--editable {ROOT}{extra}\n")
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ((), f"--config={ROOT}/experiments/matching.py"),
+        (("--workdir=a",), f"--config={ROOT}/experiments/online.py --workdir=a"),
+        (("--config=teacher",), "--config=teacher"),
+    ],
+)
+def test_run_sh_alone_runs_the_best_chain_and_with_flags_the_papers(flags, expected, tmp_path):
+    (folder := tmp_path / "bin").mkdir()
+    for name, script in {"pip": "", "python": 'echo "$@"'}.items():
+        path = program(folder, name, script)
+    environment = {"PATH": path, "VENV": str(tmp_path), "EXTRAS": ""}
+    ran = subprocess.run([ROOT / "run.sh", *flags], env=environment, capture_output=True, text=True)
+    assert ran.stdout == f"-m fixedpoint_flow.main {expected}\n"
