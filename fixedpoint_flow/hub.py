@@ -11,17 +11,21 @@ PREFIX = "hf:"
 
 
 def optional_file(model: str, filename: str) -> Path | None:
-    """The path of `filename` in the folder or Hub model `model`; None if the model has none."""
+    """The path of `filename` in the folder or Hub model `model`; None if the model has none.
+
+    A Hub model is `OWNER/NAME[@REVISION]`.
+    """
     if (folder := Path(model).expanduser()).is_dir():
         return folder / filename if (folder / filename).is_file() else None
     import huggingface_hub
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
+    name, _, revision = model.partition("@")
     try:
-        cached = huggingface_hub.try_to_load_from_cache(model, filename)
+        cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision or None)
         if cached is not None:  # Anything but a path records that the model has no such file.
             return Path(cached) if isinstance(cached, str) else None
-        return Path(huggingface_hub.hf_hub_download(model, filename))
+        return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision or None))
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The client's errors share no base class.

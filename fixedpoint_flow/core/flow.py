@@ -17,6 +17,11 @@ def row_times(t: Time, x: Array) -> Array:
     return jnp.broadcast_to(jnp.asarray(t, float), x.shape[:1])
 
 
+def per_position(t: Time, tokens: Array) -> Array:
+    """A scalar or `[B]` value as `[B, L]`, to go beside the positions of `tokens`."""
+    return jnp.broadcast_to(row_times(t, tokens)[:, None], tokens.shape[:2])
+
+
 def row_sum(x: Array) -> Array:
     """The sum over everything but the batch axis."""
     return jnp.sum(x, axis=tuple(range(1, x.ndim)))

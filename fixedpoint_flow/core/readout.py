@@ -1,6 +1,7 @@
 """Token logits in factored form, so that `[B, L, V]` never has to exist at once."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,40 +10,62 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from fixedpoint_flow.core.precision import dot, dot_to_float32
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.precision import dot_to_float32
+from fixedpoint_flow.core.types import Array, Tree
 
 CHUNK_LOGITS = 2**25
 _KEPT = "one number a position"
 
 
 class Readout(NamedTuple):
-    """The logits `features @ kernel + bias`, with features `[B, L, d]` and a kernel `[d, V]`."""
+    """The logits `features @ kernel + bias`, with features `[B, L, d]` and a kernel `[d, V]`.
+
+    With a `cap` c, each logit l becomes `c tanh(l / c)`.
+    """
 
     features: Array
     kernel: Array
     bias: Array | float = 0.0
+    cap: Array | float | None = None
 
     def logits(self) -> Array:
         """All the logits, in float32."""
-        return dot_to_float32(self.features, self.kernel) + self.bias
+        logits = dot_to_float32(self.features, self.kernel) + self.bias
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
+
+    def log_probs(self, features: Array) -> Array:
+        """The log softmax of this head's logits for some of the features."""
+        return jax.nn.log_softmax(self._replace(features=features).logits())
+
+
+def in_chunks(function: Callable[..., Tree], width: int, *arrays: Array) -> Tree:
+    """A function of single positions, over arrays `[B, L, ...]`, a few positions at a time.
+
+    It makes about `width` numbers for each position, and none is kept for the backward pass.
+    """
+    rows, length = arrays[0].shape[:2]
+    positions = max(1, CHUNK_LOGITS // (rows * width))
+    if positions >= length:
+        return function(*arrays)
+
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
+    def one_position(inputs: list[Array]) -> Tree:
+        return function(*inputs)
+
+    results = jax.lax.map(one_position, [a.swapaxes(0, 1) for a in arrays], batch_size=positions)
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), results)
 
 
 def reduce_logits(reduce: Callable[..., Array], logits: Readout | Array, *extras: Array) -> Array:
-    """`reduce(logits, *extras)` for a function of single positions, a few positions at a time."""
+    """`reduce(logits, *extras)` for a function of single positions, by `in_chunks`."""
     if not isinstance(logits, Readout):
         return reduce(logits, *extras)
-    rows, length, _ = logits.features.shape
-    positions = max(1, CHUNK_LOGITS // (rows * logits.kernel.shape[1]))
-    if positions >= length:
-        return reduce(logits.logits(), *extras)
 
-    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
-    def one_position(inputs: list[Array]) -> Array:
-        return reduce(logits._replace(features=inputs[0]).logits(), *inputs[1:])
+    def of_features(features: Array, *extras: Array) -> Array:
+        return reduce(logits._replace(features=features).logits(), *extras)
 
-    by_position = [jnp.swapaxes(a, 0, 1) for a in (logits.features, *extras)]
-    return jax.lax.map(one_position, by_position, batch_size=positions).swapaxes(0, 1)
+    inputs = logits.features, *map(jnp.asarray, extras)
+    return jnp.asarray(in_chunks(of_features, logits.kernel.shape[1], *inputs))
 
 
 def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
@@ -60,11 +83,12 @@ def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
 
 
 def mean_row(logits: Readout, table: Array) -> Array:
-    """`softmax(logits) @ table`, `[B, L, d]`."""
+    """`softmax(logits) @ table`, `[B, L, d]`, multiplied in the precision of the table."""
 
     def expectation(chunk: Array) -> Array:
         weights = jnp.exp(chunk - jax.lax.stop_gradient(chunk.max(axis=-1, keepdims=True)))
-        return dot(weights, table) / weights.sum(axis=-1, keepdims=True)
+        mixed = dot_to_float32(weights.astype(table.dtype), table)
+        return mixed / weights.sum(axis=-1, keepdims=True)
 
     return reduce_logits(expectation, logits)
 
@@ -83,6 +107,39 @@ def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readou
         return jax.nn.logsumexp(chunk, axis=-1) - (target * chunk).sum(axis=-1)
 
     return reduce_logits(nll, logits, shares, *(part.features for part in parts))
+
+
+def divergence(logits: Readout, target: Readout) -> Array:
+    """`KL(softmax(logits) ‖ softmax(target))`, `[B, L]`. The target gets no gradient."""
+    target = jax.lax.stop_gradient(target)
+
+    def kl(chunk: Array, features: Array) -> Array:
+        own = jax.nn.log_softmax(chunk)
+        return (jnp.exp(own) * (own - target.log_probs(features))).sum(axis=-1)
+
+    return reduce_logits(kl, logits, target.features)
+
+
+def categorical(key: Array, logits: Readout) -> Array:
+    """A token from the softmax at each position, `[B, L]`, with the law of a float64 draw.
+
+    Float32 Gumbel noise ends at 16, so it never picks a token that far behind the likeliest, though
+    there are thousands of them. This draws one of √V blocks by its total, then a token in it, each
+    with noise of a longer tail. That also takes 2√V random numbers in place of V.
+    """
+    count = logits.kernel.shape[1]
+    size = math.isqrt(count - 1) + 1
+
+    def draw(chunk: Array, noise: Array) -> Array:
+        padding = [(0, 0)] * (chunk.ndim - 1) + [(0, size * size - count)]
+        blocks = jnp.pad(chunk, padding, constant_values=-jnp.inf)
+        blocks = blocks.reshape(*chunk.shape[:-1], size, size)
+        block = jnp.argmax(jax.nn.logsumexp(blocks, axis=-1) + noise[..., 0, :], axis=-1)
+        within = jnp.take_along_axis(blocks, block[..., None, None], axis=-2)[..., 0, :]
+        return block * size + jnp.argmax(within + noise[..., 1, :], axis=-1)
+
+    shape = (*logits.features.shape[:2], 2, size)
+    return reduce_logits(draw, logits, jax.random.gumbel(key, shape, mode="high"))
 
 
 def argmax(logits: Readout | Array) -> Array:

@@ -40,6 +40,11 @@ def gumbel_levels(loc: float, scale: float) -> tuple[Array, Array]:
     return loc - scale * jnp.log(tail), loc + scale * tail
 
 
+def stratified(key: Array, rows: int) -> Array:
+    """One uniform number from each of `rows` equal parts of (0, 1), in order."""
+    return (jnp.arange(rows) + jax.random.uniform(key, (rows,))) / rows
+
+
 def time_grid(
     num_steps: int, quantile: Quantile | None = None, *, key: Array | None = None
 ) -> Array:

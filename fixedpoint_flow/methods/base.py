@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 from ml_collections import ConfigDict
 
@@ -78,11 +78,13 @@ class Sampler:
       one_time: it follows a flow, so its models are no flow maps.
       diversity: the option, a positive float, that raises the text's entropy as it grows. Without
         one, a model has a gPPL at the data's entropy only if it has a rarity or a temperature.
+      by_token: it takes one step for each token, so `num_steps` is always the length.
     """
 
     sample: SampleFunction
     one_time: bool = False
     diversity: str = ""
+    by_token: bool = False
 
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:
@@ -116,6 +118,23 @@ class Auxiliary:
     family: Family | None = None
 
 
+class Likelihood(NamedTuple):
+    """`surprise(key, model, batch)` is the mean negative log-likelihood of a token.
+
+    With `is_bound` it is a random number, whose expectation is at least that.
+    """
+
+    surprise: Callable[[Array, Tree, Batch], Array]
+    is_bound: bool = False
+
+
+class Terms(NamedTuple):
+    """Metrics of a loss whose gradients are taken apart. `combine` gets one for each, in order."""
+
+    names: tuple[str, ...]
+    combine: Callable[..., Tree]
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Method:
     """How a kind of run is trained and sampled.
@@ -132,6 +151,10 @@ class Method:
       teacher_samplers: further ways to sample its teacher, by name, to score beside it.
       stage: its settings in a preset.
       parents_teacher: its losses get its parent's teacher, and the parent gives only its start.
+      parents: the kinds of ours that it can be distilled from. By default, any whose model suits.
+      terms: how the update's gradient is made from those of the loss's terms, if not as their sum.
+      likelihood: gives its runs a held-out perplexity.
+      fewest_rows: the smallest group that its loss can split.
     """
 
     kind: str
@@ -145,6 +168,10 @@ class Method:
     teacher_samplers: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     stage: Callable[[str], ConfigDict] | None = None
     parents_teacher: bool = False
+    parents: tuple[str, ...] = ()
+    terms: Terms | None = None
+    likelihood: Likelihood | None = None
+    fewest_rows: int = 3
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w+", self.kind):

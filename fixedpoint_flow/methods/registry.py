@@ -5,7 +5,23 @@ from pathlib import Path
 
 from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.methods import elf_star, flow_map, langflow, matching, sources, teacher
+from fixedpoint_flow.methods import (
+    autoregressive,
+    dcd,
+    dfm,
+    di4c,
+    duo,
+    elf_star,
+    flm,
+    flow_map,
+    fmlm,
+    langflow,
+    matching,
+    mdlm,
+    sdtt,
+    sources,
+    teacher,
+)
 from fixedpoint_flow.methods.base import Method, Sampler
 from fixedpoint_flow.models.base import Family
 
@@ -20,6 +36,18 @@ METHODS = {
         flow_map.ONLINE,
         matching.MATCHING,
         langflow.LANGFLOW_TEACHER,
+        autoregressive.AUTOREGRESSIVE,
+        mdlm.MDLM,
+        sdtt.SDTT,
+        di4c.MDLM_DI4C,
+        duo.DUO,
+        dcd.DCD,
+        di4c.DUO_DI4C,
+        flm.FLM,
+        fmlm.FMLM,
+        dfm.DFM,
+        dfm.DFM_PSD,
+        dfm.DFM_ESD,
     )
 }
 FAMILIES = {method.family.name: method.family for method in METHODS.values() if method.family}
@@ -47,7 +75,7 @@ def _parts(code: Code) -> Iterator[object]:
     if isinstance(code, Family):
         yield from (code.network, code.model)
         return
-    yield from (*code.losses.values(), code.adapt)
+    yield from (*code.losses.values(), code.adapt, code.terms and code.terms.combine)
     yield from (auxiliary.loss for auxiliary in code.auxiliaries)
     for family in filter(None, (code.family, *(a.family for a in code.auxiliaries))):
         yield from _parts(family)

@@ -13,7 +13,7 @@ from fixedpoint_flow.core.precision import dot_to_float32
 from fixedpoint_flow.core.readout import Readout, reduce_logits
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models import layouts
+from fixedpoint_flow.models import dit_checkpoints
 from fixedpoint_flow.models.base import (
     Family,
     Imported,
@@ -24,25 +24,9 @@ from fixedpoint_flow.models.base import (
     read_cond,
 )
 from fixedpoint_flow.networks import elf, langflow, layers
-from fixedpoint_flow.options import Json
 
 _SWITCHES = ("use_normalized_embedding", "self_conditioning", "use_bias")
-_RENAMES = (
-    (r"^embedding", "vocab_embed.embedding"),
-    (r"^merge", "self_cond_proj"),
-    (r"^level_embedder\.hidden", "sigma_map.mlp.0"),
-    (r"^level_embedder\.out", "sigma_map.mlp.2"),
-    (r"^modulation", "output_layer.modulation"),
-    (r"^final_norm", "output_layer.norm_final"),
-    (r"^unembed_", "output_layer.linear."),
-    (r"^block_", "blocks."),
-    (r"modulation", "adaLN_modulation"),
-    (r"qkv", "attn_qkv"),
-    (r"attention_out", "attn_out"),
-    (r"mlp_in", "mlp.0"),
-    (r"mlp_out", "mlp.2"),
-    (r"^", "backbone."),
-)
+_RENAMES = ((r"^merge", "self_cond_proj"), *dit_checkpoints.RENAMES)
 
 
 class LangFlowModel(Model):
@@ -126,24 +110,7 @@ def pass_flops(network: langflow.LangFlow, length: int) -> float:
 
 
 def _kinds(tensors: Tensors) -> tuple[str, ...]:
-    return ("langflow",) * any(name.startswith("backbone.") for name in tensors)
-
-
-def _network(tensors: Tensors) -> Json:
-    """The sizes of a LangFlow network, read from its weights."""
-
-    def size(*places: tuple[str, int]) -> int:
-        return layouts.size(tensors, *((f"backbone.{name}", axis) for name, axis in places))
-
-    table, head = "vocab_embed.embedding", "output_layer.linear"
-    width = size((table, 1), (f"{head}.weight", 1), ("self_cond_proj.weight", 0))
-    return {
-        "vocab_size": size((table, 0), (f"{head}.weight", 0), (f"{head}.bias", 0)),
-        "depth": layouts.depth(tensors),
-        "width": width,
-        "heads": layouts.heads(width, 2 * size(("rotary_emb.inv_freq", 0)), "rotary_emb.inv_freq"),
-        "cond_width": size(*((f"sigma_map.mlp.{n}", 0) for n in ("0.bias", "2.bias", "2.weight"))),
-    }
+    return ("langflow",) * dit_checkpoints.is_langflow(tensors)
 
 
 def _describe(tensors: Tensors, file: Path) -> Imported:
@@ -151,7 +118,7 @@ def _describe(tensors: Tensors, file: Path) -> Imported:
     settings = json.loads(config.read_text(encoding="utf-8-sig")) if config.is_file() else {}
     if off := [name for name in _SWITCHES if not settings.get(name, True)]:
         raise UserError(f"its config.json turns off {off[0]}, which is not supported")
-    network, weights = _network(tensors), dict(tensors)
+    network, weights = dit_checkpoints.sizes(tensors), dict(tensors)
     flow = {"noise_scale": 1.0, "times": "gumbel"}
     for name in ("loc", "scale"):
         if (value := weights.pop(f"proposal.{name}", None)) is None or value.size != 1:

@@ -12,10 +12,24 @@ import numpy as np
 import safetensors.numpy
 
 from fixedpoint_flow import files, hub
+from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.options import Json
 
 _OURS = "fixedpoint_flow"
+# Lightning stores a run's settings and tokenizer beside its weights.
+_SETTINGS = ("omegaconf.", "transformers.", "tokenizers.", "typing.Any", "collections.defaultdict")
+_SETTINGS += ("builtins.dict", "builtins.list", "builtins.int")
+
+
+class _Ignored:
+    """Stands for an object of the settings, so that none of its code is imported or run."""
+
+    def __init__(self, *_: object):
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
 
 
 class WeightFile(NamedTuple):
@@ -50,10 +64,24 @@ def _torch() -> ModuleType:
     return torch
 
 
-def _read_lightning(path: Path) -> WeightFile:
+def _chosen(content: Tree, live: bool) -> Tree:
+    """ELF names its EMA weights. MDLM lists them in the order of the live ones."""
+    if "shadow" in content.get("ema", {}):
+        return content["ema"]["shadow"]
+    named = {name: value for name, value in content["state_dict"].items() if "backbone." in name}
+    named = {name: value for name, value in named.items() if not name.startswith("teacher")}
+    if live and named:
+        return named
+    trained = [name for name in named if not name.endswith("inv_freq")]
+    return named | dict(zip(trained, content["ema"]["shadow_params"], strict=True))
+
+
+def _read_lightning(path: Path, live: bool) -> WeightFile:
     torch = _torch()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        ignored = [(_Ignored, name) for name in objects if name.startswith(_SETTINGS)]
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(ignored):
             # Mapped, so the encoder and the optimiser's state are never read from disk.
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
@@ -63,20 +91,21 @@ def _read_lightning(path: Path) -> WeightFile:
     except Exception as error:  # A damaged archive shows as any of several types.
         raise UserError("it is truncated, or not a PyTorch checkpoint") from error
     try:
-        shadow = content["ema"]["shadow"]
-        tensors = {name: tensor.detach().float().numpy() for name, tensor in shadow.items()}
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
-        raise UserError('it has no EMA weights under ["ema"]["shadow"]') from error
+        tensors = {name: t.detach().float().numpy() for name, t in _chosen(content, live).items()}
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+        raise UserError('it has no EMA weights under ["ema"] that fit its network') from error
     ours = content.get(_OURS, {})
     constants = {name: tensor.numpy().copy() for name, tensor in ours.get("constants", {}).items()}
     extras = ours and {**json.loads(ours["json"]), "constants": constants}
-    return WeightFile(tensors, int(content.get("_my_opt_step", 0)), extras)
+    return WeightFile(
+        tensors, int(content.get("_my_opt_step", content.get("global_step", 0))), extras
+    )
 
 
-def read(path: Path) -> WeightFile:
-    """The weights in a `.safetensors` file, or the EMA weights in a Lightning checkpoint."""
+def read(path: Path, *, live: bool = False) -> WeightFile:
+    """The weights in a `.safetensors` file; or a Lightning checkpoint's EMA, or `live`, weights."""
     if path.suffix.lower() != ".safetensors":
-        return _read_lightning(path)
+        return _read_lightning(path, live)
     try:
         return WeightFile(safetensors.numpy.load_file(path), 0, {})
     except (safetensors.SafetensorError, TypeError) as error:

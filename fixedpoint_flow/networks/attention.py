@@ -59,6 +59,16 @@ def by_head(q: Array, k: Array, v: Array, causal: bool) -> Array:
     return mixed.reshape(q.shape).swapaxes(1, 2)
 
 
+@functools.partial(jax.checkpoint, static_argnums=3)
+def capped(q: Array, k: Array, v: Array, cap: float) -> Array:
+    """With each score s made `cap tanh(s / cap)`. Unlike the fused kernels, it has a `jvp`."""
+    precision = None if q.dtype == jnp.bfloat16 else "highest"
+    scores = jnp.einsum("bqhn,bkhn->bhqk", q, k, precision=precision).astype(jnp.float32)
+    weights = jax.nn.softmax(cap * jnp.tanh(scores * (q.shape[-1] ** -0.5 / cap)))
+    mixed = jnp.einsum("bhqk,bkhn->bqhn", weights.astype(v.dtype), v, precision=precision)
+    return mixed.reshape(*q.shape[:2], -1)
+
+
 def _padded(a: Array, axis: int, multiple: int) -> Array:
     return jnp.pad(a, [(0, -size % multiple * (i == axis)) for i, size in enumerate(a.shape)])
 

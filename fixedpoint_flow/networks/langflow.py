@@ -4,13 +4,12 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
-from fixedpoint_flow.networks.attention import attend
+from fixedpoint_flow.networks.dit import Block, modulated_norm
 from fixedpoint_flow.networks.layers import Linear
 from fixedpoint_flow.options import Count
 
@@ -20,30 +19,6 @@ _JUMP_TIME_SCALE = 30.0
 def unit_rms(table: Array) -> Array:
     """Each row scaled to length √width."""
     return table * jax.lax.rsqrt(jnp.mean(table**2, axis=-1, keepdims=True))
-
-
-def _modulated_norm(name: str, h: Array, shift: Array, scale: Array) -> Array:
-    normed = nn.LayerNorm(epsilon=1e-5, use_bias=False, dtype=h.dtype, name=name)(h)
-    return normed * (1 + scale) + shift
-
-
-class Block(nn.Module):
-    """Attention and an MLP, each shifted, scaled and gated by the noise level."""
-
-    heads: int
-
-    @nn.compact
-    def __call__(self, h: Array, level: Array) -> Array:
-        width = h.shape[-1]
-        modulation = Linear(6 * width, kernel_init=layers.ZEROS, name="modulation")(level)
-        shift1, scale1, gate1, shift2, scale2, gate2 = jnp.split(modulation[:, None], 6, axis=-1)
-        normed = _modulated_norm("norm1", h, shift1, scale1)
-        qkv = Linear(3 * width, False, name="qkv").map(width).split(3)
-        q, k, v = (layers.split_heads(project(normed), self.heads) for project in qkv)
-        q, k = (layers.rotate(a, np.arange(h.shape[1])).astype(h.dtype) for a in (q, k))
-        h += gate1 * Linear(width, False, name="attention_out")(attend(q, k, v))
-        hidden = Linear(4 * width, name="mlp_in")(_modulated_norm("norm2", h, shift2, scale2))
-        return h + gate2 * Linear(width, name="mlp_out")(nn.gelu(hidden))
 
 
 class LangFlow(nn.Module):
@@ -89,7 +64,7 @@ class LangFlow(nn.Module):
         blocks = [Block(self.heads, name=f"block_{i}") for i in range(self.depth)]
         h = layers.run_blocks(blocks, h, level, remat=self.remat)
         modulation = Linear(2 * self.width, kernel_init=layers.ZEROS, name="modulation")(level)
-        h = _modulated_norm("final_norm", h, *jnp.split(modulation[:, None], 2, axis=-1))
+        h = modulated_norm("final_norm", h, *jnp.split(modulation[:, None], 2, axis=-1))
 
         kernel = self.param("unembed_kernel", layers.ZEROS, shape[::-1])
         bias = self.param("unembed_bias", layers.ZEROS, shape[:1])

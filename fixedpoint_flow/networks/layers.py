@@ -120,22 +120,31 @@ class ScalarEmbedder(nn.Module):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _through(block: nn.Module, variables: Tree, h: Array, extras: Sequence[Array]) -> Array:
+def _through(block: nn.Module, own: Tree, h: Array, extras: Sequence[Array]) -> Array:
     """Compiled apart, so that JAX traces and differentiates one block for all."""
-    return cast(Array, block.apply(variables, h, *extras))
+    variables, rngs = own
+    return cast(Array, block.apply(variables, h, *extras, rngs=rngs))
 
 
-def run_blocks(blocks: Sequence[nn.Module], h: Array, *extras: Array, remat: bool) -> Array:
+def run_blocks(
+    blocks: Sequence[nn.Module], h: Array, *extras: Array, remat: bool, key: Array | None = None
+) -> Array:
     """`h` through blocks of one shape. With `remat` the backward pass recomputes each in turn.
 
     A loop compiles in a fraction of a chain's time, but its backward pass must recompute or copy
     what the forward one made. So an accelerator loops only where no gradient is taken. A CPU is
     faster with a chain, but recomputes in a loop: given a chain, it would recompute all the blocks
-    first and save nothing.
+    first and save nothing. `key` turns on the blocks' dropout.
     """
     if blocks[0].is_initializing():
         return functools.reduce(lambda h, block: block(h, *extras), blocks, h)
-    block, variables = blocks[0].clone(name=None), [block.variables for block in blocks]
+    block, variables = (
+        blocks[0].clone(name=None),
+        [
+            (block.variables, {} if key is None else {"dropout": jax.random.fold_in(key, i)})
+            for i, block in enumerate(blocks)
+        ],
+    )
 
     def step(h: Array, own: Tree) -> Array:
         return _through(block, own, h, extras)
@@ -160,21 +169,25 @@ def in_halves(channels: Array, heads: int) -> Array:
     return pairs.swapaxes(-1, -2).reshape(channels.shape)
 
 
-def rotate(x: Array, positions: np.ndarray, gain: Array | None = None) -> Array:
+def rotate(
+    x: Array, positions: np.ndarray, gain: Array | None = None, *, at: Array | None = None
+) -> Array:
     """Rotary position embedding of `gain * x`, `[B, S, heads, n]`, in float32.
 
     Channel i pairs with i + n/2. Exchanging the halves is one pass over x on an accelerator. A CPU
-    does not vectorise that, and is faster at slicing and joining them.
+    does not vectorise that, and is faster at slicing and joining them. With `at`, x is the one
+    token at that index of the positions.
     """
     half = x.shape[-1] // 2
     angles = positions[:, None, None] * 10000.0 ** (-np.arange(half) / half)
-    cos, sin = (f(angles).astype(np.float32) for f in (np.cos, np.sin))
+    turns: Tree = np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    cos, sin = turns if at is None else jnp.asarray(turns)[:, at, None]
     gain = jnp.ones(2 * half) if gain is None else gain
     if chips.on_cpu():
         a, b = jnp.split(x * gain, 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
     halves, gain = x.reshape(*x.shape[:-1], 2, half), gain.reshape(2, half)
-    cos, sin = cos[..., None, :], np.stack([-sin, sin], axis=-2)
+    cos, sin = cos[..., None, :], sin[..., None, :] * np.float32([[-1], [1]])
     return (halves * (gain * cos) + jnp.flip(halves, -2) * (gain[::-1] * sin)).reshape(x.shape)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import interpolate
-from fixedpoint_flow.core.times import logit_normal
+from fixedpoint_flow.core.times import logit_normal, stratified
 from fixedpoint_flow.core.types import Array, Cond, Quantile
 
 Batch = Mapping[str, Array]
@@ -21,6 +21,7 @@ Tree = TypeVar("Tree")
 NOISE_SCALE = 2.0
 QUANTILE = logit_normal()
 GUIDANCE = (0.5, 5.0)
+_LOWEST_LEVEL = 1e-3
 
 
 class Noising(NamedTuple):
@@ -53,6 +54,11 @@ def draw_noising(
         x0=noise_scale * jax.random.normal(noise_key, x1.shape, x1.dtype),
         cond=draw_cond(cond_key, len(x1), guidance),
     )
+
+
+def draw_noise_levels(key: Array, rows: int) -> Array:
+    """The levels of discrete diffusion, from 0.001 to 1, spread evenly over the rows."""
+    return _LOWEST_LEVEL + (1 - _LOWEST_LEVEL) * stratified(key, rows)
 
 
 def mse(prediction: Array, target: Array) -> Array:

@@ -26,21 +26,28 @@ _CARRIED = ("kind", "flow", "latents", "length", "sample", "eval_steps", "tokeni
 
 def _family(weights: weight_files.WeightFile, kind: str) -> Family:
     """The family whose tensors these are, if they can be of this kind."""
-    for family in registry.FAMILIES.values():
-        if family.importer and (possible := family.importer.kinds(weights.tensors)):
-            possible = (weights.extras["manifest"]["kind"],) if weights.extras else possible
-            if kind not in possible:
-                raise UserError(f"its weights are of kind {' or '.join(possible)}, not {kind}")
-            return family
-    raise UserError("its tensors are of no network that can be imported")
+    families = {
+        possible: family
+        for family in registry.FAMILIES.values()
+        if family.importer
+        for possible in family.importer.kinds(weights.tensors)
+    }
+    if not families:
+        raise UserError("its tensors are of no network that can be imported")
+    kinds = [weights.extras["manifest"]["kind"]] if weights.extras else list(families)
+    if kind not in kinds:
+        raise UserError(f"its weights are of kind {' or '.join(kinds)}, not {kind}")
+    return families.get(kind) or next(iter(families.values()))
 
 
 def _convert(path: Path, method: Method, length: int | None) -> Run:
-    weights = weight_files.read(path)
+    assert method.stage
+    stage = method.stage("paper")
+    weights = weight_files.read(path, live=stage.ema == 0)
     family = _family(weights, method.kind)
-    assert family.importer and method.stage
+    assert family.importer
     found, constants, tensors = family.importer.describe(weights.tensors, path)
-    vocab_size, stage = found["network"]["vocab_size"], method.stage("paper")
+    vocab_size = found["network"]["vocab_size"]
     found = {
         "length": _PAPER_LENGTH,
         "sample": stage.sample.to_dict(),
@@ -73,8 +80,8 @@ def import_checkpoint(path: str | os.PathLike[str], *, kind: str, length: int | 
 
     Args:
       path: a Lightning `.ckpt` (needs torch) or a `.safetensors` file, a folder that holds
-        `model.safetensors`, or `owner/model[/file]` on the Hugging Face Hub.
-      kind: teacher, elf_star, offline, online or langflow.
+        `model.safetensors`, or `owner/model[@revision][/file]` on the Hugging Face Hub.
+      kind: teacher, elf_star, offline, online, langflow, or a baseline's, such as mdlm.
       length: tokens a sample. ELF's files do not record it; the default is the paper's 1024.
 
     Raises:

@@ -68,6 +68,10 @@ def sampler_settings(run: Run, **given: object) -> Json:
         settings |= {k.removesuffix(TWO_STEPS): v for k, v in stored.items() if TWO_STEPS in k}
     settings = {k: _plain(v, known[k]) for k, v in (settings | given).items() if k in known}
     options.check_all("", settings, known)
+    if run.sampler and run.sampler.by_token:
+        if settings["num_steps"] not in (settings["length"], run.metadata.length):
+            raise UserError("this run writes a token a step, so give length and not num_steps")
+        settings["num_steps"] = settings["length"]
     return settings
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fixedpoint_flow import options
 from fixedpoint_flow.studies import (
+    baselines,
     convergence,
     oracle,
     reproduce,
@@ -15,7 +16,7 @@ from fixedpoint_flow.studies import (
 )
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
-from fixedpoint_flow.studies.study import Goal, Settings, Study
+from fixedpoint_flow.studies.study import Goal, OfModels, Settings, Study
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
 
@@ -26,6 +27,7 @@ STUDIES = {
     "trajectory": Study(trajectory.Trajectory, trajectory.study),
     "frontier": Study(sampling.Frontier, sampling.frontier),
     "teacher_iterations": Study(teacher_iterations.TeacherIterations, teacher_iterations.study),
+    "baselines": Study(OfModels, baselines.study),
     "oracle": Study(oracle.OracleSettings, oracle.study),
     "reproduce": Study(reproduce.Reproduce, reproduce.study),
 }

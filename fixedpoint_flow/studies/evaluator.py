@@ -19,7 +19,7 @@ from fixedpoint_flow.evaluation import controls, curves, scoring
 from fixedpoint_flow.evaluation.judge import load_judge, suited_to
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.options import Json, Range
-from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs import generation, perplexity
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.findings import Result, describe
@@ -155,6 +155,22 @@ class Evaluator:
             return float(np.mean(run.read(self._latents[space]) == ids))
 
         return float(self._once(("decoded", run.identity), work))
+
+    def held_out(self, run: Run) -> Result:
+        """What the run does with held-out text: its perplexity, or how well it decodes."""
+        if not self.corpus:
+            return {}
+        if run.metadata.is_contextual:
+            return {"decoded": self.decoded(run)}
+        if not (run.method and run.method.likelihood):
+            return {}
+        key, rows = (
+            jax.random.key(self.settings.seed),
+            self.corpus.held_out_rows(self.settings.num_samples),
+        )
+        return self._once(
+            ("perplexity", run.identity), lambda: perplexity.perplexity(key, run, rows)
+        )
 
     def at_data_entropy(self, frontier: list[Result]) -> Result:
         """The matched gPPL of rows that differ in one control; empty where it has no meaning."""

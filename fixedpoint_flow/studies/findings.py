@@ -9,6 +9,7 @@ from fixedpoint_flow.runs.run import Run
 
 Result = Json
 SCORE_COLUMNS = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", "distinct")
+HELD_OUT_COLUMNS = ("decoded", "perplexity", "perplexity_bound")
 DETAIL_COLUMNS = (
     "matched_interval",
     "entropy_interval",

@@ -8,7 +8,13 @@ from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import sentences
 from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, curves_of, score_table
+from fixedpoint_flow.studies.findings import (
+    HELD_OUT_COLUMNS,
+    Findings,
+    Plot,
+    curves_of,
+    score_table,
+)
 from fixedpoint_flow.studies.groups import spell
 
 
@@ -29,9 +35,7 @@ def summarise(
     goal, rows = list(runs)[-1], []
     for name, run in runs.items():
         steps = [num_steps] if num_steps and name == goal else run.metadata.eval_steps
-        contextual = evaluator.corpus and run.metadata.is_contextual
-        decoded: Result = {"decoded": evaluator.decoded(run)} if contextual else {}
-        rows += [evaluator.measure(name, run, num_steps=n) | decoded for n in steps]
+        rows += [evaluator.measure(name, run, num_steps=n) | evaluator.held_out(run) for n in steps]
         for suffix, options in _for_students(run, runs.values()).items():
             rows.append(evaluator.measure(f"{name}_{suffix}", run, **options))
     shown = [row for row in rows if row["model"] == goal]
@@ -54,7 +58,10 @@ def summarise(
         everything,
         [
             score_table(
-                f"Judged by {evaluator.scorer.judge.name}", everything, "steps", after=["decoded"]
+                f"Judged by {evaluator.scorer.judge.name}",
+                everything,
+                "steps",
+                after=HELD_OUT_COLUMNS,
             )
         ],
         plots,

@@ -81,7 +81,13 @@ def _derived(prefix: str, source: Model, family: Family | None, settings: Json) 
     return model.replace(table=source.table)
 
 
-def _student(stage: Stage, teacher: Model) -> Model:
+def _student(stage: Stage, parent: Run) -> Model:
+    teacher, kinds = parent.model, stage.method.parents
+    if kinds and not parent.metadata.code and parent.kind not in kinds:
+        raise UserError(
+            f"{stage.name}.parent cannot be {stage.parent!r}: {stage.kind} is distilled from "
+            f"{' or '.join(kinds)}"
+        )
     model = _derived(stage.name, teacher.as_student(), stage.family, stage.network)
     adapted = stage.method.adapt(model) if stage.method.adapt else model
     if adapted is None:
@@ -105,7 +111,7 @@ def build(
 ) -> Run:
     """A stage's run before training: no weights, and a new teacher's table as its shape only."""
     if source := init or teacher:
-        model = source.model.replace(params=None) if init else _student(stage, source.model)
+        model = source.model.replace(params=None) if init else _student(stage, source)
         latents, constants = source.metadata.latents, source.constants
     else:
         (model, latents), constants = _root(stage, vocab_size), {}

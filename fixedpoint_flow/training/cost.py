@@ -25,7 +25,7 @@ def update_flops(stage: Stage, networks: Networks, length: int) -> float | None:
     one = student.family.pass_flops(student.network, length)
     loss = options.defaults(method.loss_options(stage.loss_function)) | stage.loss
     share = stage.decoder_share * student.decoder_passes
-    head = 2 * length * student.latent_dim * student.network.vocab_size
+    head = share and 2 * length * student.latent_dim * student.network.vocab_size
     row = (1 - share) * method.passes(stage.objective, loss) * one + share * 3 * (one + head)
     if networks.encoder is not None:
         row += gpt2.pass_flops(networks.encoder.model.network, length) / stage.reuse

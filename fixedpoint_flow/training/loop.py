@@ -140,10 +140,7 @@ def train(
             stop = unread is not None and record(unread)
             unread, done = metrics, step + 1
             if watcher.is_due(done):
-                stop, unread = (
-                    record(metrics, functools.partial(watcher.look, state, done)) or stop,
-                    None,
-                )
+                stop, unread = record(metrics, functools.partial(watcher.look, state)) or stop, None
             if stop or done == steps or done % compute.checkpoint_every == 0:
                 stop, unread = (unread is not None and record(unread)) or stop, None
                 _require_sound(state, so_far, done == steps, folder)

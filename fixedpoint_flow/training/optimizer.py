@@ -103,6 +103,11 @@ def schedule(stage: Stage, peak: float, updates: int = 1) -> optax.Schedule:
     return rate
 
 
+def ema_decay(stage: Stage, step: Array) -> Array | float:
+    """The share of the average that this update keeps."""
+    return jnp.minimum(stage.ema, (1 + step) / (10 + step)) if stage.ema_warmup else stage.ema
+
+
 def make_optimizer(
     stage: Stage, mesh: Mesh, dtype: DTypeLike, auxiliary: AuxiliarySettings | None = None
 ) -> optax.GradientTransformation:
@@ -113,8 +118,8 @@ def make_optimizer(
         _orthogonalise(mesh, dtype),
         optax.scale_by_learning_rate(schedule(stage, rates.muon_rate, updates)),
     )
-    adam = optax.adam(schedule(stage, rates.adam_rate, updates), b1=0.9, b2=0.95)
+    adam = optax.adam(schedule(stage, rates.adam_rate, updates), b1=0.9, b2=stage.adam_b2)
     return optax.chain(
         optax.clip_by_global_norm(stage.clip_norm),
-        optax.partition({"muon": muon, "adam": adam}, route),
+        adam if stage.optimizer == "adam" else optax.partition({"muon": muon, "adam": adam}, route),
     )

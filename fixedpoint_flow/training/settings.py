@@ -114,7 +114,10 @@ class Experiment:
             name: options.record(record, nested.get(name, {}), f"{name}.")
             for name, record in [("data", Data), ("compute", Compute), ("eval", Scoring)]
         }
-        stages = {name: Stage.parse(name, section) for name, section in sections.items()}
+        stages = {
+            name: Stage.parse(name, section, records["data"].length)
+            for name, section in sections.items()
+        }
         parts = dict(records, order=tuple(given["stages"]), stages=stages, given=given)
         return options.record(cls, given | parts | {"origin": {}})
 

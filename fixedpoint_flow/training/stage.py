@@ -67,14 +67,17 @@ class Stage:
     steps: Updates
     rounds: Count = 1
     batch_size: Count
-    group_size: Annotated[int, Range(3)]
+    group_size: int
     reuse: Count
     muon_rate: Positive
     adam_rate: Positive
+    optimizer: Annotated[str, OneOf(("muon", "adam"))] = "muon"
+    adam_b2: Decay = 0.95
     warmup_share: Share
     decay_share: Share
     clip_norm: Positive
     ema: Decay
+    ema_warmup: bool = False
     decoder_share: Annotated[float, Range(0, 0.5)]
     decoder_noise: NonNegative
     loss: Json
@@ -88,8 +91,8 @@ class Stage:
     given: Json
 
     @classmethod
-    def parse(cls, name: str, given: Json) -> Self:
-        """Raises a `UserError` that names the first bad setting."""
+    def parse(cls, name: str, given: Json, length: int = 1) -> Self:
+        """Raises a `UserError` that names the first bad setting. `length` is that of a row."""
         as_json(given, name)
         method = given.get("method") or registry.find(given["kind"], f"{name}.kind")
         parts: Json = {
@@ -101,12 +104,16 @@ class Stage:
             a.name: options.record(AuxiliarySettings, given.get(a.name, {}), f"{name}.{a.name}.")
             for a in method.auxiliaries
         }
+        if method.sampler.by_token:
+            parts |= dict(sample=given["sample"] | {"num_steps": length}, eval_steps=(length,))
         return options.record(
             cls, dict(given, name=name, method=method, given=given, **parts), f"{name}."
         )
 
     def __post_init__(self) -> None:
         self._require(self.kind == self.method.kind, f"kind must be {self.method.kind}")
+        rows = Annotated[int, Range(self.method.fewest_rows)]
+        options.check(f"{self.name}.group_size", self.group_size, rows)
         self._require(
             self.group_size % self.reuse == 0, f"reuse must divide {self.name}.group_size"
         )

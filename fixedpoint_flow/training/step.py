@@ -23,13 +23,15 @@ from fixedpoint_flow import chips, devices, memory
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.devices import SPLIT, WHOLE
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.methods.base import Terms
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.objectives import group_loss
-from fixedpoint_flow.training.optimizer import make_optimizer
+from fixedpoint_flow.training.optimizer import ema_decay, make_optimizer
 from fixedpoint_flow.training.stage import Stage
 
 _SMALLEST_SHARDED, _LAST_KEY = 1024, 2**31 - 1
 _STUDENT = ""
+_WHOLE_LOSS = Terms(("loss",), lambda grads: grads)
 _log = logging.getLogger(__name__)
 
 Metrics = dict[str, Array]
@@ -204,9 +206,9 @@ class TrainStep:
         groups = jax.vmap(lambda key, ids: group_loss(stage, name, key, networks, ids, clocks))
         return dict(groups(keys, ids))
 
-    def _loss(self, *arguments: Tree) -> tuple[Array, Metrics]:
+    def _loss(self, term: str, *arguments: Tree) -> tuple[Array, Metrics]:
         metrics = jax.tree.map(jnp.mean, self._metrics(*arguments))
-        return metrics["loss"], metrics
+        return metrics[term], metrics
 
     def _in_parts(self, key: Array, ids: Array) -> tuple[Array, Array]:
         """The keys and ids of this device's groups, as `[accumulate, groups, ...]`."""
@@ -232,10 +234,13 @@ class TrainStep:
         """Runs on each device, with that device's groups. Their gradients meet once, at the end."""
         keys, ids = self._in_parts(key, ids)
         params = networks.auxiliaries.get(name, networks.student).params
+        terms = (name == _STUDENT and self._stage.method.terms) or _WHOLE_LOSS
 
         @jax.jit
         def part(i: Array | int) -> tuple[Tree, Metrics]:
-            return jax.grad(self._loss, has_aux=True)(params, name, networks, step, keys[i], ids[i])
+            given = params, name, networks, step, keys[i], ids[i]
+            found = [jax.grad(self._loss, 1, has_aux=True)(term, *given) for term in terms.names]
+            return [grads for grads, _ in found], found[0][1]
 
         if self.accumulate == 1:
             total = part(0)
@@ -244,10 +249,8 @@ class TrainStep:
             total = jax.lax.fori_loop(
                 0, len(ids), lambda i, so_far: optax.tree.add(so_far, part(i)), zero
             )
-        mean: tuple[Tree, Metrics] = jax.lax.pmean(
-            optax.tree.scale(1 / len(ids), total), devices.AXIS
-        )
-        return mean
+        grads, metrics = jax.lax.pmean(optax.tree.scale(1 / len(ids), total), devices.AXIS)
+        return terms.combine(*grads), metrics
 
     def _descend(
         self, name: str, networks: Networks, optimizer: Tree, step: Array, key: Array, ids: Array
@@ -298,7 +301,7 @@ class TrainStep:
         )
         if wait := max((a.head_start for a in stage.auxiliaries.values()), default=0):
             params = optax.tree.where(step >= wait, params, state.params)
-        ema = optax.incremental_update(params, state.ema, 1 - stage.ema)
+        ema = optax.incremental_update(params, state.ema, 1 - ema_decay(stage, step))
         metrics |= {**found, "grad_norm": optax.tree.norm(grads)}
         prefixes = ("", *(f"{name}_" for name in auxiliaries))
         watched = (metrics[prefix + name] for prefix in prefixes for name in ("grad_norm", "loss"))

@@ -80,11 +80,12 @@ class Watcher:
         parts = {HELD_OUT: self._corpus.held_out, TRAINED: self._corpus.train}
         return {name: self._fixed_batches(rows) for name, rows in parts.items()}
 
-    def _losses(self, state: State, done: int) -> dict[str, float]:
-        found = {}
+    def _losses(self, state: State) -> dict[str, float]:
+        """As in the last step, so that a curriculum does not change the loss between looks."""
+        found, last = {}, self._steps - 1
         for name, batches in self._batches.items():
             losses = [
-                self._step.loss(state, self._networks, done - 1, jax.random.key(number), ids)
+                self._step.loss(state, self._networks, last, jax.random.key(number), ids)
                 for number, ids in enumerate(batches)
             ]
             found[name] = np.concatenate(jax.device_get(losses), dtype=float)
@@ -114,6 +115,6 @@ class Watcher:
             _log.warning("warning: the samples cannot be watched yet: %s", error)
         return found
 
-    def look(self, state: State, done: int) -> Json:
+    def look(self, state: State) -> Json:
         """Further keys for this step's line of the log."""
-        return self._losses(state, done) | self._samples(state)
+        return self._losses(state) | self._samples(state)

@@ -1,0 +1,31 @@
+"""Table 1: the seven few-step baselines beside FMLM*, matching and a left-to-right model.
+
+python -m fixedpoint_flow.main --config=experiments/baselines.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import configs, presets
+
+TEACHERS = ("autoregressive", "mdlm", "duo", "flm", "dfm")
+STUDENTS = ("sdtt", "dcd", "mdlm_di4c", "duo_di4c", "fmlm", "dfm_psd", "dfm_esd")
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    ours = configs.read(f"matching:{preset}")
+    stages = {name: presets.stage(preset, name) for name in TEACHERS}
+    students = {name: presets.stage(preset, name) for name in STUDENTS}
+    stages |= dict(teacher=ours.teacher, warm_up=ours.online, matching=ours.matching)
+    stages["matching"].parent = "warm_up"
+    stages["online"] = online = ours.online.copy_and_resolve_references()
+    online.eval_steps = (1, 2, 4)
+    if preset == "quick":
+        # Every student gets the same time, so Di4C shares its own with its parent.
+        online.steps = 2200
+        for name in ("mdlm_di4c", "duo_di4c"):
+            parent, half = students[name].parent, f"{students[name].parent}_half"
+            stages[half] = presets.stage(preset, parent, steps=students[parent].steps // 2)
+            students[name].parent = half
+    models = (*TEACHERS, "teacher", *STUDENTS, "online", "matching")
+    study = ConfigDict(dict(name="baselines", models=models))
+    return presets.experiment(preset, **stages, **students, study=study)

@@ -1,0 +1,12 @@
+"""A discrete flow map, by Eulerian self-distillation. See docs/baselines.md.
+
+python -m fixedpoint_flow.main --config=experiments/dfm_esd.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    return presets.experiment(preset, presets.dfm, presets.dfm_esd)

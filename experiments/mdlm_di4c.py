@@ -1,0 +1,12 @@
+"""MDLM, SDTT, then Di4C. See docs/baselines.md.
+
+python -m fixedpoint_flow.main --config=experiments/mdlm_di4c.py[:smoke|quick|gpu|paper]
+"""
+
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import presets
+
+
+def get_config(preset: str = "quick") -> ConfigDict:
+    return presets.experiment(preset, presets.mdlm, presets.sdtt, presets.mdlm_di4c)

@@ -1,0 +1,52 @@
+"""The yardstick: the baselines' network, writing from left to right with a key-value cache."""
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.readout import categorical, cross_entropy
+from fixedpoint_flow.core.sampling import Sample
+from fixedpoint_flow.core.types import Array, Cond, Tree
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Likelihood, Method, Sampler
+from fixedpoint_flow.models.dit import DIT, DiTModel, for_text
+from fixedpoint_flow.objectives.rows import Batch, Loss
+
+
+def _surprise(model: DiTModel, tokens: Array, dropout_key: Array | None) -> Array:
+    """The id after the text's stands before each row."""
+    before = jnp.pad(tokens[:, :-1], [(0, 0), (1, 0)], constant_values=model.vocab_size)
+    return cross_entropy(model.classify_text(before, 0.0, key=dropout_key), tokens).mean()
+
+
+def autoregressive_objective(key: Array, student: DiTModel, teacher: None, batch: Batch) -> Loss:
+    """The cross-entropy of each token given those before it, with dropout."""
+    return _surprise(student, batch["tokens"], key), {}
+
+
+def _sample(key: Array, model: DiTModel, length: int, cond: Cond, *, num_steps: int = 1) -> Sample:
+    def step(carry: tuple[Array, Tree], at: Array) -> tuple[tuple[Array, Tree], Array]:
+        last, cache = carry
+        logits, cache = model.next_token(cache, last, at)
+        token = categorical(jax.random.fold_in(key, at), for_text(logits, cond))
+        return (token, cache), token[:, 0]
+
+    start = jnp.full((1, 1), model.vocab_size, jnp.int32), model.empty_cache(1, length)
+    return Sample(jax.lax.scan(step, start, jnp.arange(length))[1].T, jnp.full(1, length))
+
+
+def autoregressive(preset: str) -> ConfigDict:
+    """A left-to-right model, trained on the text."""
+    settings = dict(network=dict(causal=True), sample=dict(temperature=1.0))
+    return dit_stages.teacher(preset, "autoregressive", settings)
+
+
+AUTOREGRESSIVE = Method(
+    kind="autoregressive",
+    loss=autoregressive_objective,
+    sampler=Sampler(_sample, by_token=True),
+    family=DIT,
+    likelihood=Likelihood(lambda key, model, batch: _surprise(model, batch["tokens"], None)),
+    passes=lambda objective, loss: 3.0,
+    stage=autoregressive,
+)

@@ -1,0 +1,56 @@
+"""Discrete consistency distillation (arXiv:2506.10892): Duo distilled along Gaussian paths."""
+
+import functools
+
+import jax
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.discrete import Uniform
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Method
+from fixedpoint_flow.methods.dit_samplers import UNIFORM_SAMPLER
+from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.objectives.uniform import dcd_loss
+from fixedpoint_flow.options import Count
+
+
+def dcd_objective(
+    key: Array,
+    student: DiTModel,
+    teacher: DiTModel,
+    batch: Batch,
+    *,
+    round_index: Array,
+    grid: Count = 512,
+) -> Loss:
+    """`dcd_loss`, with a step of `1 / grid` in the first round."""
+    key, dropout_key = jax.random.split(key)
+    networks = functools.partial(student.classify, key=dropout_key), teacher.classify
+    return dcd_loss(key, *networks, Uniform(student.size), batch, step=2.0**round_index / grid)
+
+
+def dcd(preset: str) -> ConfigDict:
+    """DCD, from Duo."""
+    settings = dict(rounds=4, loss=dict(grid=64), sample=dict(temperature=1.0, greedy_tail=False))
+    return dit_stages.student(
+        preset,
+        "dcd",
+        "duo",
+        settings,
+        quick=dict(steps=2400),
+        gpu=dict(rounds=5, loss=dict(grid=256)),
+        paper=dit_stages.recipe(50_000, 128, 6e-5, 500, ema=0.999, rounds=5, loss=dict(grid=512)),
+    )
+
+
+DCD = Method(
+    kind="dcd",
+    loss=dcd_objective,
+    sampler=UNIFORM_SAMPLER,
+    adapt=as_student_of(DIT),
+    parents=("duo", "dcd"),
+    passes=lambda objective, loss: 4.0,
+    stage=dcd,
+)

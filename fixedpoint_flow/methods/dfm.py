@@ -1,0 +1,107 @@
+"""Discrete flow maps (arXiv:2604.09784): a one-hot flow, then its jumps by PSD or by ESD."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Method, Terms
+from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
+from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel, as_student_of
+from fixedpoint_flow.objectives import one_hot
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.options import Json, Share
+
+
+def dfm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch) -> Loss:
+    """`dfm_loss`, with dropout."""
+    key, dropout_key = jax.random.split(key)
+    return one_hot.dfm_loss(key, student.as_network(dropout_key), batch, quantile=student.quantile)
+
+
+def dfm_psd_objective(
+    key: Array,
+    student: OneHotModel,
+    teacher: OneHotModel,
+    batch: Batch,
+    *,
+    full_jump_share: Share = 1 / 32,
+    edge_share: Share = 0.0,
+) -> Loss:
+    """`dfm_jump_loss` with the semigroup's target, and an ω of s alone. It calls no teacher."""
+    key, dropout_key = jax.random.split(key)
+    return one_hot.dfm_jump_loss(
+        key,
+        student.as_network(dropout_key),
+        functools.partial(one_hot.semigroup, student.frozen().as_network()),
+        lambda s, t: student.log_scale(s, jnp.zeros_like(t)),
+        batch,
+        quantile=student.quantile,
+        full_jump_share=full_jump_share,
+        edge_share=edge_share,
+    )
+
+
+def dfm_esd_objective(key: Array, student: OneHotModel, teacher: OneHotModel, batch: Batch) -> Loss:
+    """`dfm_jump_loss` with the Eulerian target, which has no meaning for a jump to t = 1."""
+    key, dropout_key = jax.random.split(key)
+    target = functools.partial(one_hot.eulerian, student.frozen().as_network())
+    network = student.as_network(dropout_key)
+    return one_hot.dfm_jump_loss(
+        key, network, target, student.log_scale, batch, quantile=student.quantile
+    )
+
+
+def dfm(preset: str) -> ConfigDict:
+    """DFM's first stage, trained on the text with s = t."""
+    settings = dict(network=dict(capped=True, plain_time=True), sample=dict(noise_factor=1.0))
+    return dit_stages.teacher(preset, "dfm", settings)
+
+
+def _second_stage(preset: str, kind: str, loss: Json, **changes: Json) -> ConfigDict:
+    settings = dict(loss=loss, sample=dict(renoise=0.0, noise_factor=1.0))
+    paper = dit_stages.recipe(100_000, 512, 3e-4)
+    return dit_stages.student(preset, kind, "dfm", settings, paper=paper, **changes)
+
+
+def dfm_psd(preset: str) -> ConfigDict:
+    """DFM's second stage, by progressive self-distillation."""
+    short = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
+    loss = dict(full_jump_share=1 / 32, edge_share=0.0)
+    return _second_stage(preset, "dfm_psd", loss, smoke=short, quick=dict(short, steps=1600))
+
+
+def dfm_esd(preset: str) -> ConfigDict:
+    """DFM's second stage, by Eulerian self-distillation."""
+    return _second_stage(preset, "dfm_esd", {}, quick=dict(steps=1500))
+
+
+DFM = Method(
+    kind="dfm",
+    loss=dfm_objective,
+    sampler=ONE_HOT_SAMPLER,
+    family=ONE_HOT,
+    passes=lambda objective, loss: 3.0,
+    stage=dfm,
+)
+DFM_ESD = Method(
+    kind="dfm_esd",
+    loss=dfm_esd_objective,
+    sampler=ONE_HOT_SAMPLER,
+    adapt=as_student_of(ONE_HOT, jumps=True, weighted=True),
+    parents=("dfm", "flm", "dfm_psd", "dfm_esd"),
+    passes=lambda objective, loss: 4.5,
+    stage=dfm_esd,
+)
+DFM_PSD = dataclasses.replace(
+    DFM_ESD,
+    kind="dfm_psd",
+    loss=dfm_psd_objective,
+    terms=Terms(("diagonal", "jumps"), one_hot.without_conflict),
+    passes=lambda objective, loss: 4.0,
+    stage=dfm_psd,
+)

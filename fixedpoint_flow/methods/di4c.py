@@ -1,0 +1,94 @@
+"""Di4C (arXiv:2410.08709): a mixture student of MDLM or of Duo."""
+
+import dataclasses
+import functools
+
+import jax
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.discrete import Masking, Process, Uniform
+from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Method, same_options_as
+from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER, UNIFORM_SAMPLER
+from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
+from fixedpoint_flow.objectives.di4c import Networks, di4c_loss
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.options import Json
+
+
+def _loss(
+    key: Array, student: DiTModel, teacher: DiTModel, process: Process, batch: Batch, options: Json
+) -> Loss:
+    key, dropout_key = jax.random.split(key)
+    classify = DiTModel.classify_text if isinstance(process, Masking) else DiTModel.classify
+    networks = Networks(
+        student=functools.partial(classify, student, key=dropout_key),
+        target=functools.partial(classify, student.frozen()),
+        teacher=functools.partial(classify, teacher),
+        teacher_is_mixture=teacher.network.mixture,
+    )
+    return di4c_loss(key, networks, process, batch, **options)
+
+
+@same_options_as(di4c_loss)
+def mdlm_di4c_objective(
+    key: Array, student: DiTModel, teacher: DiTModel, batch: Batch, **options: Tree
+) -> Loss:
+    """`di4c_loss` under masks."""
+    return _loss(key, student, teacher, Masking(student.size), batch, options)
+
+
+@same_options_as(di4c_loss)
+def duo_di4c_objective(
+    key: Array, student: DiTModel, teacher: DiTModel, batch: Batch, **options: Tree
+) -> Loss:
+    """`di4c_loss` under uniform noise."""
+    return _loss(key, student, teacher, Uniform(student.size), batch, options)
+
+
+def _stage(preset: str, kind: str, parent: str, **sample: object) -> ConfigDict:
+    settings = dict(
+        loss=dict(latents=16, grid=1024, threshold=0.02), sample=dict(sample, temperature=1.0)
+    )
+    short = dict(batch_size=8, group_size=4, loss=dict(latents=4, grid=16, threshold=0.07))
+    return dit_stages.student(
+        preset,
+        kind,
+        parent,
+        settings,
+        smoke=short,
+        quick=dict(short, steps=1000),
+        gpu=dict(batch_size=8, group_size=1, loss=dict(grid=128)),
+        paper=dit_stages.recipe(20_000, 2, 3e-5, group_size=1, ema=0.0),
+    )
+
+
+def mdlm_di4c(preset: str) -> ConfigDict:
+    """Di4C, from SDTT."""
+    return _stage(preset, "mdlm_di4c", "sdtt")
+
+
+def duo_di4c(preset: str) -> ConfigDict:
+    """Di4C, from DCD."""
+    return _stage(preset, "duo_di4c", "dcd", greedy_tail=False)
+
+
+MDLM_DI4C = Method(
+    kind="mdlm_di4c",
+    loss=mdlm_di4c_objective,
+    sampler=MASKED_SAMPLER,
+    adapt=as_student_of(DIT, mixture=True),
+    parents=("mdlm", "sdtt", "mdlm_di4c"),
+    fewest_rows=1,
+    passes=lambda objective, loss: 4.0 * loss["latents"] + 1,
+    stage=mdlm_di4c,
+)
+DUO_DI4C = dataclasses.replace(
+    MDLM_DI4C,
+    kind="duo_di4c",
+    loss=duo_di4c_objective,
+    sampler=UNIFORM_SAMPLER,
+    parents=("duo", "dcd", "duo_di4c"),
+    stage=duo_di4c,
+)

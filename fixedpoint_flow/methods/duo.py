@@ -1,0 +1,58 @@
+"""Duo (arXiv:2506.10892): diffusion with uniform noise, eased at first by a curriculum."""
+
+import functools
+
+import jax
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Likelihood, Method
+from fixedpoint_flow.methods.dit_samplers import UNIFORM_SAMPLER
+from fixedpoint_flow.models.dit import DIT, DiTModel
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.objectives.uniform import duo_loss
+from fixedpoint_flow.options import Positive, Share
+
+
+def duo_objective(
+    key: Array,
+    student: DiTModel,
+    teacher: None,
+    batch: Batch,
+    *,
+    progress: Array,
+    curriculum_share: Share = 0.5,
+    temperature: Positive = 1e-3,
+) -> Loss:
+    """`duo_loss`, with dropout, and with the curriculum for the first share of the steps."""
+    key, dropout_key = jax.random.split(key)
+    classify = functools.partial(student.classify, key=dropout_key)
+    eased = progress < curriculum_share if curriculum_share else None
+    return duo_loss(
+        key, classify, student.embedding, batch, curriculum=eased, temperature=temperature
+    )
+
+
+def _bound(key: Array, model: DiTModel, batch: Batch) -> Array:
+    return duo_loss(key, model.classify, model.embedding, batch)[0]
+
+
+def duo(preset: str) -> ConfigDict:
+    """Duo, trained on the text."""
+    settings = dict(
+        loss=dict(curriculum_share=0.5, temperature=1e-3),
+        sample=dict(temperature=1.0, greedy_tail=False),
+    )
+    return dit_stages.teacher(preset, "duo", settings)
+
+
+DUO = Method(
+    kind="duo",
+    loss=duo_objective,
+    sampler=UNIFORM_SAMPLER,
+    family=DIT,
+    likelihood=Likelihood(_bound, is_bound=True),
+    passes=lambda objective, loss: 3.0,
+    stage=duo,
+)

@@ -1,0 +1,67 @@
+"""FMLM (arXiv:2602.16813): FLM's flow map."""
+
+import jax
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Method
+from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
+from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel, as_student_of
+from fixedpoint_flow.objectives.one_hot import fmlm_loss
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.options import Share
+
+
+def fmlm_objective(
+    key: Array,
+    student: OneHotModel,
+    teacher: OneHotModel,
+    batch: Batch,
+    *,
+    diagonal_share: Share = 0.5,
+    full_jump_share: Share = 1 / 32,
+    edge_share: Share = 0.0,
+) -> Loss:
+    """`fmlm_loss`, with dropout in the student alone."""
+    key, dropout_key = jax.random.split(key)
+    return fmlm_loss(
+        key,
+        student.as_network(dropout_key),
+        student.frozen().as_network(),
+        teacher.as_network(),
+        batch,
+        quantile=student.quantile,
+        diagonal_share=diagonal_share,
+        full_jump_share=full_jump_share,
+        edge_share=edge_share,
+    )
+
+
+def fmlm(preset: str) -> ConfigDict:
+    """FMLM, from FLM."""
+    settings = dict(
+        loss=dict(diagonal_share=0.5, full_jump_share=1 / 32, edge_share=0.0),
+        sample=dict(renoise=1.0, noise_factor=1.0),
+    )
+    short = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
+    return dit_stages.student(
+        preset,
+        "fmlm",
+        "flm",
+        settings,
+        smoke=short,
+        quick=dict(short, steps=1600),
+        paper=dit_stages.recipe(1_000_000, 128, 3e-4, adam_b2=0.95),
+    )
+
+
+FMLM = Method(
+    kind="fmlm",
+    loss=fmlm_objective,
+    sampler=ONE_HOT_SAMPLER,
+    adapt=as_student_of(ONE_HOT, jumps=True),
+    parents=("flm", "dfm", "fmlm"),
+    passes=lambda objective, loss: 5.0 - loss["diagonal_share"],
+    stage=fmlm,
+)

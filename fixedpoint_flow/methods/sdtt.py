@@ -1,0 +1,58 @@
+"""SDTT (arXiv:2410.21035): MDLM distilled in rounds, with a step that doubles in each."""
+
+import functools
+
+import jax
+from ml_collections import ConfigDict
+
+from fixedpoint_flow.core.discrete import LAST_LEVEL, Masking
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods import dit_stages
+from fixedpoint_flow.methods.base import Method
+from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER
+from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
+from fixedpoint_flow.objectives.masked import sdtt_loss
+from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.options import Count
+
+
+def sdtt_objective(
+    key: Array,
+    student: DiTModel,
+    teacher: DiTModel,
+    batch: Batch,
+    *,
+    round_index: Array,
+    grid: Count = 1024,
+    true_level: bool = False,
+) -> Loss:
+    """`sdtt_loss`, with a step of `1 / grid` in the first round."""
+    key, dropout_key = jax.random.split(key)
+    networks = functools.partial(student.classify_text, key=dropout_key), teacher.classify_text
+    step = 2.0**round_index * (1 - LAST_LEVEL) / grid
+    return sdtt_loss(key, *networks, Masking(student.size), batch, step=step, true_level=true_level)
+
+
+def sdtt(preset: str) -> ConfigDict:
+    """SDTT, from MDLM."""
+    settings = dict(rounds=4, loss=dict(grid=32, true_level=False), sample=dict(temperature=1.0))
+    return dit_stages.student(
+        preset,
+        "sdtt",
+        "mdlm",
+        settings,
+        quick=dict(steps=2000),
+        gpu=dict(rounds=5, loss=dict(grid=128)),
+        paper=dit_stages.recipe(70_000, 128, 3e-4, rounds=7, loss=dict(grid=1024)),
+    )
+
+
+SDTT = Method(
+    kind="sdtt",
+    loss=sdtt_objective,
+    sampler=MASKED_SAMPLER,
+    adapt=as_student_of(DIT),
+    parents=("mdlm", "sdtt"),
+    passes=lambda objective, loss: 5.0,
+    stage=sdtt,
+)

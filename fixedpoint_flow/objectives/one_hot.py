@@ -1,0 +1,192 @@
+"""The losses of flows on one-hot tokens: FLM, its flow map FMLM, and discrete flow maps (DFM)."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.scipy.special import xlogy
+
+from fixedpoint_flow.core.flow import jump, per_position, semigroup_weight, velocity
+from fixedpoint_flow.core.one_hot import ClassifyJump, embed_state
+from fixedpoint_flow.core.readout import Readout, cross_entropy, mean_row, reduce_logits
+from fixedpoint_flow.core.times import stratified
+from fixedpoint_flow.core.types import Array, Quantile, Tree
+from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.objectives.flow_map import draw_levels
+
+_DATA_FLOOR, _JUMP_FLOOR, _LEAST_BRACKET = 1e-2, 1e-6, 1e-6
+
+
+class Network(NamedTuple):
+    """A `classify`, and the table E through which it reads its states."""
+
+    classify: ClassifyJump
+    table: Array
+
+
+class Target(NamedTuple):
+    """Token probabilities `probs(*inputs)`, made from inputs `[B, L, ...]` a few at a time."""
+
+    probs: Callable[..., Array]
+    inputs: tuple[Array, ...]
+
+
+def _against(compare: Callable[[Array, Array], Array], logits: Readout, target: Target) -> Array:
+    """`compare(ln δ, sg q)` at each position."""
+
+    def at_position(chunk: Array, *inputs: Array) -> Array:
+        return compare(jax.nn.log_softmax(chunk), jax.lax.stop_gradient(target.probs(*inputs)))
+
+    return reduce_logits(at_position, logits, *jax.lax.stop_gradient(target.inputs))
+
+
+def _cross_entropy(logits: Readout, target: Target) -> Array:
+    return _against(lambda own, q: -(q * own).sum(axis=-1), logits, target)
+
+
+def weighted_divergence(logits: Readout, target: Target, floor: float) -> Array:
+    """DFM's `sg[(|δ - q|² + floor)^(-1/2)] KL(q ‖ δ)` at each position."""
+
+    def compare(own: Array, q: Array) -> Array:
+        distance = ((jnp.exp(jax.lax.stop_gradient(own)) - q) ** 2).sum(axis=-1)
+        return jax.lax.rsqrt(distance + floor) * (xlogy(q, q) - q * own).sum(axis=-1)
+
+    return _against(compare, logits, target)
+
+
+def semigroup(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target:
+    """What δ must be for one jump from s to t to equal two, by way of u."""
+    first = network.classify(x, s, u)
+    second = network.classify(jump(mean_row(first, network.table), x, s, u), u, t)
+
+    def probs(a: Array, b: Array, weight: Array) -> Array:
+        a, b = (jnp.exp(first.log_probs(features)) for features in (a, b))
+        return weight[..., None] * a + (1 - weight[..., None]) * b
+
+    weight = per_position(semigroup_weight(s, u, t), x)
+    return Target(probs, (first.features, second.features, weight))
+
+
+def eulerian(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target:
+    """What δ must be for a jump's end to stay put as its start moves along the flow."""
+    here = network.classify(x, s, s)
+    along = velocity(mean_row(here, network.table), x, s), jnp.ones_like(s)
+    features, change = jax.jvp(lambda x, s: network.classify(x, s, t).features, (x, s), along)
+
+    def probs(start: Array, features: Array, change: Array, left: Array, span: Array) -> Array:
+        slope = jax.jvp(here.log_probs, (features,), (change,))[1]
+        bracket = jnp.maximum(left[..., None] - span[..., None] * slope, _LEAST_BRACKET)
+        return jax.nn.softmax(here.log_probs(start) - jnp.log(bracket))
+
+    times = (per_position(time, x) for time in (1 - t, (1 - s) * (t - s)))
+    return Target(probs, (here.features, features, change, *times))
+
+
+def _diagonal(key: Array, network: Network, tokens: Array, quantile: Quantile) -> Readout:
+    time_key, noise_key = jax.random.split(key)
+    t = quantile(stratified(time_key, len(tokens)))
+    noise = jax.random.split(noise_key, tokens.shape)
+    return network.classify(embed_state(noise, network.table, tokens, t), t, t)
+
+
+def flm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quantile) -> rows.Loss:
+    """`-ln p_k` at the interpolant."""
+    tokens = batch["tokens"]
+    return cross_entropy(_diagonal(key, network, tokens, quantile), tokens).mean(), {}
+
+
+def fmlm_terms(
+    student: Network,
+    target: Network,
+    teacher: Network,
+    tokens: Array,
+    noise: Array,
+    times: Array,
+    diagonal: int,
+) -> Array:
+    """The loss at each position, for one draw of the times `[3, B]`, s, u and t."""
+    s, u, t = times
+    x = embed_state(noise, student.table, tokens, s)
+    logits = student.classify(x, s, t)
+    on, off = rows.split_rows((logits.features, noise, tokens, x, s, u, t), diagonal)
+    parts = []
+    if diagonal > 0:
+        features, noise, tokens, _, s, _, _ = on
+        taught = teacher.classify(embed_state(noise, teacher.table, tokens, s), s, s)
+        wanted = Target(lambda f: jnp.exp(taught.log_probs(f)), (taught.features,))
+        parts.append(_cross_entropy(logits._replace(features=features), wanted))
+    if diagonal < len(x):
+        features, _, _, x, s, u, t = off
+        wanted = semigroup(target, jax.lax.stop_gradient(x), s, u, t)
+        parts.append(_cross_entropy(logits._replace(features=features), wanted))
+    return jnp.concatenate(parts)
+
+
+def fmlm_loss(
+    key: Array,
+    student: Network,
+    target: Network,
+    teacher: Network,
+    batch: rows.Batch,
+    *,
+    quantile: Quantile,
+    diagonal_share: float = 0.5,
+    full_jump_share: float = 1 / 32,
+    edge_share: float = 0.0,
+) -> rows.Loss:
+    """Cross-entropy against the teacher where s = t, and against the `semigroup` elsewhere.
+
+    `target` is the student without dropout. The shares are those of `flow_map_loss`.
+    """
+    tokens, (time_key, noise_key) = batch["tokens"], jax.random.split(key)
+    diagonal = rows.count_rows(diagonal_share, len(tokens))
+    times = quantile(draw_levels(time_key, len(tokens), diagonal, full_jump_share, edge_share))
+    noise = jax.random.split(noise_key, tokens.shape)
+    return fmlm_terms(student, target, teacher, tokens, noise, times, diagonal).mean(), {}
+
+
+def dfm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quantile) -> rows.Loss:
+    """DFM where s = t: the `weighted_divergence` from the clean token."""
+    tokens = batch["tokens"]
+    wanted = Target(lambda k: jax.nn.one_hot(k, len(network.table)), (tokens,))
+    logits = _diagonal(key, network, tokens, quantile)
+    return weighted_divergence(logits, wanted, _DATA_FLOOR).mean(), {}
+
+
+def dfm_jump_loss(
+    key: Array,
+    student: Network,
+    make_target: Callable[[Array, Array, Array, Array], Target],
+    log_scale: Callable[[Array, Array], Array],
+    batch: rows.Batch,
+    *,
+    quantile: Quantile,
+    diagonal_share: float = 0.5,
+    full_jump_share: float = 0.0,
+    edge_share: float = 0.0,
+) -> rows.Loss:
+    """`dfm_loss` on some rows, plus `e^(-ω) weighted_divergence + ω` on the others.
+
+    `make_target(x, s, u, t)` is `semigroup` for PSD or `eulerian` for ESD, and `log_scale(s, t)` is
+    the learned ω. The metrics are the two terms.
+    """
+    keys = jax.random.split(key, 3)
+    on, off = rows.split_rows(batch, rows.count_rows(diagonal_share, len(batch["tokens"])))
+    tokens = off["tokens"]
+    s, u, t = quantile(draw_levels(keys[0], len(tokens), 0, full_jump_share, edge_share))
+    x = embed_state(jax.random.split(keys[1], tokens.shape), student.table, tokens, s)
+    wanted = make_target(jax.lax.stop_gradient(x), s, u, t)
+    each = weighted_divergence(student.classify(x, s, t), wanted, _JUMP_FLOOR).mean(axis=1)
+    omega = log_scale(s, t)
+    jumps = (jnp.exp(-omega) * each + omega).mean()
+    diagonal, _ = dfm_loss(keys[2], student, on, quantile=quantile)
+    return diagonal + jumps, {"diagonal": diagonal, "jumps": jumps}
+
+
+def without_conflict(first: Tree, second: Tree) -> Tree:
+    """The sum of two gradients, less the part of the second that opposes the first."""
+    overlap = jnp.minimum(optax.tree.vdot(first, second), 0)
+    share = overlap / jnp.maximum(optax.tree.vdot(first, first), 1e-30)
+    return optax.tree.add_scale(second, 1 - share, first)

@@ -1,0 +1,61 @@
+"""Table 1: every method on one text, under one judge."""
+
+from collections.abc import Sequence
+
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import (
+    HELD_OUT_COLUMNS,
+    Findings,
+    Plot,
+    Result,
+    Table,
+    score_table,
+    shown,
+)
+from fixedpoint_flow.studies.study import OfModels
+from fixedpoint_flow.training.pipeline import Pipeline
+
+_FEW_STEPS = {1: "1 step", 2: "2 steps", 4: "4 steps"}
+_MANY = "many steps"
+
+
+def _cell(row: Result) -> str:
+    matched = shown("gppl", row["matched_gppl"]) if row.get("matched") else "none"
+    return f"{shown('gppl', row['gppl'])} / {shown('entropy', row['entropy'])} ({matched})"
+
+
+def _table_1(rows: Sequence[Result]) -> Table:
+    """A line a model. Its last column holds the controls and the samplers of many steps."""
+    lines: dict[str, Result] = {}
+    for row in rows:
+        line = lines.setdefault(row["model"], {"model": row["model"]})
+        line[_FEW_STEPS.get(row["steps"], _MANY)] = _cell(row)
+    columns = ("model", *_FEW_STEPS.values(), _MANY)
+    return Table("gPPL / entropy (gPPL at the data's entropy)", list(lines.values()), columns)
+
+
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findings:
+    """Each model at its `eval_steps`, with the time that it took to train and takes to write."""
+    chains = {name: pipeline.experiment.chain(name) for name in settings.models}
+    runs = {link: pipeline.run(link) for chain in chains.values() for link in chain}
+    rows = []
+    for name, chain in chains.items():
+        run, seconds = runs[name], [runs[link].metadata.train_seconds or 0.0 for link in chain]
+        known = evaluator.held_out(run) | {"train_seconds": sum(seconds)}
+        for steps in run.metadata.eval_steps:
+            timed = {"seconds": evaluator.seconds(run, num_steps=steps)}
+            rows.append(evaluator.measure(name, run, num_steps=steps) | known | timed)
+    everything, after = (
+        [*evaluator.controls, *rows],
+        ("seconds", "train_seconds", *HELD_OUT_COLUMNS),
+    )
+    matched = [row for row in rows if row.get("matched")]
+    title = "gPPL at the data's entropy, by the time that a sample takes"
+    return Findings(
+        "Few-step methods on one text",
+        everything,
+        [_table_1(everything), score_table("Scores and costs", everything, "steps", after=after)],
+        [Plot("seconds", title, matched, "seconds", "matched_gppl", log="xy")] * bool(matched),
+        list(runs.values()),
+        note="A student's training seconds include its teachers'. One seed ranks no close pair.",
+    )
