@@ -20,6 +20,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
         config.matching.loss.temperature = 0.8
     if preset == "quick":
         teacher.update(steps=2000, batch_size=32, eval_steps=(32,))
+        config.matching.loss.temperature = 0.85
         teacher.latents.dim = 16
         teacher.flow.update(time_loc=-0.3, time_scale=0.5)
         online.update(steps=300, muon_rate=3e-3, adam_rate=1.5e-3, eval_steps=(4,))

@@ -43,6 +43,8 @@ def bracket(
             break
     if far is None:
         return [min(tried, key=lambda value: abs(error(value)))]
+    if abs(error(far) - error(start)) <= _WIDEST:  # The start is scored in any case.
+        return [start, far]
     for _ in range(_HALVINGS):
         middle = _rounded(math.sqrt(near * far) or far / 2)
         if abs(error(far) - error(near)) <= _WIDEST:

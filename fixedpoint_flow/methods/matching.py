@@ -138,7 +138,7 @@ def matching(preset: str, *, parent: str = "online") -> ConfigDict:
         preset,
         paper,
         smoke=dict(short, steps=100, group_size=8, ema=0.9, critic=short_critic),
-        quick=dict(short, steps=1000, muon_rate=2.5e-3, adam_rate=1.25e-3, critic=short_critic),
+        quick=dict(short, steps=600, muon_rate=2.5e-3, adam_rate=1.25e-3, critic=short_critic),
     )
     return stages.stage(preset, "matching", parent, "dmd", settings)
 
