@@ -23,6 +23,7 @@ from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.methods.registry import METHODS
 from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import attention, gpt2, untrained
 from fixedpoint_flow.runs import checkpoints, generation, manifest
 from fixedpoint_flow.training import progress
@@ -98,6 +99,8 @@ def _experiment(workdir: Path) -> Pipeline:
 
 
 def _denoise(model: Model, x: Array) -> Array:
+    if isinstance(model, TokenModel):
+        return model.logits(x, 0.3)
     return model.denoise(x, 0.3, -x)
 
 
@@ -106,8 +109,11 @@ def _update(stages: Pipeline, name: str) -> float:
     assert run.path
     if not all(line["grad_norm"] > 0 for line in progress.read_metrics(run.path)):
         raise ValueError("an update had no gradient")
-    shape = jax.device_count(), _LENGTH, run.model.latent_dim
-    x = np.random.RandomState(0).normal(size=shape).astype(np.float32)
+    random, shape = np.random.RandomState(0), (jax.device_count(), _LENGTH)
+    if isinstance(run.model, TokenModel):
+        x: Tree = random.randint(run.model.vocab_size, size=shape)
+    else:
+        x = random.normal(size=(*shape, run.model.latent_dim)).astype(np.float32)
     found = devices.map_rows(_denoise, run.model.with_compute(dtype=chips.compute_dtype()), x, 1)
     with chips.assume(chips.Chip("cpu")), jax.default_device(jax.devices("cpu")[0]):
         return _distance(found, jax.jit(_denoise)(jax.device_get(run.model), x))
@@ -115,10 +121,11 @@ def _update(stages: Pipeline, name: str) -> float:
 
 def _sample(stages: Pipeline, name: str) -> float:
     run, key, count = stages.run(name), jax.random.key(0), 2 * jax.device_count()
-    tokens = generation.generate(key, run, count, num_steps=2)
+    steps = None if run.sampler and run.sampler.by_token else 2
+    tokens = generation.generate(key, run, count, num_steps=steps)
     if len(np.unique(tokens, axis=0)) < count:
         raise ValueError("two samples are the same")
-    return float(np.mean(tokens[:1] != generation.generate(key, run, 1, num_steps=2)))
+    return float(np.mean(tokens[:1] != generation.generate(key, run, 1, num_steps=steps)))
 
 
 def _resume(stages: Pipeline) -> float:

@@ -27,6 +27,10 @@ def flow_map(key: Array, student: Model, teacher: Model, batch: Batch, **options
     return flow_map_loss(key, student.two_time, teacher.denoise, batch, **options)
 
 
+def _on_latents(model: Model) -> Model | None:
+    return None if model.inner_latents == "none" else model
+
+
 def _passes(objective: str, loss: Json) -> float:
     return float(5 + loss["diagonal_share"] * (loss["max_evals"] - 2))
 
@@ -76,6 +80,6 @@ def offline(preset: str) -> ConfigDict:
 
 
 ONLINE = Method(
-    kind="online", loss=flow_map, sampler=FLOW_MAP_SAMPLER, passes=_passes, stage=online
+    kind="online", loss=flow_map, sampler=FLOW_MAP_SAMPLER, adapt=_on_latents, passes=_passes, stage=online
 )
 OFFLINE = dataclasses.replace(ONLINE, kind="offline", stage=offline)

@@ -37,6 +37,9 @@ class TokenModel(Model):
     def likeliest(self, x: Array, cond: Cond = None) -> Array:
         return x
 
+    def with_phase(self) -> None:
+        return None
+
     def batch(self, ids: Array) -> dict[str, Array]:
         return {"tokens": ids}
 
