@@ -21,7 +21,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
     online.eval_steps = (1, 2, 4)
     if preset == "quick":
         # Every student gets the same time, so Di4C shares its own with its parent.
-        online.steps = 1600
+        online.steps = 1800
         for name in ("mdlm_di4c", "duo_di4c"):
             parent, half = students[name].parent, f"{students[name].parent}_half"
             stages[half] = presets.stage(preset, parent, steps=students[parent].steps // 2)

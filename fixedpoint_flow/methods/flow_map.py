@@ -80,6 +80,11 @@ def offline(preset: str) -> ConfigDict:
 
 
 ONLINE = Method(
-    kind="online", loss=flow_map, sampler=FLOW_MAP_SAMPLER, adapt=_on_latents, passes=_passes, stage=online
+    kind="online",
+    loss=flow_map,
+    sampler=FLOW_MAP_SAMPLER,
+    adapt=_on_latents,
+    passes=_passes,
+    stage=online,
 )
 OFFLINE = dataclasses.replace(ONLINE, kind="offline", stage=offline)

@@ -67,7 +67,7 @@ def test_a_few_positions_at_a_time_give_the_same_loss(kind, monkeypatch):
         model = adapted.replace(params=jax.jit(adapted.fresh_params)(KEY) | model.params)
 
     def loss():
-        return jax.jit(lambda: METHODS[kind].loss(KEY, model, model, batch, **options)[0])()
+        return float(jax.jit(lambda: METHODS[kind].loss(KEY, model, model, batch, **options)[0])())
 
     whole = loss()
     monkeypatch.setattr(readout, "CHUNK_LOGITS", 4 * model.size)

@@ -82,13 +82,13 @@ def test_the_samplers_keep_the_law_of_independent_tokens(process):
 
 
 def test_a_draw_reaches_the_tail_that_float32_noise_cuts_off():
-    size, gap, draws = 2**20, 19.5, 20_000
+    size, gap, draws = 2**22, 19.5, 5000
     # With float32 noise, the tail could win only where the likeliest token's is below this.
     needed = -np.log(-np.log1p(-(2.0**-23))) - gap
     assert draws * np.exp(-np.exp(-needed)) < 1e-9
     logits = Readout(jnp.zeros((1, 1, 1)), jnp.zeros((1, size)), jnp.full(size, -gap).at[7].set(0))
     keys = jax.random.split(KEY, draws)
-    drawn = jax.lax.map(lambda key: categorical(key, logits), keys, batch_size=1000)
+    drawn = jax.lax.map(lambda key: categorical(key, logits), keys, batch_size=500)
     expected = draws * size * np.exp(-gap)
     assert expected > 60 and abs((drawn != 7).sum() - expected) < 3.5 * np.sqrt(expected)
 

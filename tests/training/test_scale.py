@@ -106,7 +106,7 @@ def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts(teacher):
         networks = Networks(model, None, None, {})
         step = TrainStep(stage, networks, 16, devices.make_mesh())
         assert step.batch_shape == ids.shape[:2]
-        return jax.jit(lambda: step._loss(model.params, "", networks, 0, keys, ids)[0])()
+        return jax.jit(lambda: step._loss("loss", model.params, "", networks, 0, keys, ids)[0])()
 
     chex.assert_trees_all_close(loss(2, ids), loss(1, np.tile(ids, (1, 2, 1))), rtol=1e-5)
 
