@@ -10,6 +10,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from absl import app, flags, logging
 
@@ -68,7 +69,7 @@ def _reading(x: np.ndarray, tokens: np.ndarray, fitted: int, flow: Flow) -> None
     means, clean = means @ axes, x[fitted:] @ axes
     noise = flow.noise_scale * np.random.RandomState(0).normal(size=clean.shape)
     for level in (*_LEVELS, 1.0):
-        t = float(flow.quantile(np.float32(level)))
+        t = float(flow.quantile(jnp.asarray(level)))
         precision = 1 / (t**2 * within + ((1 - t) * flow.noise_scale) ** 2 + 1e-6)
         state, centres = t * clean + (1 - t) * noise, t * means
         logits = (state * precision) @ centres.T - centres**2 @ precision / 2 + np.log(counts)

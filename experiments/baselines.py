@@ -15,17 +15,16 @@ def get_config(preset: str = "quick") -> ConfigDict:
     ours = configs.read(f"matching:{preset}")
     stages = {name: presets.stage(preset, name) for name in TEACHERS}
     students = {name: presets.stage(preset, name) for name in STUDENTS}
-    stages |= dict(teacher=ours.teacher, warm_up=ours.online, matching=ours.matching)
-    stages["matching"].parent = "warm_up"
-    stages["online"] = online = ours.online.copy_and_resolve_references()
-    online.eval_steps = (1, 2, 4)
+    stages |= dict(teacher=ours.teacher, online=ours.online)
     if preset == "quick":
-        # Every student gets the same time, so Di4C shares its own with its parent.
-        online.steps = 1800
+        # Every student gets the same time, so one that has two stages shares it between them.
+        stages["warm_up"], ours.matching.parent = ours.online, "warm_up"
+        stages["online"] = ours.online.copy_and_resolve_references()
+        stages["online"].update(steps=1800, eval_steps=(1, 2, 4))
         for name in ("mdlm_di4c", "duo_di4c"):
             parent, half = students[name].parent, f"{students[name].parent}_half"
             stages[half] = presets.stage(preset, parent, steps=students[parent].steps // 2)
             students[name].parent = half
     models = (*TEACHERS, "teacher", *STUDENTS, "online", "matching")
     study = ConfigDict(dict(name="baselines", models=models))
-    return presets.experiment(preset, **stages, **students, study=study)
+    return presets.experiment(preset, **stages, **students, matching=ours.matching, study=study)

@@ -57,7 +57,7 @@ class DiTModel(TokenModel):
         """The logits of the text's ids."""
         return for_text(self.classify(state, c, latent, key=key))
 
-    def _apply(self, state: Array, c: Array, **inputs: Array | None) -> Readout:
+    def _apply(self, state: Array, c: Array, **inputs: Tree) -> Readout:
         return self.network.apply({"params": self.params}, state, c, **inputs)  # type: ignore[return-value]
 
     def logits(self, ids: Array, t: Time) -> Array:

@@ -18,8 +18,16 @@ from fixedpoint_flow.options import Json
 
 _OURS = "fixedpoint_flow"
 # Lightning stores a run's settings and tokenizer beside its weights.
-_SETTINGS = ("omegaconf.", "transformers.", "tokenizers.", "typing.Any", "collections.defaultdict")
-_SETTINGS += ("builtins.dict", "builtins.list", "builtins.int")
+_SETTINGS = (
+    "omegaconf.",
+    "transformers.",
+    "tokenizers.",
+    "typing.Any",
+    "collections.defaultdict",
+    "builtins.dict",
+    "builtins.list",
+    "builtins.int",
+)
 
 
 class _Ignored:

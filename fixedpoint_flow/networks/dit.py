@@ -46,7 +46,8 @@ class Block(nn.Module):
         return attention.attend(q, k, v, causal=self.causal)
 
     def _attend_to_cache(self, q: Array, k: Array, v: Array, at: Array) -> Array:
-        keys, values = self.get_variable("cache", "past")
+        past: tuple[Array, Array] = self.get_variable("cache", "past")
+        keys, values = past
         positions = np.arange(keys.shape[1])
         q, k = (layers.rotate(a, positions, at=at).astype(keys.dtype) for a in (q, k))
         keys, values = keys.at[:, at].set(k[:, 0]), values.at[:, at].set(v[:, 0])

@@ -187,7 +187,7 @@ def rotate(
         a, b = jnp.split(x * gain, 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
     halves, gain = x.reshape(*x.shape[:-1], 2, half), gain.reshape(2, half)
-    cos, sin = cos[..., None, :], sin[..., None, :] * np.float32([[-1], [1]])
+    cos, sin = cos[..., None, :], sin[..., None, :] * np.array([[-1], [1]], np.float32)
     return (halves * (gain * cos) + jnp.flip(halves, -2) * (gain[::-1] * sin)).reshape(x.shape)
 
 

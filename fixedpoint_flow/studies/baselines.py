@@ -20,8 +20,10 @@ _MANY = "many steps"
 
 
 def _cell(row: Result) -> str:
-    matched = shown("gppl", row["matched_gppl"]) if row.get("matched") else "none"
-    return f"{shown('gppl', row['gppl'])} / {shown('entropy', row['entropy'])} ({matched})"
+    cell = f"{shown('gppl', row['gppl'])} / {shown('entropy', row['entropy'])}"
+    if "matched" not in row:
+        return cell
+    return f"{cell} ({shown('gppl', row['matched_gppl']) if row['matched'] else 'none'})"
 
 
 def _table_1(rows: Sequence[Result]) -> Table:

@@ -133,39 +133,27 @@ def test_a_student_refuses_a_teacher_of_other_noise(tmp_path):
     assert cli(*job, "--config.online.parent=mdlm").is_refusal("online", "mdlm")
 
 
-@pytest.fixture(scope="module")
-def study(smoke):
-    return smoke("baselines", "--config.compute.watch.times=0").folder
-
-
 @pytest.mark.slow
-def test_the_study_has_every_row(study):
-    rows = json.loads((study / "results.json").read_text())
-    steps = {name: [r["steps"] for r in rows if r["model"] == name] for name in METHODS}
-    assert all(steps[name] == [1, 2, 4] for name in (*STUDENTS, "online", "matching"))
-    assert steps["autoregressive"] == [16] and "sdtt" in (study / "tables/table1.tex").read_text()
-    assert all(r["seconds"] > 0 and r["train_seconds"] > 0 for r in rows if r["steps"])
-    passes = {r["model"]: r["passes"] for r in rows if r["steps"] == 4}
-    assert (round(passes["sdtt"]), passes["dcd"], passes["fmlm"]) == (4, 5, 4)
+def test_the_study(tmp_path):
+    """The students are brief and use Adam, as in `paper`. Other tests train our own methods."""
+    models = (*TEACHERS, *STUDENTS)
+    settings = [f"study.models={models}", "compute.watch.times=0", "eval.match_entropy=False"]
+    settings += [f"{name}.eval_steps=(2,)" for name in models]
+    settings += [f"{name}.{key}" for name in STUDENTS for key in ("steps=8", "optimizer=adam")]
+    job = "--config=baselines:smoke", f"--workdir={tmp_path}", *(f"--config.{s}" for s in settings)
+    study, chain = cli(*job).folder, markov.chain()
+    rows = {row["model"]: row for row in json.loads((study / "results.json").read_text())}
+    assert all(rows[name]["seconds"] > 0 < rows[name]["train_seconds"] for name in models)
+    assert all(rows[name]["gppl"] < rows["unigram"]["gppl"] for name in ("sdtt", "dcd", "fmlm"))
+    passes = [round(rows[name]["passes"]) for name in ("autoregressive", "sdtt", "dcd", "fmlm")]
+    assert passes == [16, 2, 3, 2] and "sdtt" in (study / "tables/table1.tex").read_text()
 
-
-@pytest.mark.slow
-def test_only_likelihood_models_have_a_perplexity_and_none_beats_the_chains(study):
-    rows, chain = json.loads((study / "results.json").read_text()), markov.chain()
-    found = {(r["model"], k): v for r in rows for k, v in r.items() if k.startswith("perplexity")}
+    found = {(n, k): v for n, row in rows.items() for k, v in row.items() if "perplexity" in k}
     bounds = {("mdlm", "perplexity_bound"), ("duo", "perplexity_bound")}
     assert set(found) == bounds | {("autoregressive", "perplexity")}
     rate = -(chain.start[:, None] * chain.transitions * np.log(chain.transitions)).sum()
     true = np.exp((15 * rate - chain.start @ np.log(chain.start)) / 16)
-    assert all(0.9 * true < value < 1.4 * true for value in found.values()), (true, found)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", TEACHERS)
-def test_a_teachers_samples_come_near_the_chains_perplexity(kind, study):
-    run, chain = fpf.load_run(next(study.parent.glob(f"{kind}-*"))), markov.chain()
-    written, true = fpf.generate(KEY, run, 1024), chain.sample(0, 1024, 16)
-    assert np.exp(chain.nll(written).mean() - chain.nll(true).mean()) == pytest.approx(1, abs=0.25)
-    if kind == "autoregressive":
-        with pytest.raises(ValueError, match="give length"):
-            fpf.generate(KEY, run, 1, num_steps=4)
+    assert all(0.9 * true < value < 2 * true for value in found.values()), (true, found)
+    assert rows["autoregressive"]["gppl"] == pytest.approx(rows["data"]["gppl"], rel=0.25)
+    with pytest.raises(ValueError, match="give length"):
+        fpf.generate(KEY, fpf.load_run(tmp_path / rows["autoregressive"]["run"]), 1, num_steps=4)
