@@ -135,7 +135,7 @@ def resolve(name: str, reading: Reading) -> Source:
         tokenizer = functools.cache(lambda: _tokenizer(reading))
         return Source(name, stamps, read, tokenizer)
 
-    def of_texts(stamp: object, texts: Callable[[], Iterator[str]]) -> Source:
+    def of_texts(stamp: object, texts: Callable[[], Iterable[str]]) -> Source:
         return source(stamp, lambda: documents.of_records(texts(), reading.separator))
 
     def data_set(records: Callable[[str], Iterable[Json]], path: str, folder: Path) -> Source:
