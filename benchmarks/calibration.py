@@ -26,6 +26,7 @@ from fixedpoint_flow.studies.groups import Group
 WORKDIR = flags.DEFINE_string("workdir", "runs/calibration", "Where the runs go.")
 COMPARISONS = flags.DEFINE_integer("comparisons", 20, "For each count of seeds.", lower_bound=3)
 STEPS = flags.DEFINE_integer("steps", presets.teacher("smoke").steps, "Updates.", lower_bound=10)
+NUM_STEPS = flags.DEFINE_integer("num_steps", None, "One count of steps to compare at.", 1)
 
 
 def _teacher(seed: int, steps: int) -> Run:
@@ -38,7 +39,7 @@ def _verdicts(
     baseline: Sequence[Run], other: Sequence[Run], evaluator: Evaluator
 ) -> dict[int, str]:
     sides = [Group(list(runs), {"side": side}) for side, runs in enumerate((baseline, other))]
-    rows = comparison.compare(sides, evaluator, None).rows
+    rows = comparison.compare(sides, evaluator, NUM_STEPS.value).rows
     return {row["steps"]: row["verdict"] for row in rows if "ratio" in row}
 
 

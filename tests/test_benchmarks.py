@@ -46,9 +46,8 @@ def test_distillation(tmp_path):
 
 
 def test_calibration(tmp_path):
-    spread, *alike, brief = lines(
-        "calibration", f"--workdir={tmp_path}", "--comparisons=3", "--steps=20"
-    )
+    flags = f"--workdir={tmp_path}", "--comparisons=3", "--steps=20", "--num_steps=32"
+    spread, *alike, brief = lines("calibration", *flags)
     assert [(line["seeds"], line["comparisons"]) for line in alike] == [(1, 3), (2, 3), (3, 3)]
     assert spread["spread_of_log_gppl"] > 0 and "32" in brief["a_tenth_of_the_updates"]
 

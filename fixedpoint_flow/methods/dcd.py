@@ -39,7 +39,7 @@ def dcd(preset: str) -> ConfigDict:
         "dcd",
         "duo",
         settings,
-        quick=dict(steps=2400),
+        quick=dict(steps=2000),
         gpu=dict(rounds=5, loss=dict(grid=256)),
         paper=dit_stages.recipe(50_000, 128, 6e-5, 500, ema=0.999, rounds=5, loss=dict(grid=512)),
     )

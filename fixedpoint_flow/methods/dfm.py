@@ -59,7 +59,7 @@ def dfm_esd_objective(key: Array, student: OneHotModel, teacher: OneHotModel, ba
 def dfm(preset: str) -> ConfigDict:
     """DFM's first stage, trained on the text with s = t."""
     settings = dict(network=dict(capped=True, plain_time=True), sample=dict(noise_factor=1.0))
-    return dit_stages.teacher(preset, "dfm", settings)
+    return dit_stages.teacher(preset, "dfm", settings, quick=dict(steps=1550))
 
 
 def _second_stage(preset: str, kind: str, loss: Json, **changes: Json) -> ConfigDict:
@@ -72,12 +72,12 @@ def dfm_psd(preset: str) -> ConfigDict:
     """DFM's second stage, by progressive self-distillation."""
     short = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
     loss = dict(full_jump_share=1 / 32, edge_share=0.0)
-    return _second_stage(preset, "dfm_psd", loss, smoke=short, quick=dict(short, steps=1600))
+    return _second_stage(preset, "dfm_psd", loss, smoke=short, quick=dict(short, steps=1280))
 
 
 def dfm_esd(preset: str) -> ConfigDict:
     """DFM's second stage, by Eulerian self-distillation."""
-    return _second_stage(preset, "dfm_esd", {}, quick=dict(steps=1500))
+    return _second_stage(preset, "dfm_esd", {}, quick=dict(steps=1440))
 
 
 DFM = Method(

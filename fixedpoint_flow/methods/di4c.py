@@ -47,7 +47,7 @@ def duo_di4c_objective(
     return _loss(key, student, teacher, Uniform(student.size), batch, options)
 
 
-def _stage(preset: str, kind: str, parent: str, **sample: object) -> ConfigDict:
+def _stage(preset: str, kind: str, parent: str, quick: Json, **sample: object) -> ConfigDict:
     settings = dict(
         loss=dict(latents=16, grid=1024, threshold=0.02), sample=dict(sample, temperature=1.0)
     )
@@ -58,7 +58,7 @@ def _stage(preset: str, kind: str, parent: str, **sample: object) -> ConfigDict:
         parent,
         settings,
         smoke=short,
-        quick=dict(short, steps=1000),
+        quick=short | quick,
         gpu=dict(batch_size=8, group_size=1, loss=dict(grid=128)),
         paper=dit_stages.recipe(20_000, 2, 3e-5, group_size=1, ema=0.0),
     )
@@ -66,12 +66,12 @@ def _stage(preset: str, kind: str, parent: str, **sample: object) -> ConfigDict:
 
 def mdlm_di4c(preset: str) -> ConfigDict:
     """Di4C, from SDTT."""
-    return _stage(preset, "mdlm_di4c", "sdtt")
+    return _stage(preset, "mdlm_di4c", "sdtt", dict(steps=700))
 
 
 def duo_di4c(preset: str) -> ConfigDict:
     """Di4C, from DCD."""
-    return _stage(preset, "duo_di4c", "dcd", greedy_tail=False)
+    return _stage(preset, "duo_di4c", "dcd", dict(steps=630), greedy_tail=False)
 
 
 MDLM_DI4C = Method(

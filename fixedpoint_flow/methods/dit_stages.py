@@ -1,6 +1,7 @@
 """The settings that the baselines share, in each preset.
 
-`paper` is each method's own recipe. The others give them our optimiser and trunk size.
+`paper` is each method's own recipe. The others give them our optimiser and trunk size. In `quick`,
+each method's steps take as long on two cores as those of our own teacher, or student.
 """
 
 from ml_collections import ConfigDict
@@ -41,6 +42,7 @@ def teacher(preset: str, kind: str, settings: Json, **changes: Json) -> ConfigDi
             sample=dict(num_steps=32),
         ),
         quick=dict(
+            **rates(0.036),
             steps=2000,
             batch_size=32,
             network=dict(size="XS", cond_width=32),

@@ -44,7 +44,7 @@ def duo(preset: str) -> ConfigDict:
         loss=dict(curriculum_share=0.5, temperature=1e-3),
         sample=dict(temperature=1.0, greedy_tail=False),
     )
-    return dit_stages.teacher(preset, "duo", settings)
+    return dit_stages.teacher(preset, "duo", settings, quick=dict(steps=1550))
 
 
 DUO = Method(

@@ -21,7 +21,7 @@ def flm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch)
 def flm(preset: str) -> ConfigDict:
     """FLM, trained on the text."""
     settings = dict(network=dict(capped=True), sample=dict(noise_factor=1.0))
-    return dit_stages.teacher(preset, "flm", settings)
+    return dit_stages.teacher(preset, "flm", settings, quick=dict(steps=1550))
 
 
 FLM = Method(
