@@ -72,12 +72,13 @@ def dfm_psd(preset: str) -> ConfigDict:
     """DFM's second stage, by progressive self-distillation."""
     short = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
     loss = dict(full_jump_share=1 / 32, edge_share=0.0)
-    return _second_stage(preset, "dfm_psd", loss, smoke=short, quick=dict(short, steps=1280))
+    quick = dict(short, steps=1280, **dit_stages.rates(0.001))
+    return _second_stage(preset, "dfm_psd", loss, smoke=short, quick=quick)
 
 
 def dfm_esd(preset: str) -> ConfigDict:
     """DFM's second stage, by Eulerian self-distillation."""
-    return _second_stage(preset, "dfm_esd", {}, quick=dict(steps=1440))
+    return _second_stage(preset, "dfm_esd", {}, quick=dict(steps=1440, **dit_stages.rates(0.001)))
 
 
 DFM = Method(

@@ -51,7 +51,7 @@ def fmlm(preset: str) -> ConfigDict:
         "flm",
         settings,
         smoke=short,
-        quick=dict(short, steps=1280),
+        quick=dict(short, steps=1280, **dit_stages.rates(0.001)),
         paper=dit_stages.recipe(1_000_000, 128, 3e-4, adam_b2=0.95),
     )
 

@@ -41,7 +41,7 @@ def sdtt(preset: str) -> ConfigDict:
         "sdtt",
         "mdlm",
         settings,
-        quick=dict(steps=1680),
+        quick=dict(steps=1680, **dit_stages.rates(0.012)),
         gpu=dict(rounds=5, loss=dict(grid=128)),
         paper=dit_stages.recipe(70_000, 128, 3e-4, rounds=7, loss=dict(grid=1024)),
     )
