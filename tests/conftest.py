@@ -1,6 +1,7 @@
 """What the tests share: two CPU devices, a command line, and smoke runs that are trained once."""
 
 import contextlib
+import gc
 import importlib.util
 import io
 import json
@@ -31,6 +32,7 @@ from fixedpoint_flow import main
 
 ROOT = Path(__file__).parent.parent
 jax.config.update("jax_num_cpu_devices", 2)
+gc.set_threshold(50_000, 20)  # Tracing makes millions of objects, and few of them are garbage.
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
 )

@@ -67,6 +67,7 @@ def test_seeds_of_one_setting_are_one_row_and_a_copy_is_no_seed(swept):
     assert row["seeds"] == 2 and "verdict" not in row and "differ only by seed" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_student_is_ranked_against_its_teacher_where_their_steps_meet(online, teacher):
     rows = rows_of(cli("--mode=compare", f"--run={teacher}", f"--run={online}"))
     found = {(row["model"], row["steps"]): row for row in rows}
