@@ -86,7 +86,7 @@ def _generate(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     run = Run(_weighted(_model(shape)), manifest, {"vocabulary": np.arange(shape.vocab_size)})
 
     def call() -> None:
-        options = {"num_steps": steps, "batch_size": shape.samples}
+        options: Json = {"num_steps": steps, "batch_size": shape.samples}
         generation.generate(jax.random.key(0), run, shape.samples, **options)
 
     with watch.compiling():

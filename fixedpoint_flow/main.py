@@ -3,6 +3,7 @@
   python -m fixedpoint_flow.main --config=experiments/online.py[:PRESET] [--config.KEY=VALUE]
   ... --config=... --dry_run [--target=CARD:COUNT]
   ... --mode=sample   --run=DIR [--num_steps=N] [--num_samples=M] [--output=FILE.jsonl]
+  ... --mode=sample   --run=DIR [--prompt=TEXT | --prompts=FILE] [--suffix=TEXT] [--length=N]
   ... --mode=evaluate --run=DIR
   ... --mode=compare  --run=A --run=B ... | --workdir=DIR
   ... --mode=list     [--workdir=DIR]
@@ -64,6 +65,9 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1, "upper_bound": 2**16}),
     "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1, "upper_bound": 10**6}),
     "length": (_INTEGER, "Tokens a sample.", {"lower_bound": 2, "upper_bound": 2**16}),
+    "prompt": (_STRING, "Text to continue, or the source of a pair.", {}),
+    "suffix": (_STRING, "Text to end with. The model fills the gap before it.", {}),
+    "prompts": (_STRING, "A file of prompts: one a line, or its column prompt.", {}),
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
@@ -75,6 +79,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "mauve": (flags.DEFINE_bool, "Also compute MAUVE (needs the mauve extra).", {}),
     "source": (_STRING, "Text: files, a folder, a glob, tfds:NAME or hf:NAME.", {}),
     "column": (_STRING, "The field that holds the text. Default: text.", {}),
+    "target_column": (_STRING, "For pairs: the field of the target. --column has the source.", {}),
     "unit": (_STRING, "A text file's documents: line (default), paragraph or file.", {}),
     "separator": (_STRING, "The text between documents, such as <|endoftext|>.", {}),
     "reference_column": (_STRING, "The column of --reference, if it has its own.", {}),
@@ -134,7 +139,7 @@ def _start(argv: Sequence[str]) -> None:
     own = _define(names := [name for name in parameters if name in _FLAGS], mode)
     rest = own(["", *arguments], known_only=True)[1:]
     given = {name: own[name].value for name in names if own[name].present}
-    for value in given.values():
+    for value in (value for name, value in given.items() if name not in ("prompt", "suffix")):
         for item in value if isinstance(value, list) else [value]:
             files.require_local(str(item))
     others = [a for a in rest if not (mode == "train" and a.startswith("--config."))]

@@ -133,9 +133,9 @@ def smoke(shared_folder):
 
     def run(experiment, *arguments):
         with filelock.FileLock(shared_folder / "smoke.lock"):
-            workdir = shared_folder / "smoke"
-            return cli(f"--config={experiment}:smoke", f"--workdir={workdir}", *arguments)
+            return cli(f"--config={experiment}:smoke", f"--workdir={run.workdir}", *arguments)
 
+    run.workdir = shared_folder / "smoke"
     return run
 
 
@@ -149,3 +149,9 @@ def online(smoke):
 def teacher(smoke):
     """The folder of its teacher."""
     return smoke("teacher").folder
+
+
+@pytest.fixture(scope="session")
+def prompted(smoke):
+    """The folder of the best chain's last stage, trained with prompts."""
+    return smoke("prompted", "--config.compute.checkpoint_every=50").folder

@@ -82,15 +82,19 @@ def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
     return reduce_logits(nll, logits, tokens)
 
 
-def mean_row(logits: Readout, table: Array) -> Array:
-    """`softmax(logits) @ table`, `[B, L, d]`, multiplied in the precision of the table."""
+def mean_row(logits: Readout, table: Array, temperature: Array | None = None) -> Array:
+    """`softmax(logits / temperature) @ table`, `[B, L, d]`, in the precision of the features."""
 
-    def expectation(chunk: Array) -> Array:
-        weights = jnp.exp(chunk - jax.lax.stop_gradient(chunk.max(axis=-1, keepdims=True)))
-        mixed = dot_to_float32(weights.astype(table.dtype), table)
+    def expectation(chunk: Array, *temperature: Array) -> Array:
+        shifted = chunk - jax.lax.stop_gradient(chunk.max(axis=-1, keepdims=True))
+        weights = jnp.exp(shifted / temperature[0][..., None] if temperature else shifted)
+        mixed = dot_to_float32(weights.astype(logits.features.dtype), table)
         return mixed / weights.sum(axis=-1, keepdims=True)
 
-    return reduce_logits(expectation, logits)
+    if temperature is None:
+        return reduce_logits(expectation, logits)
+    each = jnp.broadcast_to(temperature[:, None], logits.features.shape[:2])
+    return reduce_logits(expectation, logits, each)
 
 
 def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readout]]) -> Array:

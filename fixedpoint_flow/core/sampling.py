@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import row_times, velocity
+from fixedpoint_flow.core.pinning import known_in
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Record, Tree, TwoTime
 from fixedpoint_flow.options import NonNegative, Share, check
@@ -123,6 +124,7 @@ def sample_flow(
             max_evals=max_evals,
             solver=solver,
             tol=tol,
+            known=known_in(cond),
         )
         x += (b - a) * velocity(solution.value, x, a, min_gap=min_gap)
         return x, solution.value, solution.num_evals

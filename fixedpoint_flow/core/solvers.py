@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row, row_sum
 from fixedpoint_flow.core.gradients import without_gradient
+from fixedpoint_flow.core.pinning import where_known
 from fixedpoint_flow.core.types import Array, Record, Tree
 from fixedpoint_flow.options import OneOf, Range, check
 
@@ -123,6 +124,7 @@ def fixed_point(
     solver: SolverOrName = picard(),
     tol: float | None = None,
     record: Record | None = None,
+    known: Array | None = None,
 ) -> Solution:
     """Iterates towards `z = f(z)` in one `lax.while_loop`. No gradient flows through it.
 
@@ -133,6 +135,7 @@ def fixed_point(
       solver: proposes each next input. "picard" and "anderson" name those with their defaults.
       tol: a row whose relative residual is at most this freezes; the loop ends when all have.
       record: what to keep of each iterate. After an early end the trace repeats the last entry.
+      known: a mask `[B, L]` of positions that f holds fixed. They count in no residual.
 
     >>> solution = fixed_point(lambda z: z / 2 + 1, jnp.zeros(1), max_evals=3, record=lambda z: z)
     >>> solution.trace[:, 0].tolist()
@@ -157,7 +160,9 @@ def fixed_point(
         calls, z, state, last = carry
         value = without_gradient(f, z).astype(z.dtype)
         chex.assert_equal_shape([value, z])
-        residual, converged = relative_distance(z, value), last.converged
+        z = z if known is None else where_known(known, value, z)
+        free = (v if known is None else where_known(known, 0.0, v) for v in (z, value))
+        residual, converged = relative_distance(*free), last.converged
         z_next, state = jax.lax.stop_gradient(rule.update(state, z, value))
         if tol is not None:
             frozen = per_row(last.converged, z)

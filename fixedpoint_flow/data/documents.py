@@ -1,6 +1,7 @@
 """From files and records to documents, in parts, so that a document may be of any size."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ class Reading:
     """
 
     column: str = "text"
+    target_column: str = ""
     unit: str = "line"
     separator: str = ""
     tokenizer: str | Tokenizer = GPT2
@@ -117,3 +119,13 @@ def whole(parts: Iterable[Part], where: str) -> Iterator[str]:
         if ends:
             yield held
             held = ""
+
+
+def in_pairs(sources: Iterable[Part], targets: Iterable[Part], where: str) -> Iterator[Part]:
+    """Each source and then its target, as documents. A record that has neither is left out."""
+    both = itertools.zip_longest(whole(sources, where), whole(targets, where), fillvalue="")
+    for number, pair in enumerate(both, 1):
+        source, target = (text.strip() for text in pair)
+        if bool(source) != bool(target):
+            raise UserError(f"{where}: pair {number} has no {'target' if source else 'source'}")
+        yield from [(source, True), (target, True)] * bool(source)

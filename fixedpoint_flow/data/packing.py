@@ -24,13 +24,8 @@ class Wrapped:
         return np.pad(pieces.astype(np.int32), edges, constant_values=self._end)
 
     def choose(self, seed: int, step: int, size: int) -> np.ndarray:
-        """The row numbers of a step. Each epoch visits every row once."""
-        epochs, places = np.divmod(step * size + np.arange(size), self.count)
-        chosen = np.empty(size, np.int64)
-        for epoch in np.unique(epochs):
-            here = epochs == epoch
-            chosen[here] = _shuffle(seed, int(epoch), self.count)[places[here]]
-        return chosen
+        """The row numbers of a step."""
+        return _by_epochs(self.count, seed, step, size)
 
     def disjoint(self) -> np.ndarray:
         """Numbers of rows that share no token."""
@@ -40,6 +35,16 @@ class Wrapped:
 @functools.lru_cache(maxsize=2)
 def _shuffle(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)
+
+
+def _by_epochs(count: int, seed: int, step: int, size: int) -> np.ndarray:
+    """Each epoch visits every row once."""
+    epochs, places = np.divmod(step * size + np.arange(size), count)
+    chosen = np.empty(size, np.int64)
+    for epoch in np.unique(epochs):
+        here = epochs == epoch
+        chosen[here] = _shuffle(seed, int(epoch), count)[places[here]]
+    return chosen
 
 
 class Windows:
@@ -84,8 +89,38 @@ class Windows:
         return np.array(kept)
 
 
-Rows = Wrapped | Windows
-PACKINGS: dict[str, type[Rows]] = {"wrapped": Wrapped, "windows": Windows}
+class Pairs:
+    """A row for each pair: its source, end-of-text, its target, and end-of-text from there on."""
+
+    has_end = True
+
+    def __init__(self, tokens: np.ndarray, length: int, end: int):
+        self._tokens, self._length = tokens, length
+        ends = [start + np.flatnonzero(block == end) for start, block in stores.blocks(tokens)]
+        self._stops = np.concatenate(ends)[1::2]
+        self._starts, self.count = np.append(0, self._stops + 1)[:-1], len(self._stops)
+        if (longest := (self._stops - self._starts + 1).max(initial=0)) > length:
+            raise UserError(
+                f"a pair takes {longest} tokens with its two ends; raise data.length from {length}"
+            )
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """The rows with these numbers, `[*indices.shape, L]`."""
+        places = self._starts[indices, None] + np.arange(self._length)
+        return np.asarray(self._tokens[np.minimum(places, self._stops[indices, None])], np.int32)
+
+    def choose(self, seed: int, step: int, size: int) -> np.ndarray:
+        """The row numbers of a step."""
+        return _by_epochs(self.count, seed, step, size)
+
+    def disjoint(self) -> np.ndarray:
+        """Numbers of rows that share no token."""
+        return np.arange(self.count)
+
+
+PAIRS = "pairs"
+Rows = Wrapped | Windows | Pairs
+PACKINGS: dict[str, type[Rows]] = {"wrapped": Wrapped, "windows": Windows, PAIRS: Pairs}
 
 
 class Corpus:
@@ -93,6 +128,10 @@ class Corpus:
 
     def __init__(self, store: stores.Store, length: int, packing: str):
         self.store, self.length, self.packing = store, length, packing
+        if store.index.get("pairs", False) != (packing == PAIRS):
+            raise UserError(
+                "data.packing=pairs and data.target_column go together: use experiments/pairs.py"
+            )
         self.train, self.held_out = (
             PACKINGS[packing](tokens, length, store.index["end_of_text"])
             for tokens in (store.train, store.held_out)

@@ -39,6 +39,8 @@ class Source:
     tokenizer: Callable[[], Tokenizer]
     fetch: Callable[[], None] = lambda: None
     is_remote: bool = False
+    has_columns: bool = False
+    has_pairs: bool = False
 
 
 def _file_stamps(files: Iterable[Path]) -> list[object]:
@@ -126,8 +128,26 @@ def _tokenizer(reading: Reading) -> Tokenizer:
     return Tokenizer.load(reading.tokenizer, reading.end_token)
 
 
+def _pairs(name: str, reading: Reading) -> Source:
+    single = dataclasses.replace(reading, target_column="", separator="", columns=None)
+    columns = reading.column, reading.target_column
+    sources, targets = (resolve(name, dataclasses.replace(single, column=c)) for c in columns)
+    if not sources.has_columns or reading.column.lower() == reading.target_column.lower():
+        raise UserError(
+            f"pairs need two columns: {name} must be a table, JSON, parquet or a data set"
+        )
+    return dataclasses.replace(
+        sources,
+        stamp=[*sources.stamp, {"target": reading.target_column}],
+        documents=lambda: documents.in_pairs(sources.documents(), targets.documents(), name),
+        has_pairs=True,
+    )
+
+
 def resolve(name: str, reading: Reading) -> Source:
     """Finds a corpus without reading it. A missing file is an error here."""
+    if reading.target_column:
+        return _pairs(name, reading)
 
     def source(stamp: object, read: Callable[[], Iterator[Part]]) -> Source:
         columns = reading.columns or reading.column
@@ -140,7 +160,8 @@ def resolve(name: str, reading: Reading) -> Source:
 
     def data_set(records: Callable[[str], Iterable[Json]], path: str, folder: Path) -> Source:
         stamp = [name, _local_stamp(folder)]
-        return of_texts(stamp, lambda: _column_of(lambda: records(path), name, reading.field))
+        found = of_texts(stamp, lambda: _column_of(lambda: records(path), name, reading.field))
+        return dataclasses.replace(found, has_columns=True)
 
     if not name:
         raise UserError("name the text to train on: --config.data.source=PATH_OR_NAME")
@@ -164,4 +185,5 @@ def resolve(name: str, reading: Reading) -> Source:
         folders.report(name, chosen, skipped)
         return documents.read(chosen, reading)
 
-    return source(_file_stamps(chosen), read)
+    has_columns = not any(map(documents.is_plain, chosen))
+    return dataclasses.replace(source(_file_stamps(chosen), read), has_columns=has_columns)

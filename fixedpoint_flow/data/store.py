@@ -112,11 +112,14 @@ def _counting(parts: Iterable[Part], marks: dict[str, int]) -> Iterator[Part]:
         yield part
 
 
-def _split_point(total: int, last_ends: np.ndarray) -> int:
+def _split_point(total: int, last_ends: np.ndarray, has_pairs: bool) -> int:
     """Holds out the last 100,000 documents or the last tenth of the tokens, whichever is less."""
     cut = total - int(HELD_OUT_SHARE * total)
     if len(last_ends) > HELD_OUT_DOCUMENTS:
         cut = max(cut, int(last_ends[0]))
+    if has_pairs:
+        ends = last_ends[-3::-2]
+        return int(ends[np.argmin(np.abs(ends - cut))]) if len(ends) else cut
     boundary = int(last_ends[np.searchsorted(last_ends, cut)])
     return boundary if boundary - cut <= (total - cut) // 2 else cut
 
@@ -161,13 +164,14 @@ def prepare(source: sources.Source, output: Path) -> Store:
             "source": source.name,
             "documents": count,
             "tokens": total,
-            "train_tokens": _split_point(total, last_ends),
+            "train_tokens": _split_point(total, last_ends, source.has_pairs),
             "dtype": dtype,
             "end_of_text": tokenizer.end,
             "end_token": tokenizer.end_token,
             "unknown": unknown,
             "marks": {mark: times for mark, times in sorted(marks.items()) if times},
             "digest": digest.hexdigest(),
+            **({"pairs": True} if source.has_pairs else {}),
         }
         files.write_json(draft / INDEX, index)
     return _warn(Store(output, index, np.memmap(output / TOKENS, dtype, "r")))

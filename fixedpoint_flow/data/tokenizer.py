@@ -18,7 +18,7 @@ GPT2, CHARACTERS = "openai-community/gpt2", "characters"
 END_OF_TEXT, BROKEN = "<|endoftext|>", "\ufffd"
 FILENAME, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
-Rows = Sequence[Sequence[int]] | np.ndarray
+Rows = Sequence[Sequence[int] | np.ndarray] | np.ndarray
 
 
 @functools.lru_cache(maxsize=4)

@@ -140,6 +140,22 @@ class Scorer:
         nll, features = self.judge.read(rows)
         return nll, counts, features
 
+    def continued(self, prompts: Sequence[str], texts: Sequence[str]) -> Scores:
+        """The gPPL and entropy of the texts alone, where the judge has read each one's prompt."""
+        before, after = (self.judge.tokenizer.encode(list(part)) for part in (prompts, texts))
+        pairs = [(a, (a + b)[: self.judge.context]) for a, b in zip(before, after, strict=True)]
+        if not (pairs := [(start, whole) for start, whole in pairs if 0 < len(start) < len(whole)]):
+            raise NothingToScore("there is nothing to score: every continuation is empty")
+        starts, wholes = zip(*pairs, strict=True)
+        nll = self.judge.read(wholes)[0] - self.judge.read(starts)[0]
+        written = [whole[len(start) :] for start, whole in pairs]
+        counts = np.array([len(row) for row in written])
+        return {
+            "gppl": float(np.exp(nll.sum() / counts.sum())),
+            "gppl_interval": np.exp(metrics.bootstrap(nll, counts)).tolist(),
+            "entropy": float(np.mean([metrics.entropy(row) for row in written])),
+        }
+
     def _mauve(self, features: np.ndarray) -> float:
         import mauve
 

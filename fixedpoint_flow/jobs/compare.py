@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fixedpoint_flow import files, hub, options
+from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import evaluate, runtime
 from fixedpoint_flow.methods.registry import Code
@@ -73,6 +74,8 @@ def evaluator_for(
     _require_same(
         found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"
     )
+    if found[0].metadata.packing == PAIRS:
+        raise UserError("runs on pairs are not ranked by gPPL; score each by --mode=evaluate")
     for name in ("judge", "protocol"):
 
         def setting(run: Run, name: str = name) -> object:

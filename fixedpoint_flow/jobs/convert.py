@@ -17,11 +17,17 @@ def prepare(
     separator: str = "",
     tokenizer: str = GPT2,
     end_token: str = "",
+    target_column: str = "",
 ) -> None:
     """Tokenises text into a new store, and prints the store's index."""
     files.require_vacant(Path(output))
     reading = Reading(
-        column=column, unit=unit, separator=separator, tokenizer=tokenizer, end_token=end_token
+        column=column,
+        unit=unit,
+        separator=separator,
+        tokenizer=tokenizer,
+        end_token=end_token,
+        target_column=target_column,
     )
     print(json.dumps(stores.prepare(stores.fetched(source, reading), Path(output)).index))
 

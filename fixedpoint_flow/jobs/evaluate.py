@@ -30,6 +30,7 @@ def corpus_for(run: runs.Run, source: str, workdir: Path, **given: str) -> Corpu
     trained = stored_config(run.metadata)["data"]
     reading = Reading(
         column=trained["column"],
+        target_column=trained.get("target_column", ""),
         unit=given.get("unit") or trained["unit"],
         separator=given.get("separator") or trained.get("separator", ""),
         tokenizer=run.tokenizer if run.has_tokenizer else GPT2,
@@ -39,7 +40,7 @@ def corpus_for(run: runs.Run, source: str, workdir: Path, **given: str) -> Corpu
     )
     if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
         raise UserError(f"{run.path} and {source} use different tokenizers")
-    return Corpus(store, run.metadata.length, (run.metadata.data or {}).get("packing", "wrapped"))
+    return Corpus(store, run.metadata.length, run.metadata.packing)
 
 
 def stored_config(known: manifest.Manifest) -> Json:

@@ -8,6 +8,7 @@ from fixedpoint_flow import files
 from fixedpoint_flow.data import sources
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Part
+from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.evaluation import judge, scoring
 from fixedpoint_flow.runs import generation
@@ -49,7 +50,8 @@ def check_text(pipeline: Pipeline) -> None:
     for experiment, name in catalogue.needs(pipeline.experiment):
         rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
     settings = pipeline.experiment.eval
-    if (settings.judge or judge.suited_to(corpus.store.tokenizer)) == judge.TrueChain.name:
+    name = settings.judge or judge.suited_to(corpus.store.tokenizer)
+    if name == judge.TrueChain.name and corpus.packing != PAIRS:
         scoring.Scorer(judge.TrueChain()).score(corpus.texts(settings.num_samples))
 
 

@@ -11,11 +11,12 @@ import numpy as np
 from absl import flags
 
 from fixedpoint_flow import files, options
+from fixedpoint_flow.data import documents, formats
 from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs import generation, prompting
 from fixedpoint_flow.runs.run import Run, load_run
 
 _DEFINE = {
@@ -46,12 +47,29 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> Json:
     return values.flag_values_dict()
 
 
-def _lines(run: Run, tokens: np.ndarray) -> Iterator[str]:
+def _read_prompts(file: Path) -> list[str]:
+    reading = documents.Reading(columns=formats.Column(("prompt", "text", "source"), or_only=True))
+    texts = documents.whole(documents.read([file], reading), str(file))
+    if not (prompts := [text for text in texts if text.strip()]):
+        raise UserError(f"{file} holds no prompt")
+    return prompts
+
+
+def _record(run: Run, tokens: np.ndarray, prompt: str, suffix: str) -> Json:
+    """The known parts of `text` are those that were typed, whatever the tokenizer makes of them."""
+    if not (prompt or suffix):
+        return {"text": run.texts([tokens])[0]}
+    written = prompting.written(run, tokens, prompt, suffix)
+    between = "\n" * ("source" in prompting.masks_of(run))
+    return {"text": prompt + between + written + suffix, "prompt": prompt, "written": written}
+
+
+def _lines(run: Run, tokens: np.ndarray, prompts: Sequence[str], suffix: str) -> Iterator[str]:
     broken = 0
-    for row in tokens:
-        (text,) = run.texts([row])
-        broken += BROKEN in text
-        yield json.dumps({"text": text, "tokens": row.tolist()}) + "\n"
+    for row, prompt in zip(tokens, prompts, strict=True):
+        record = _record(run, row, prompt, suffix)
+        broken += BROKEN in record["text"]
+        yield json.dumps(record | {"tokens": row.tolist()}) + "\n"
     if broken:
         _log.warning("%d of the samples have broken bytes, which show as U+FFFD", broken)
 
@@ -59,26 +77,36 @@ def _lines(run: Run, tokens: np.ndarray) -> Iterator[str]:
 def sample(
     run: str,
     config: str = "",
-    num_samples: int = 8,
+    num_samples: int | None = None,
     seed: int = 0,
     output: str = "",
     batch_size: int | None = None,
+    prompt: str = "",
+    prompts: str = "",
+    suffix: str = "",
     sampler_flags: Sequence[str] = (),
 ) -> None:
-    """Prints the samples, or writes them to `output`."""
+    """Prints the samples, or writes them to `output`: 8, or one for each prompt of a file."""
+    if prompt and prompts:
+        raise UserError("give --prompt or --prompts, and not both")
+    starts = _read_prompts(Path(prompts).expanduser()) if prompts else [prompt]
+    count = num_samples or (1 if prompts else 8)
+    options.check("the count of samples", count * len(starts), options.Samples)
+    starts = [start for start in starts for _ in range(count)]
     if output and Path(output).is_dir():
         raise UserError(f"{output} is a folder; --output names a file")
     runtime.start()
     loaded = load_run(run, config=config)
     if output:
         text = (loaded.metadata.config or {}).get("data", {}).get("source", "")
-        files.require_writable(Path(output), text, config, config.rpartition(":")[0])
+        files.require_writable(Path(output), text, prompts, config, config.rpartition(":")[0])
     if "--help" in sampler_flags:
         print(_flags(loaded).get_help(include_special_flags=False).split(":\n", 1)[1])
         return
     key, given = jax.random.key(seed), _parse(_flags(loaded), sampler_flags)
-    tokens = generation.generate(key, loaded, num_samples, batch_size=batch_size, **given)
+    given |= {"prompt": starts, "suffix": suffix, "batch_size": batch_size}
+    lines = _lines(loaded, generation.generate(key, loaded, len(starts), **given), starts, suffix)
     if output:
-        files.write_text(Path(output).resolve(), _lines(loaded, tokens))
+        files.write_text(Path(output).resolve(), lines)
     else:
-        sys.stdout.writelines(_lines(loaded, tokens))
+        sys.stdout.writelines(lines)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import categorical, cross_entropy
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.types import Array, Cond, Tree
@@ -29,6 +30,7 @@ def _sample(key: Array, model: DiTModel, length: int, cond: Cond, *, num_steps: 
         last, cache = carry
         logits, cache = model.next_token(cache, last, at)
         token = categorical(jax.random.fold_in(key, at), for_text(logits, cond))
+        token = pin(token.repeat(length, axis=1), cond)[:, at, None]
         return (token, cache), token[:, 0]
 
     start = jnp.full((1, 1), model.vocab_size, jnp.int32), model.empty_cache(1, length)
@@ -44,7 +46,7 @@ def autoregressive(preset: str) -> ConfigDict:
 AUTOREGRESSIVE = Method(
     kind="autoregressive",
     loss=autoregressive_objective,
-    sampler=Sampler(_sample, by_token=True),
+    sampler=Sampler(_sample, by_token=True, masks=("prefix",)),
     family=DIT,
     likelihood=Likelihood(lambda key, model, batch: _surprise(model, batch["tokens"], None)),
     passes=lambda objective, loss: 3.0,

@@ -14,7 +14,7 @@ from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Json, Option, Range
+from fixedpoint_flow.options import Json, NonNegative, Option, Range
 
 CONTROLS = {
     "guidance": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
@@ -22,6 +22,9 @@ CONTROLS = {
     "rarity": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
 }
 """What a model's `controls` can be. A sampler gets them in `cond`."""
+
+PROMPT_GUIDANCE = {"prompt_guidance": Option(NonNegative, 1.0)}
+"""What a teacher also takes, if it was trained with some of its prompts dropped."""
 
 TWO_STEPS = "_two_steps"
 """In a stage's `sample`, NAME_two_steps is the default of NAME in two steps."""
@@ -60,8 +63,8 @@ def same_options_as(*losses: Callable[..., Loss]) -> Callable[[LossFunction], Lo
 class SampleFunction(Protocol):
     """One text: a `Sample` of latents `[1, length, d]`, or of ids `[1, length]` for a TokenModel.
 
-    `cond` holds the model's `controls`. The options are the stage's `sample`, `num_steps`
-    among them. One that is a float arrives as an array, so that a new value needs no compiling.
+    `cond` holds the model's `controls` and any prompt. The options are the stage's `sample`,
+    `num_steps` among them. A float arrives as an array, so that a new value needs no compiling.
     """
 
     def __call__(
@@ -79,12 +82,14 @@ class Sampler:
       diversity: the option, a positive float, that raises the text's entropy as it grows. Without
         one, a model has a gPPL at the data's entropy only if it has a rarity or a temperature.
       by_token: it takes one step for each token, so `num_steps` is always the length.
+      masks: the prompts, "prefix" or "gap", that it follows with no training for them.
     """
 
     sample: SampleFunction
     one_time: bool = False
     diversity: str = ""
     by_token: bool = False
+    masks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:
@@ -154,6 +159,7 @@ class Method:
       parents: the kinds of ours that it can be distilled from. By default, any whose model suits.
       terms: how the update's gradient is made from those of the loss's terms, if not as their sum.
       likelihood: gives its runs a held-out perplexity.
+      pins: its losses pass a batch's prompt on in `cond`, so it can be trained with prompts.
       fewest_rows: the smallest group that its loss can split.
     """
 
@@ -172,6 +178,7 @@ class Method:
     terms: Terms | None = None
     likelihood: Likelihood | None = None
     fewest_rows: int = 3
+    pins: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w+", self.kind):

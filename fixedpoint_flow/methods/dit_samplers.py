@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.discrete import Masking, Process, Uniform, sample_discrete
 from fixedpoint_flow.core.one_hot import sample_one_hot
+from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import Readout, argmax
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.times import time_grid
@@ -28,7 +29,7 @@ def _from_noise(key: Array, process: Process, length: int) -> tuple[Array, Array
 
 def _masked(key: Array, model: DiTModel, length: int, cond: Cond, *, num_steps: int = 4) -> Sample:
     key, start = _from_noise(key, process := Masking(model.size), length)
-    return sample_discrete(key, _predict(model, cond), process, start, num_steps)
+    return sample_discrete(key, _predict(model, cond), process, pin(start, cond), num_steps)
 
 
 def _uniform(
@@ -65,6 +66,6 @@ def _one_hot(
     return Sample(argmax(for_text(last)), jnp.full(1, num_steps))
 
 
-MASKED_SAMPLER = Sampler(_masked)
+MASKED_SAMPLER = Sampler(_masked, masks=("prefix", "gap"))
 UNIFORM_SAMPLER = Sampler(_uniform)
 ONE_HOT_SAMPLER = Sampler(_one_hot, diversity="noise_factor")

@@ -59,6 +59,7 @@ ELF_STAR = Method(
     alternatives=(regression,),
     sampler=FLOW_SAMPLER,
     adapt=lambda model: model.with_phase(),
+    pins=True,
     passes=_passes,
     teacher_samplers={"cold": {"warm_start": False}},
     stage=elf_star,

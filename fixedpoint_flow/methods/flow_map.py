@@ -84,6 +84,7 @@ ONLINE = Method(
     loss=flow_map,
     sampler=FLOW_MAP_SAMPLER,
     adapt=_on_latents,
+    pins=True,
     passes=_passes,
     stage=online,
 )

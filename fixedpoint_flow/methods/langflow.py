@@ -55,6 +55,7 @@ LANGFLOW_TEACHER = Method(
     loss=cross_entropy,
     sampler=FLOW_SAMPLER,
     family=LANGFLOW,
+    pins=True,
     passes=lambda objective, loss: 3.0 + loss["self_cond_share"],
     stage=langflow,
 )

@@ -8,6 +8,7 @@ from ml_collections.config_dict import placeholder
 from fixedpoint_flow import chips
 from fixedpoint_flow.core.flow import interpolate, row_times
 from fixedpoint_flow.core.gradients import without_gradient
+from fixedpoint_flow.core.pinning import with_prompt
 from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
@@ -25,11 +26,12 @@ from fixedpoint_flow.options import Count, Json, NonNegative, Positive
 _STEPS, _FEATURE_LEVEL = 4, 0.75
 
 
-def _drafts(key: Array, student: Model, x1: Array) -> tuple[Array, Cond]:
-    """As many drafts as `x1` has rows, and their guidance: every step's, of a few samples."""
-    flow, count = student.flow, -(-len(x1) // _STEPS)
+def _drafts(key: Array, student: Model, batch: Batch) -> tuple[Array, Cond]:
+    """As many drafts as the batch has rows, and their `cond`: every step's, of a few samples."""
+    flow, count = student.flow, -(-len(batch["x1"]) // _STEPS)
     cond_key, noise_key = jax.random.split(key)
-    cond, shape = rows.draw_cond(cond_key, count, flow.guidance), (count, *x1.shape[1:])
+    few, _ = rows.split_rows(batch, count)
+    cond, shape = with_prompt(rows.draw_cond(cond_key, count, flow.guidance), few), few["x1"].shape
 
     def step(last: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         t, noise = inputs
@@ -39,14 +41,15 @@ def _drafts(key: Array, student: Model, x1: Array) -> tuple[Array, Cond]:
     noise = flow.noise_scale * jax.random.normal(noise_key, (_STEPS, *shape))
     times = time_grid(_STEPS, flow.quantile)[:-1]
     drafts = jax.lax.scan(step, jnp.zeros(shape), (times, noise), unroll=chips.on_cpu())[1]
-    return drafts.reshape(-1, *shape[1:]), jax.tree.map(lambda a: jnp.tile(a, _STEPS), cond)
+    cond = jax.tree.map(lambda a: jnp.concatenate([a] * _STEPS), cond)
+    return drafts.reshape(-1, *shape[1:]), cond
 
 
-def _features(key: Array, teacher: Model, x1: Array) -> Array:
+def _features(key: Array, teacher: Model, x1: Array, prompt: Batch | None) -> Array:
     flow = teacher.flow
     t = row_times(flow.quantile(jnp.asarray(_FEATURE_LEVEL)), x1)
     x0 = flow.noise_scale * jax.random.normal(key, x1.shape)
-    return teacher.features(interpolate(x0, x1, t), t, x1)
+    return teacher.features(interpolate(x0, x1, t), t, x1, with_prompt(None, prompt))
 
 
 def dmd(
@@ -64,7 +67,7 @@ def dmd(
 ) -> Loss:
     """`dmd_loss` towards the teacher at this temperature, and `mmd_loss` on its features."""
     flow, keys = student.flow, jax.random.split(key, 4)
-    drafts, cond = _drafts(keys[0], student, batch["x1"])
+    drafts, cond = _drafts(keys[0], student, batch)
     sharper = {"temperature": jnp.asarray(temperature)}
     loss, metrics = dmd_loss(
         keys[1],
@@ -79,8 +82,8 @@ def dmd(
     )
     if not mmd_weight:
         return loss, metrics
-    real = without_gradient(lambda x1: _features(keys[2], teacher, x1), batch["x1"])
-    mmd, more = mmd_loss(_features(keys[3], teacher, drafts), real, bandwidth=bandwidth)
+    real = without_gradient(lambda x1: _features(keys[2], teacher, x1, batch), batch["x1"])
+    mmd, more = mmd_loss(_features(keys[3], teacher, drafts, cond), real, bandwidth=bandwidth)
     return loss + mmd_weight * mmd, metrics | more
 
 
@@ -89,10 +92,10 @@ def denoise_drafts(
 ) -> Loss:
     """The critic's loss. A posterior head learns by cross-entropy."""
     draft_key, key = jax.random.split(key)
-    drafts, cond = _drafts(draft_key, student, batch["x1"])
+    drafts, cond = _drafts(draft_key, student, batch)
     flow: Json = dict(noise_scale=student.flow.noise_scale, quantile=student.flow.quantile)
     if isinstance(critic, PosteriorModel):
-        written = {"x1": drafts, "tokens": student.likeliest(drafts)}
+        written = {"x1": drafts, "tokens": student.likeliest(drafts), **(cond or {})}
         networks = critic.classify, critic.denoise
         return cross_entropy_loss(key, *networks, written, self_cond_share=0, **flow)
     return critic_loss(key, critic.denoise, {"x1": drafts}, cond=cond, **flow)
@@ -149,6 +152,7 @@ MATCHING = Method(
     sampler=Sampler(_sample, diversity="noise_factor"),
     auxiliaries=(Auxiliary("critic", denoise_drafts),),
     parents_teacher=True,
+    pins=True,
     passes=_passes,
     stage=matching,
 )

@@ -57,6 +57,7 @@ TEACHER = Method(
     loss=self_conditioned,
     sampler=FLOW_SAMPLER,
     family=ELF,
+    pins=True,
     passes=_passes,
     stage=teacher,
 )

@@ -14,6 +14,7 @@ from flax import struct
 from fixedpoint_flow import options
 from fixedpoint_flow.core import times
 from fixedpoint_flow.core.flow import row_times
+from fixedpoint_flow.core.pinning import pin, pinned
 from fixedpoint_flow.core.readout import Readout, argmax
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile, Time, Tree
 from fixedpoint_flow.errors import UserError
@@ -80,6 +81,7 @@ class Model(struct.PyTreeNode):
 
     Attributes:
       one_time: these weights were trained with s = t alone, so `two_time` is refused.
+      prompt_guidance: the κ of `pinned`. Every call pins the prompt of its `cond`.
     """
 
     params: Tree
@@ -88,6 +90,7 @@ class Model(struct.PyTreeNode):
     flow: Flow = struct.field(pytree_node=False)
     family: "Family" = struct.field(pytree_node=False)
     one_time: bool = struct.field(pytree_node=False, default=False)
+    prompt_guidance: float = struct.field(pytree_node=False, default=1.0)
 
     control = "guidance"
     """The entry of `cond` that samplers set, to trade entropy for likelihood; or empty."""
@@ -145,9 +148,15 @@ class Model(struct.PyTreeNode):
             raise ValueError(f"the network gives {estimate.shape} for a state of {x.shape}")
         return estimate
 
+    def _pinned(
+        self, call: Callable[..., Tree], x: Array, z: Array | None, s: Time, t: Time, cond: Cond
+    ) -> Tree:
+        """`call(x, z, s, t, cond)`, with the prompt moved from `cond` into x and z."""
+        return pinned(lambda x, z, cond: call(x, z, s, t, cond), x, z, cond, self.prompt_guidance)
+
     def denoise(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
         """The estimate of the data from state x at time t, given the earlier estimate z."""
-        return self._estimate(x, z, t, t, cond)
+        return pin(self._pinned(self._estimate, x, z, t, t, cond), cond)
 
     def two_time(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Array:
         """The two-time denoiser `δ_{s,t}(x)` of a flow-map student."""
@@ -156,7 +165,7 @@ class Model(struct.PyTreeNode):
                 "two_time needs a flow map, and this model is a teacher, trained with s = t alone: "
                 "give its denoise to sample_flow, or distil it first"
             )
-        return self._estimate(x, None, s, t, cond)
+        return pin(self._pinned(self._estimate, x, None, s, t, cond), cond)
 
     def draft(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
         """A flow map's whole text from state x. z is its last draft, which it may read."""

@@ -1,5 +1,6 @@
 """The ELF family: the paper's teacher, ELF*, and the flow maps distilled from them."""
 
+import functools
 from typing import Self
 
 import flax.linen as nn
@@ -9,6 +10,7 @@ import numpy as np
 
 from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.gradients import straight_through
+from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import Readout, argmax, mean_row
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
 from fixedpoint_flow.errors import UserError
@@ -56,7 +58,8 @@ class ElfModel(Model):
 
     def features(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
         """The hidden state after half of the blocks."""
-        return self._apply(x, z, t, t, cond, halfway=True)[0]
+        halfway = functools.partial(self._apply, halfway=True)
+        return jnp.asarray(self._pinned(halfway, x, z, t, t, cond)[0])
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         prior, tilt = self.params["unembed_bias"], jnp.log2(read_cond(cond, "rarity", 1.0, x)[0])
@@ -127,28 +130,28 @@ class PosteriorModel(ElfModel):
         features = [tied / temperature + evidence * x, free / temperature, of_prior]
         kernel = jnp.concatenate([self.table.T, own.kernel, jnp.asarray(own.bias)[None]])
         gain = 1 + 2 * span * jax.nn.softplus(sharpness)
-        return Readout(jnp.concatenate(features, axis=-1), kernel), gain
+        return Readout(jnp.concatenate(features, axis=-1).astype(self.dtype), kernel), gain
 
     def _sharpened(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Readout:
         logits, gain = self._logits(x, z, s, t, cond)
-        return logits._replace(features=gain * logits.features)
+        return logits._replace(features=(gain * logits.features).astype(self.dtype))
 
     def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
         return mean_row(self._sharpened(x, z, s, t, cond), self.table)
 
     def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
         """The logits whose mean row is `denoise`."""
-        return self._logits(x, z, t, t, cond)[0]
+        return Readout(*self._pinned(self._logits, x, z, t, t, cond)[0])
 
     def classify_jump(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Readout:
         """The logits whose mean row is `two_time`."""
-        return self._sharpened(x, None, s, t, cond)
+        return Readout(*self._pinned(self._sharpened, x, None, s, t, cond))
 
     def draft(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
         """The likeliest tokens' rows, with the gradient of the mean row."""
-        logits = self._logits(x, z, t, 1.0, cond)[0]
+        logits = self._pinned(self._logits, x, z, t, 1.0, cond)[0]
         rows = self.embed(argmax(jax.lax.stop_gradient(logits)))
-        return straight_through(rows, mean_row(logits, self.table))
+        return pin(straight_through(rows, mean_row(logits, self.table)), cond)
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         return nearest(x, self.table)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core import times
 from fixedpoint_flow.core.flow import per_row, row_times
-from fixedpoint_flow.core.precision import dot_to_float32
-from fixedpoint_flow.core.readout import Readout, reduce_logits
+from fixedpoint_flow.core.readout import Readout, mean_row
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models import dit_checkpoints
@@ -51,19 +50,12 @@ class LangFlowModel(Model):
     def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
         """The expected row of the table."""
         logits, table = self._apply(x, jnp.zeros_like(x) if z is None else z, s, t)
-        temperature = jnp.broadcast_to(read_cond(cond, "temperature", 1.0, x)[:, None], x.shape[:2])
-
-        def expectation(chunk: Array, temperature: Array) -> Array:
-            shifted = chunk - jax.lax.stop_gradient(chunk.max(axis=-1, keepdims=True))
-            weights = jnp.exp(shifted / temperature[..., None])
-            mixed = dot_to_float32(weights.astype(self.dtype), table)
-            return mixed / weights.sum(axis=-1, keepdims=True)
-
-        return reduce_logits(expectation, logits, temperature)
+        return mean_row(logits, table, read_cond(cond, "temperature", 1.0, x))
 
     def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
         """The logits of the clean tokens behind state x."""
-        return self._apply(x, z, t, t)[0]
+        logits = self._pinned(lambda x, z, s, t, _: self._apply(x, z, s, t)[0], x, z, t, t, cond)
+        return Readout(*logits)
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         return nearest(x, langflow.unit_rms(self.params["embedding"]))
@@ -81,7 +73,7 @@ class LangFlowModel(Model):
 
         def denoise(x: Array, t: Array, z: Array, cond: Cond) -> Array:
             hard = jnp.where(t >= levels[-1], 1e-9, read_cond(cond, "temperature", 1.0, x))
-            return self.denoise(x, t, z, {"temperature": hard})
+            return self.denoise(x, t, z, {**(cond or {}), "temperature": hard})
 
         return denoise, jnp.hypot(levels[0], 1 - levels[0]) * noise, jnp.append(levels, 1.0)
 

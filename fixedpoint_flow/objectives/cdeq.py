@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row, row_sum
+from fixedpoint_flow.core.pinning import known_in, pin
 from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
@@ -57,7 +58,7 @@ def cdeq_loss(
     index = jnp.where(jax.random.bernoulli(cold_key, cold_share, index.shape), 0, index)
     may_snap = (index >= 1) & (index <= max_evals - _UNSNAPPED_TAIL)
     draw = Draw(
-        rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance),
+        rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance).given(batch),
         index,
         may_snap & jax.random.bernoulli(snap_key, snap_share, index.shape),
     )
@@ -98,7 +99,8 @@ def evaluate(
         jnp.zeros_like(x),
         max_evals=max_evals,
         solver=solver,
-        record=lambda z: z,
+        record=lambda z: pin(z, cond),
+        known=known_in(cond),
     )
 
     def point(back: int) -> _Point:
@@ -113,7 +115,7 @@ def evaluate(
     cold = per_row(draw.iterate == 0, x)
     estimate = jnp.where(cold, newest.output, _combine(newest, middle))
     earlier = jax.lax.stop_gradient(jnp.where(cold, estimate, _combine(middle, oldest)))
-    to_target, to_earlier = (rows.mse(estimate, v).mean() for v in (solution.value, earlier))
+    to_target, to_earlier = (rows.mse(estimate, v, cond).mean() for v in (solution.value, earlier))
     metrics = {
         "global": to_target,
         "local": to_earlier,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
@@ -27,10 +28,11 @@ def cross_entropy_loss(
     z is `sg denoise(I_t, t, 0)` on `self_cond_share` of the rows and zero on the rest. Gradients
     reach `batch["x1"]`, so that the embedding table can be learned.
     """
-    draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance)
+    draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance).given(batch)
     x = draw.state(batch["x1"])
     z = jnp.zeros_like(x)
     if conditioned := rows.count_rows(self_cond_share, len(x)):
         first, _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
         z = jnp.concatenate([jax.lax.stop_gradient(denoise(*first)), z[conditioned:]])
-    return cross_entropy(classify(x, draw.t, z, draw.cond), batch["tokens"]).mean(), {}
+    surprise = cross_entropy(classify(x, draw.t, z, draw.cond), batch["tokens"])
+    return pinning.mean(surprise, draw.cond), {}

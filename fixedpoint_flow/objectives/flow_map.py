@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import semigroup_target
 from fixedpoint_flow.core.gradients import without_gradient
+from fixedpoint_flow.core.pinning import known_in
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
 from fixedpoint_flow.core.types import Array, Denoise, Quantile, TwoTime
 from fixedpoint_flow.objectives import rows
@@ -51,9 +52,8 @@ def flow_map_loss(
     it keeps its width and starts at 0 or ends at 1, as a sampler's first and last jumps do. The
     other options are those of `regression_loss`.
     """
-    x1 = batch["x1"]
-    shares = diagonal_share, full_jump_share, edge_share
-    given = two_time, teacher, x1, *draw_jumps(key, x1, noise_scale, quantile, guidance, *shares)
+    x1, shares = batch["x1"], (diagonal_share, full_jump_share, edge_share)
+    given = two_time, teacher, x1, *draw_jumps(key, batch, noise_scale, quantile, guidance, *shares)
     return evaluate(
         *given, max_evals=max_evals, solver=solver, tol=tol, student_start=student_start
     )
@@ -61,7 +61,7 @@ def flow_map_loss(
 
 def draw_jumps(
     key: Array,
-    x1: Array,
+    batch: rows.Batch,
     noise_scale: float,
     quantile: Quantile,
     guidance: rows.GuidanceRange,
@@ -70,11 +70,12 @@ def draw_jumps(
     edge_share: float,
 ) -> tuple[Draw, int]:
     """A jump for each row, and how many of the first have s = t."""
+    x1 = batch["x1"]
     diagonal = rows.count_rows(diagonal_share, len(x1))
     noising_key, times_key = jax.random.split(key)
     s, u, t = quantile(draw_levels(times_key, len(x1), diagonal, full_jump_share, edge_share))
     start = rows.draw_noising(noising_key, x1, noise_scale, quantile, guidance)._replace(t=s)
-    return Draw(start, u, t), diagonal
+    return Draw(start.given(batch), u, t), diagonal
 
 
 def draw_levels(
@@ -116,11 +117,12 @@ def evaluate(
             max_evals=max_evals,
             solver=solver,
             tol=tol,
+            known=known_in(cond),
         )
-        metrics["diagonal"] = rows.mse(delta, solution.value).mean()
+        metrics["diagonal"] = rows.mse(delta, solution.value, cond).mean()
         metrics["teacher_residual"] = solution.residual.mean()
     if diagonal < len(x1):
         delta, x, s, u, t, cond = off
         target = without_gradient(lambda x: semigroup_target(two_time, x, s, u, t, cond=cond), x)
-        metrics["semigroup"] = rows.mse(delta, target).mean()
+        metrics["semigroup"] = rows.mse(delta, target, cond).mean()
     return metrics["diagonal"] + metrics["semigroup"], metrics

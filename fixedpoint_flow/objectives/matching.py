@@ -6,8 +6,9 @@ In each, `batch["x1"]` holds the generator's samples, and the gradient reaches i
 import jax
 import jax.numpy as jnp
 
-from fixedpoint_flow.core.flow import per_row, row_sum
+from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.gradients import without_gradient
+from fixedpoint_flow.core.pinning import row_mean
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
@@ -49,7 +50,7 @@ def dmd_loss(
       batch: holds the samples as `x1`.
       noise_scale: the deviation of the noise.
       quantile: the distribution of t, which is then clipped to [0.02, 0.98].
-      cond: reaches both denoisers untouched.
+      cond: reaches both denoisers untouched. The positions of its prompt are not scored.
       max_evals: calls of the teacher.
       min_scale: the floor under a row's scale.
     """
@@ -58,9 +59,9 @@ def dmd_loss(
     cold = jnp.zeros_like(x)
     real = fixed_point(lambda z: teacher(x, t, z, cond), cold, max_evals=max_evals).value
     fake = without_gradient(lambda x: critic(x, t, cold, cond), x)
-    scale = jnp.maximum(row_sum(jnp.abs(y - real)) / y[0].size, min_scale)
+    scale = jnp.maximum(row_mean(jnp.abs(y - real), cond), min_scale)
     target = jax.lax.stop_gradient(y - (fake - real) / per_row(scale, y))
-    loss = rows.mse(y, target).mean() / 2
+    loss = rows.mse(y, target, cond).mean() / 2
     return loss, {"dmd": loss}
 
 
@@ -76,7 +77,7 @@ def critic_loss(
     """`mse(critic(I_t, t, 0), y)` for samples y, which get no gradient. Options as `dmd_loss`."""
     y = jax.lax.stop_gradient(batch["x1"])
     x, t = _renoised(key, y, noise_scale, quantile)
-    return rows.mse(critic(x, t, jnp.zeros_like(x), cond), y).mean(), {}
+    return rows.mse(critic(x, t, jnp.zeros_like(x), cond), y, cond).mean(), {}
 
 
 def _squared_distances(a: Array, b: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from fixedpoint_flow.core.pinning import known_in
 from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
@@ -26,7 +27,7 @@ def regression_loss(
     `max_evals`, `solver` and `tol` go to `fixed_point`. The other options are those of
     `self_conditioned_loss`.
     """
-    draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance)
+    draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance).given(batch)
     x = draw.state(batch["x1"])
     cold = jnp.zeros_like(x)
     solution = fixed_point(
@@ -35,6 +36,7 @@ def regression_loss(
         max_evals=max_evals,
         solver=solver,
         tol=tol,
+        known=known_in(batch),
     )
-    loss = rows.mse(student(x, draw.t, cold, draw.cond), solution.value).mean()
+    loss = rows.mse(student(x, draw.t, cold, draw.cond), solution.value, draw.cond).mean()
     return loss, {"teacher_residual": solution.residual.mean()}

@@ -1,18 +1,19 @@
 """What the losses share: noisy rows, their errors, and static splits of a batch."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import chex
 import jax
-import jax.numpy as jnp
 
+from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.flow import interpolate
 from fixedpoint_flow.core.times import logit_normal, stratified
 from fixedpoint_flow.core.types import Array, Cond, Quantile
 
 Batch = Mapping[str, Array]
-"""`x1`, the clean latents `[B, L, d]`; and `tokens` `[B, L]` for the losses that read them."""
+"""`x1`, the clean latents `[B, L, d]`; `tokens` `[B, L]` for the losses that read them; and any
+prompt, which a loss passes on in `cond`. It then scores only the positions that are not known."""
 
 Loss = tuple[Array, dict[str, Array]]
 GuidanceRange = tuple[float, float] | None
@@ -34,6 +35,10 @@ class Noising(NamedTuple):
     def state(self, x1: Array) -> Array:
         """The interpolant `I_t`."""
         return interpolate(self.x0, x1, self.t)
+
+    def given(self, batch: Batch) -> Self:
+        """With the batch's prompt in `cond`."""
+        return self._replace(cond=pinning.with_prompt(self.cond, batch))
 
 
 def draw_cond(key: Array, rows: int, guidance: GuidanceRange) -> Cond:
@@ -61,10 +66,10 @@ def draw_noise_levels(key: Array, rows: int) -> Array:
     return _LOWEST_LEVEL + (1 - _LOWEST_LEVEL) * stratified(key, rows)
 
 
-def mse(prediction: Array, target: Array) -> Array:
-    """The mean squared error of each row, `[B]`."""
+def mse(prediction: Array, target: Array, cond: Cond = None) -> Array:
+    """The mean squared error of each row, `[B]`, outside any prompt of `cond`."""
     chex.assert_equal_shape([prediction, target])
-    return jnp.mean((prediction - target) ** 2, axis=tuple(range(1, target.ndim)))
+    return pinning.row_mean((prediction - target) ** 2, cond)
 
 
 def count_rows(share: float, rows: int) -> int:

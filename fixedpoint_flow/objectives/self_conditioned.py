@@ -43,7 +43,7 @@ def self_conditioned_loss(
       The loss and a dict of metrics.
     """
     x1 = batch["x1"]
-    draw = rows.draw_noising(key, x1, noise_scale, quantile, guidance)
+    draw = rows.draw_noising(key, x1, noise_scale, quantile, guidance).given(batch)
     if plain:
         return evaluate_plain(denoise, x1, draw)
     return evaluate(denoise, x1, draw, rows.count_rows(self_cond_share, len(x1)), min_gap=min_gap)
@@ -56,17 +56,18 @@ def evaluate(
     x, z, target = draw.state(x1), jnp.zeros_like(x1), x1
     if conditioned:
         (x_m, t_m, z0, cond), _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
+        weight = (cond or {}).get("guidance")
         iterates = fixed_point(
             lambda estimate: denoise(x_m, t_m, estimate, cond),
             z0,
-            max_evals=1 if cond is None else 2,
+            max_evals=1 if weight is None else 2,
             record=lambda estimate: estimate,
         ).trace
         z = jnp.concatenate([iterates[1], z[conditioned:]])
-        if cond is not None:
-            push = per_row(1 - 1 / cond["guidance"], z0) * (iterates[2] - iterates[1])
+        if weight is not None:
+            push = per_row(1 - 1 / weight, z0) * (iterates[2] - iterates[1])
             target = jnp.concatenate([x1[:conditioned] + push, x1[conditioned:]])
-    error = rows.mse(denoise(x, draw.t, z, draw.cond), target)
+    error = rows.mse(denoise(x, draw.t, z, draw.cond), target, draw.cond)
     return jnp.mean(error / jnp.maximum(1 - draw.t, min_gap) ** 2), {"mse": error.mean()}
 
 
@@ -75,5 +76,5 @@ def evaluate_plain(denoise: Denoise, x1: Array, draw: rows.Noising) -> rows.Loss
     x = draw.state(x1)
     z1 = denoise(x, draw.t, jnp.zeros_like(x), draw.cond)
     z2 = denoise(x, draw.t, jax.lax.stop_gradient(z1), draw.cond)
-    first, second = rows.mse(z1, x1).mean(), rows.mse(z2, x1).mean()
+    first, second = (rows.mse(z, x1, draw.cond).mean() for z in (z1, z2))
     return (first + second) / 2, {"first": first, "second": second}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.flow import jump, semigroup_weight
 from fixedpoint_flow.core.readout import Readout, mean_row, mixture_cross_entropy
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
@@ -41,7 +42,7 @@ def token_flow_map_loss(
     `classify_jump(x, s, t, cond)` and `teacher(x, t, z, cond)` give the logits.
     """
     x1, shares = batch["x1"], (diagonal_share, full_jump_share, edge_share)
-    draw, diagonal = draw_jumps(key, x1, noise_scale, quantile, guidance, *shares)
+    draw, diagonal = draw_jumps(key, batch, noise_scale, quantile, guidance, *shares)
     x, s, cond = draw.start.state(x1), draw.start.t, draw.start.cond
     logits = classify_jump(x, s, draw.t, cond)
     on, off = rows.split_rows((logits.features, x, s, draw.u, draw.t, cond), diagonal)
@@ -57,14 +58,16 @@ def token_flow_map_loss(
                 max_evals=max_evals - 1,
                 solver=solver,
                 tol=tol,
+                known=pinning.known_in(cond),
             ).value
         target = teacher(x, s, jax.lax.stop_gradient(z), cond)
-        metrics["diagonal"] = mixture_cross_entropy(own, [(jnp.ones_like(s), target)]).mean()
+        surprise = mixture_cross_entropy(own, [(jnp.ones_like(s), target)])
+        metrics["diagonal"] = pinning.mean(surprise, cond)
     if diagonal < len(x1):
         features, x, s, u, t, cond = off
         first = classify_jump(x, s, u, cond)
         second = classify_jump(jump(mean_row(first, table), x, s, u), u, t, cond)
         weight, own = semigroup_weight(s, u, t), logits._replace(features=features)
         targets = [(weight, first), (1 - weight, second)]
-        metrics["semigroup"] = mixture_cross_entropy(own, targets).mean()
+        metrics["semigroup"] = pinning.mean(mixture_cross_entropy(own, targets), cond)
     return metrics["diagonal"] + metrics["semigroup"], metrics

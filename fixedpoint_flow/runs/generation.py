@@ -1,5 +1,7 @@
 """From a run to tokens."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Hashable
 
 import jax
@@ -8,11 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from fixedpoint_flow import chips, devices, options
+from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.methods.base import TWO_STEPS, Sampler
+from fixedpoint_flow.methods.base import PROMPT_GUIDANCE, TWO_STEPS, Sampler
 from fixedpoint_flow.options import Json, Option, Samples
-from fixedpoint_flow.runs import programs
+from fixedpoint_flow.runs import programs, prompting
+from fixedpoint_flow.runs.prompting import Canvas, Texts
 from fixedpoint_flow.runs.run import Run
 
 _MOST_TOKENS = 2**27
@@ -24,7 +28,12 @@ def _stored(run: Run) -> programs.Stored:
 
 def sampler_options(run: Run) -> dict[str, Option]:
     """What `generate` takes for this run, but for `batch_size`."""
-    return programs.options_of(run.sampler, run.model) if run.sampler else _stored(run).options
+    if run.sampler is None:
+        return _stored(run).options
+    known = programs.options_of(run.sampler, run.model)
+    if (run.metadata.prompts or {}).get("drop") and not run.metadata.teacher:
+        known |= PROMPT_GUIDANCE
+    return known
 
 
 def control_of(run: Run) -> str:
@@ -76,11 +85,13 @@ def sampler_settings(run: Run, **given: object) -> Json:
 
 
 def _sample(
-    shared: Tree, indices: Array, *, sampler: Sampler, static: tuple[tuple[str, Hashable], ...]
+    shared: Tree, rows: Tree, *, sampler: Sampler, static: tuple[tuple[str, Hashable], ...]
 ) -> tuple[Array, Array]:
+    """`rows` are the samples' numbers; or those and their prompts."""
     key, model, numbers = shared
+    indices, prompts = rows if isinstance(rows, tuple) else (rows, None)
     keys = jax.vmap(lambda index: jax.random.fold_in(key, index))(indices)
-    return programs.sample_ids(sampler, model, keys, dict(static) | numbers)
+    return programs.sample_ids(sampler, model, keys, dict(static) | numbers, prompts)
 
 
 def _call(key: Array, run: Run, given: Json) -> tuple[Callable[..., Tree], Tree, Json]:
@@ -91,10 +102,11 @@ def _call(key: Array, run: Run, given: Json) -> tuple[Callable[..., Tree], Tree,
         numbers = {name: np.float32(settings[name]) for name in stored.ranges}
         program = {"program": stored.program(settings), "num_steps": settings["num_steps"]}
         return programs.replay, (key, run.model, numbers), program
+    model = run.model.replace(prompt_guidance=settings.pop("prompt_guidance", 1.0))
     # A zero stays static, so that what it turns off is left out of the program.
     numbers = {k: np.float32(v) for k, v in settings.items() if isinstance(v, float) and v}
     static = tuple(sorted(item for item in settings.items() if item[0] not in numbers))
-    model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
+    model = model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
     return _sample, (key, model, numbers), {"sampler": run.sampler, "static": static}
 
 
@@ -114,24 +126,93 @@ def require_few_enough(num_samples: int, length: int) -> None:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+    """Writes rows of the model's ids, and counts the passes of each."""
+
+    run: Run
+    batch_size: int | None
+    given: Json
+
+    def rows(self, key: Array, rows: Tree, length: int) -> tuple[np.ndarray, np.ndarray]:
+        run, size = self.run, self.batch_size or devices.rows_at_a_time(length)
+        function, shared, static = _call(key, run, self.given | {"length": length})
+        ids, passes = devices.map_rows(function, shared, rows, size, **static)
+        if ids.min() < 0 or ids.max() > (last := len(run.constants["vocabulary"]) - 1):
+            fault = "a state that is not finite"
+            fault = fault if ids.min() < 0 else f"the id {ids.max()}, where the last is {last}"
+            settings = sampler_settings(run, **self.given)
+            raise UserError(f"the sampler of {run.metadata.id} ended on {fault}, with {settings}")
+        return ids, passes
+
+    def around(self, key: Array, canvas: Canvas) -> tuple[np.ndarray, np.ndarray]:
+        """The model is given nothing of the ids that are not known, and the others are copied."""
+        clean = ids = np.where(canvas.known, canvas.ids, 0)
+        if self.run.model.inner_latents != "none":
+            clean = self.run.latents(ids)
+        prompts = pinning.prompt_of(jnp.asarray(clean), jnp.asarray(canvas.known))
+        rows = np.arange(len(ids)), jax.device_get(prompts)
+        found, passes = self.rows(key, rows, ids.shape[1])
+        return np.where(canvas.known, ids, found), passes
+
+    def onwards(self, key: Array, canvas: Canvas) -> tuple[np.ndarray, np.ndarray]:
+        """A text longer than a row. Each further row starts with half a row of what is written."""
+        edge, (count, length) = prompting.edge_of(self.run), canvas.ids.shape
+        ids, known = (a[:, edge : length - edge].copy() for a in canvas)
+        width, sides = self.run.metadata.length - 2 * edge, [(0, 0), (edge, edge)]
+        end, total = edge and prompting.end_of(self.run), np.zeros(count, int)
+        for turn in itertools.count():
+            if (is_done := known.all(axis=1)).all():
+                break
+            start = np.clip(known.argmin(axis=1) - width // 2, 0, known.shape[1] - width)
+            at = np.arange(count)[:, None], start[:, None] + np.arange(width)
+            row = Canvas(
+                np.pad(ids[at], sides, constant_values=end), np.pad(known[at], sides, "edge")
+            )
+            found, passes = self.around(jax.random.fold_in(key, turn), row)
+            ids[at], known[at] = found[:, edge : edge + width], True
+            total += passes * ~is_done
+        return np.pad(ids, sides, constant_values=end), total
+
+
+def fill(
+    key: Array, run: Run, canvas: Canvas, *, batch_size: int | None = None, **given: object
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of rows whose unknown positions the run has written, and each one's passes."""
+    writer, masks = _Writer(run, batch_size, given), prompting.masks_of(run)
+    if canvas.ids.shape[1] > run.metadata.length and "prefix" in masks:
+        ids, passes = writer.onwards(key, canvas)
+    else:
+        ids, passes = writer.around(key, canvas)
+    if "source" in masks:  # A target stops at its first end-of-text.
+        end = prompting.end_of(run)
+        ids = np.where(np.cumsum((ids == end) & ~canvas.known, axis=1), end, ids)
+    return run.constants["vocabulary"][ids], passes
+
+
 def sample_tokens(
-    key: Array, run: Run, num_samples: int, *, batch_size: int | None = None, **given: object
+    key: Array,
+    run: Run,
+    num_samples: int,
+    *,
+    batch_size: int | None = None,
+    prompt: Texts = "",
+    suffix: Texts = "",
+    **given: object,
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `generate`, and also the network passes that each sample took, decoding included."""
     options.check("num_samples", _plain(num_samples, Option(int)), Samples)
-    length = sampler_settings(run, **given)["length"]
+    length, masks = sampler_settings(run, **given)["length"], prompting.masks_of(run)
     require_few_enough(num_samples, length)
-    batch_size = batch_size or devices.rows_at_a_time(length)
-    options.check("batch_size", _plain(batch_size, Option(int)), Samples)
-    function, shared, static = _call(key, run, given)
-    ids, passes = devices.map_rows(function, shared, np.arange(num_samples), batch_size, **static)
-    vocabulary = run.constants["vocabulary"]
-    if ids.min() < 0 or ids.max() >= len(vocabulary):
-        fault = f"the id {ids.max()}, where the last is {len(vocabulary) - 1}"
-        fault = "a state that is not finite" if ids.min() < 0 else fault
-        settings = sampler_settings(run, **given)
-        raise UserError(f"the sampler of {run.metadata.id} ended on {fault}, with {settings}")
-    return vocabulary[ids], passes
+    options.check("batch_size", _plain(batch_size or 1, Option(int)), Samples)
+    prompts = prompting.each_of(prompt, num_samples, "prompt")
+    suffixes = prompting.each_of(suffix, num_samples, "suffix")
+    is_long = length > run.metadata.length and "prefix" in masks
+    if any(prompts) or any(suffixes) or is_long or "source" in masks:
+        canvas = prompting.lay_out(run, prompts, suffixes, length)
+        return fill(key, run, canvas, batch_size=batch_size, **given)
+    ids, passes = _Writer(run, batch_size, given).rows(key, np.arange(num_samples), length)
+    return run.constants["vocabulary"][ids], passes
 
 
 def generate(
@@ -141,6 +222,8 @@ def generate(
     *,
     num_steps: int | None = None,
     guidance: float | None = None,
+    prompt: Texts = "",
+    suffix: Texts = "",
     **sampler_options: Tree,
 ) -> np.ndarray:
     """Writes `[num_samples, length]` tokens; `run.texts` turns them into text.
@@ -153,6 +236,8 @@ def generate(
       num_samples: how many rows to write.
       num_steps: steps of flow time.
       guidance: ELF's weight. LangFlow and a posterior head take `temperature` instead.
+      prompt: text to start with, or the source of a pair; or a list, with one for each sample.
+      suffix: the same, to end with.
       **sampler_options: `length`, `batch_size` in rows a device, and the options of the run's
         sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
         `solver` and `tol`, as in `sample_flow`, and `random_grid`. Both take `noise_factor`, which
@@ -160,7 +245,8 @@ def generate(
         entropy.
 
     Raises:
-      ValueError: for an option that the sampler lacks, or a value outside its range.
+      ValueError: for an option that the sampler lacks, a value outside its range, or a prompt
+        that the run cannot take.
     """
     given = {"num_steps": num_steps, "guidance": guidance, **sampler_options}
-    return sample_tokens(key, run, num_samples, **given)[0]
+    return sample_tokens(key, run, num_samples, prompt=prompt, suffix=suffix, **given)[0]

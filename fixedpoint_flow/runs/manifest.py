@@ -29,6 +29,7 @@ class Manifest:
     network: Json = dataclasses.field(default_factory=dict)
     flow: Json = dataclasses.field(default_factory=dict)
     latents: Json = dataclasses.field(default_factory=dict)
+    prompts: Json | None = None
     length: int
     precision: str = "auto"
     sample: Json
@@ -66,6 +67,11 @@ class Manifest:
     def is_contextual(self) -> bool:
         """Whether an encoder makes the latents."""
         return self.latents.get("kind") == "contextual"
+
+    @property
+    def packing(self) -> str:
+        """How its text was cut into rows. An imported run has the paper's."""
+        return str((self.data or {}).get("packing", "wrapped"))
 
     def reference(self) -> Json:
         """Names the run and the whole chain behind it."""

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow import chips, files
-from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.core import pinning
+from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import CONTROLS, Sampler
@@ -39,19 +40,24 @@ def diversity_of(sampler: Sampler, model: Model) -> str:
     )
 
 
-def sample_ids(sampler: Sampler, model: Model, keys: Array, settings: Json) -> tuple[Array, Array]:
+def sample_ids(
+    sampler: Sampler, model: Model, keys: Array, settings: Json, prompts: Cond = None
+) -> tuple[Array, Array]:
     """A text for each key, as the model's ids; and the passes that each took, decoding included."""
     length = settings["length"]
     cond = {name: jnp.full(1, settings[name], jnp.float32) for name in model.controls} or None
     given = {name: settings[name] for name in sampler.options if name in settings}
 
-    def one(key: Array) -> tuple[Array, Array]:
-        sample = sampler.sample(key, model, length, cond, **given)
+    def one(key: Array, prompt: Cond) -> tuple[Array, Array]:
+        own = pinning.with_prompt(cond, jax.tree.map(lambda a: a[None], prompt))
+        sample = sampler.sample(key, model, length, own, **given)
         if not hasattr(sample, "num_evals") or jnp.shape(sample.x)[:2] != (1, length):
             raise ValueError("a sampler returns Sample(x, num_evals), with x of [1, length, ...]")
         return sample.x[0], jnp.ravel(sample.num_evals)[0]
 
-    x, passes = jax.vmap(one)(keys)
+    x, passes = jax.vmap(one)(keys, prompts)
+    x = pinning.pin(x, prompts)
+    passes *= 2 if prompts and model.prompt_guidance != 1 else 1
     ids, axes = model.likeliest(x, cond), tuple(range(1, x.ndim))
     if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError("a sampler of tokens returns whole-number ids [1, length]")

@@ -189,8 +189,7 @@ class Run:
             len(texts) and all(isinstance(t, str) and t for t in texts)
         ):
             raise UserError("encode takes a list of texts, none of them empty")
-        is_wrapped = (self.metadata.data or {}).get("packing", "wrapped") == "wrapped"
-        ends = [self.tokenizer.end] * is_wrapped
+        ends = [self.tokenizer.end] * (self.metadata.packing == "wrapped")
         rows = [self.ids(np.array(ends + row + ends)) for row in self.tokenizer.encode(list(texts))]
         longest, encoder = max(map(len, rows)), self.encoder()
         if encoder and longest > (most := encoder.model.network.context):

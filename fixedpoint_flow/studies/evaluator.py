@@ -14,7 +14,7 @@ import numpy as np
 
 from fixedpoint_flow import files
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.data.packing import PAIRS, Corpus
 from fixedpoint_flow.evaluation import controls, curves, scoring
 from fixedpoint_flow.evaluation.judge import load_judge, suited_to
 from fixedpoint_flow.methods import registry
@@ -39,6 +39,8 @@ class Evaluator:
         self.settings, self.corpus, self._cache = settings, corpus, cache
         self._known: Json = {}
         self._latents: dict[str, np.ndarray] = {}
+        if corpus and corpus.packing == PAIRS:  # Their targets are known, so no judge is needed.
+            return
         reference, training = [], None
         if corpus:
             tokenizer = corpus.store.tokenizer
@@ -48,7 +50,8 @@ class Evaluator:
         self._content = [judge.content, corpus and [corpus.identity(), tokenizer.content]]
         self.scorer = scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
 
-    def _once(self, identity: object, work: Callable[[], Found]) -> Found:
+    def once(self, identity: object, work: Callable[[], Found]) -> Found:
+        """The result of `work`, which is JSON, from the cache if it has been worked out."""
         settings = dataclasses.asdict(self.settings) | {"judge": self.scorer.judge.name}
         del settings["match_entropy"]
         context = [scoring.VERSION, settings, self._content]
@@ -71,7 +74,7 @@ class Evaluator:
             except scoring.NothingToScore as error:
                 return {"gppl": None, "entropy": 0.0, "warnings": [str(error)]}
 
-        return {**row, **self._once((scoring.EACH, texts), work), "texts": texts}
+        return {**row, **self.once((scoring.EACH, texts), work), "texts": texts}
 
     @functools.cached_property
     def _ngrams(self) -> controls.NGrams:
@@ -87,7 +90,7 @@ class Evaluator:
 
         def texts_at(temperature: float) -> list[str]:
             settings = controls.ORDERS[name], count, self.settings.seed, temperature
-            return self._once(settings, lambda: tokenizer.decode(self._ngrams.sample(*settings)))
+            return self.once(settings, lambda: tokenizer.decode(self._ngrams.sample(*settings)))
 
         row = self._scored(row | {"temperature": 1.0}, texts_at(1.0))
         return self._matched(row, "temperature", Range(0), texts_at)
@@ -112,7 +115,7 @@ class Evaluator:
         source = run.sampler and registry.sampler_stamp(run.sampler)
         model = run.identity, run.tokenizer.content, run.metadata.precision
         identity = model, source, sorted(sampler.items())
-        return dict(self._once(identity, lambda: self._sample(run, sampler)))
+        return dict(self.once(identity, lambda: self._sample(run, sampler)))
 
     def score(self, name: str, run: Run, **options: Tree) -> Result:
         """Samples and scores a run. `options` are those of `generate`."""
@@ -141,7 +144,7 @@ class Evaluator:
             return float((time.perf_counter() - start) / self.settings.num_samples)
 
         hardware = jax.devices()[0].device_kind, jax.device_count()
-        return float(self._once((hardware, run.identity, sorted(sampler.items())), work))
+        return float(self.once((hardware, run.identity, sorted(sampler.items())), work))
 
     def decoded(self, run: Run) -> float:
         """The share of held-out tokens that the run reads back from their clean latents."""
@@ -154,7 +157,7 @@ class Evaluator:
                 self._latents = {space: run.latents(ids)}
             return float(np.mean(run.read(self._latents[space]) == ids))
 
-        return float(self._once(("decoded", run.identity), work))
+        return float(self.once(("decoded", run.identity), work))
 
     def held_out(self, run: Run) -> Result:
         """What the run does with held-out text: its perplexity, or how well it decodes."""
@@ -168,7 +171,7 @@ class Evaluator:
             jax.random.key(self.settings.seed),
             self.corpus.held_out_rows(self.settings.num_samples),
         )
-        return self._once(
+        return self.once(
             ("perplexity", run.identity), lambda: perplexity.perplexity(key, run, rows)
         )
 

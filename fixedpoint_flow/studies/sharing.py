@@ -10,6 +10,7 @@ import jax
 import jinja2
 
 from fixedpoint_flow import files
+from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.evaluation.controls import NAMES
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints, generation, programs
@@ -45,6 +46,7 @@ def _card(run: Run, rows: list[Result]) -> str:
     facts = {
         "Text": (known.config or {}).get("data", {}).get("source"),
         "Imported from": known.imported,
+        "Prompts": known.prompts and ", ".join(known.prompts["masks"]),
         "Teacher": known.teacher and known.teacher["id"],
         "Updates": f"{known.step:,}" + ", unfinished" * bool(known.unfinished),
         "Seconds, without its teachers": known.train_seconds,
@@ -65,7 +67,9 @@ def _card(run: Run, rows: list[Result]) -> str:
         facts=facts,
         rows=[row for row in rows if "judge" in row],
         cells=score_table("", rows, "steps").cells(),
-        samples=run.texts(generation.generate(jax.random.key(0), run, _SAMPLES)),
+        samples=[]
+        if known.packing == PAIRS
+        else run.texts(generation.generate(jax.random.key(0), run, _SAMPLES)),
     )
 
 

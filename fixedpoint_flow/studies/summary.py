@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies import sentences
+from fixedpoint_flow.studies import prompted, sentences
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import (
     HELD_OUT_COLUMNS,
@@ -33,6 +34,8 @@ def summarise(
 ) -> Findings:
     """Scores the controls, and each run at its `eval_steps`. The last run is the goal."""
     goal, rows = list(runs)[-1], []
+    if evaluator.corpus and evaluator.corpus.packing == PAIRS:
+        return prompted.of_pairs(runs, evaluator, num_steps)
     for name, run in runs.items():
         steps = [num_steps] if num_steps and name == goal else run.metadata.eval_steps
         rows += [evaluator.measure(name, run, num_steps=n) | evaluator.held_out(run) for n in steps]
@@ -53,17 +56,15 @@ def summarise(
             marks=evaluator.controls[:1],
         ),
     ]
+    title = f"Judged by {evaluator.scorer.judge.name}"
+    tables = [score_table(title, everything, "steps", after=HELD_OUT_COLUMNS)]
+    if evaluator.corpus and runs[goal].metadata.prompts:
+        counts = sorted({shown[0]["steps"], shown[-1]["steps"]})
+        tables.append(prompted.continuations(goal, runs[goal], evaluator, counts))
     return Findings(
         runs[goal].metadata.id,
-        everything,
-        [
-            score_table(
-                f"Judged by {evaluator.scorer.judge.name}",
-                everything,
-                "steps",
-                after=HELD_OUT_COLUMNS,
-            )
-        ],
+        [*everything, *(row for table in tables[1:] for row in table.rows)],
+        tables,
         plots,
         list(runs.values()),
         summary=[*sentences.of_scores(everything), *sentences.of_training(runs.values())],

@@ -1,5 +1,6 @@
 """From a stage's settings to its models, without weights: for training, planning and checks."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.training import spaces
 from fixedpoint_flow.training.identity import as_json
+from fixedpoint_flow.training.prompts import Prompts
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 
@@ -28,6 +30,7 @@ class Networks(NamedTuple):
     teacher: Model | None
     encoder: Encoder | None
     auxiliaries: dict[str, Model]
+    prompts: Prompts | None = None
 
 
 def _fields(prefix: str, family: Family, settings: Json) -> Json:
@@ -106,6 +109,22 @@ def starts_afresh(stage: Stage, teacher: Model) -> bool:
     return _derived(stage.name, like, stage.family, stage.network).describe() != like.describe()
 
 
+def _prompts(stage: Stage, teacher: Run | None, init: Run | None, latents: Json) -> Json | None:
+    """Its own, or those of the run that it starts from."""
+    inherited = source.metadata.prompts if (source := teacher or init) else None
+    prompts = as_json(dataclasses.asdict(stage.prompts)) if stage.prompts else inherited
+    if stage.prompt_guidance != 1 and not (teacher and prompts and prompts["drop"]):
+        raise UserError(f"{stage.name}.prompt_guidance needs a teacher with prompts.drop above 0")
+    if not (prompts and stage.method.pins):
+        return None
+    if "gap" in prompts["masks"] and latents["kind"] == "contextual":
+        raise UserError(
+            f"{stage.name}.prompts.masks cannot hold gap with contextual latents, since those of a "
+            "suffix give away the gap; keep prefix alone, or set latents.kind=table"
+        )
+    return dict(prompts)
+
+
 def build(
     experiment: Experiment, stage: Stage, teacher: Run | None, init: Run | None, vocab_size: int
 ) -> Run:
@@ -122,6 +141,7 @@ def build(
         init=init.metadata.reference() if init else None,
         **model.describe(),
         latents=latents,
+        prompts=_prompts(stage, teacher, init, latents),
         length=experiment.data.length,
         precision=experiment.precision,
         sample=as_json(stage.sample),
@@ -141,7 +161,11 @@ def networks(stage: Stage, run: Run, teacher: Run | None, encoder: Encoder | Non
         model = _derived(name, student, auxiliary.family, settings)
         auxiliaries[auxiliary.name] = model.with_compute(dtype=dtype)
     parent = teacher.model.with_compute(dtype=dtype) if teacher else None
-    return Networks(student.with_compute(dtype=dtype), parent, encoder, auxiliaries)
+    parent = parent and parent.replace(prompt_guidance=stage.prompt_guidance)
+    prompts = options.record(Prompts, run.metadata.prompts) if run.metadata.prompts else None
+    if prompts and stage.parent:  # Only a teacher learns to do without its prompt.
+        prompts = dataclasses.replace(prompts, drop=0.0)
+    return Networks(student.with_compute(dtype=dtype), parent, encoder, auxiliaries, prompts)
 
 
 def with_abstract_weights(run: Run) -> Run:

@@ -53,6 +53,9 @@ def group_loss(
     else:
         batch = {"x1": networks.encoder(ids), "tokens": ids}
     batch = jax.tree.map(lambda a: jnp.concatenate([a] * stage.reuse), batch)
+    if networks.prompts:
+        key, prompt_key = jax.random.split(key)
+        batch |= networks.prompts.draw(prompt_key, batch)
     if trained:
         (function,) = (a.loss for a in stage.method.auxiliaries if a.name == trained)
         loss, metrics = _call(

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 
 from fixedpoint_flow import configs, files, options
 from fixedpoint_flow.data import documents, packing
+from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.scoring import PROTOCOLS
 from fixedpoint_flow.methods.stages import merged
@@ -23,6 +24,7 @@ class Data:
 
     source: str
     column: str
+    target_column: str = ""
     unit: Annotated[str, OneOf(tuple(documents.UNITS))]
     separator: str = ""
     tokenizer: str
@@ -33,7 +35,7 @@ class Data:
     @property
     def reading(self) -> documents.Reading:
         """The settings that decide how the source becomes tokens."""
-        names = ("column", "unit", "separator", "tokenizer", "end_token")
+        names = ("column", "target_column", "unit", "separator", "tokenizer", "end_token")
         return documents.Reading(**{name: getattr(self, name) for name in names})
 
 
@@ -131,6 +133,8 @@ class Experiment:
                 )
             if stage.method.parents_teacher and not (stage.parent and self.teacher_of(stage)):
                 raise UserError(f"{name}.parent must be a student, whose teacher it learns from")
+            if stage.prompts and ("source" in stage.prompts.masks) != (self.data.packing == PAIRS):
+                raise UserError(f"{name}.prompts.masks has source exactly if data.packing is pairs")
             if stage.batch_size % (at_once := stage.group_size * self.compute.accumulate):
                 raise UserError(
                     f"{name}.batch_size must be a multiple of {at_once}, which is "

@@ -8,7 +8,7 @@ from fixedpoint_flow import options
 from fixedpoint_flow.data import latents
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry
-from fixedpoint_flow.methods.base import CONTROLS, TWO_STEPS, LossFunction, Method
+from fixedpoint_flow.methods.base import CONTROLS, PROMPT_GUIDANCE, TWO_STEPS, LossFunction, Method
 from fixedpoint_flow.models.base import Family, Flow
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.options import (
@@ -26,6 +26,7 @@ from fixedpoint_flow.options import (
     Whole,
 )
 from fixedpoint_flow.training.identity import as_json
+from fixedpoint_flow.training.prompts import Prompts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,6 +88,8 @@ class Stage:
     network: Json = dataclasses.field(default_factory=dict)
     latents: Latents | None = None
     flow: Flow = Flow()
+    prompts: Prompts | None = None
+    prompt_guidance: NonNegative = 1.0
     auxiliaries: Mapping[str, AuxiliarySettings]
     given: Json
 
@@ -97,7 +100,7 @@ class Stage:
         method = given.get("method") or registry.find(given["kind"], f"{name}.kind")
         parts: Json = {
             key: options.record(record, given[key], f"{name}.{key}.")
-            for key, record in [("latents", Latents), ("flow", Flow)]
+            for key, record in [("latents", Latents), ("flow", Flow), ("prompts", Prompts)]
             if key in given
         }
         parts["auxiliaries"] = {
@@ -119,6 +122,9 @@ class Stage:
         )
         self._require(self.steps % self.rounds == 0, f"rounds must divide {self.name}.steps")
         self._require(self.parent or self.rounds == 1, "rounds renew a teacher, so need a parent")
+        if self.prompts:
+            self._require(self.method.pins, f"prompts cannot be set: {self.kind} is no flow method")
+            self._require(not self.parent, "prompts cannot be set: a student has its teacher's")
         if self.parent:
             is_root = "full_vocabulary" in self.given
             self._require(not is_root, f"parent cannot be {self.parent!r}: a {self.kind} has none")
@@ -172,7 +178,7 @@ class Stage:
     @property
     def sample_keys(self) -> dict[str, Option]:
         """What `sample` may hold."""
-        known = CONTROLS | self.method.sampler.options
+        known = CONTROLS | PROMPT_GUIDANCE | self.method.sampler.options
         return known | {name + TWO_STEPS: o._replace(default=None) for name, o in known.items()}
 
     @property

@@ -16,40 +16,35 @@ from fixedpoint_flow.training.progress import read_metrics
 EVERY = "compute.checkpoint_every=50"
 
 
-@pytest.fixture
-def matching(smoke):
-    return smoke("matching", f"--config.{EVERY}").folder
-
-
 @pytest.mark.slow
-def test_the_chain_writes_far_better_than_a_unigram_at_the_datas_entropy(matching):
+def test_the_chain_writes_far_better_than_a_unigram_at_the_datas_entropy(prompted):
     rows = {
-        (r["model"], r["steps"]): r for r in json.loads((matching / "results.json").read_text())
+        (r["model"], r["steps"]): r for r in json.loads((prompted / "results.json").read_text())
     }
     for steps in (1, 2, 4):
-        row = rows["matching", steps]
+        row = rows["prompted", steps]
         assert row["matched"] and row["passes"] == steps
         assert row["matched_gppl"] < rows["unigram", None]["matched_gppl"] / 4
 
 
 @pytest.mark.slow
-def test_resuming_restores_the_critic_and_changes_no_bit(matching, tmp_path):
-    workdir = shutil.copytree(matching.parent, tmp_path / "runs")
-    shutil.rmtree(unfinish(workdir / matching.name) / "checkpoints/100")
-    resumed = train("matching:smoke", workdir, EVERY)
-    assert resumed.path.name == matching.name
-    assert resumed.metadata.digest == fpf.load_run(matching).metadata.digest
+def test_resuming_restores_the_critic_and_changes_no_bit(prompted, tmp_path):
+    workdir = shutil.copytree(prompted.parent, tmp_path / "runs")
+    shutil.rmtree(unfinish(workdir / prompted.name) / "checkpoints/100")
+    resumed = train("prompted:smoke", workdir, EVERY)
+    assert resumed.path.name == prompted.name
+    assert resumed.metadata.digest == fpf.load_run(prompted).metadata.digest
 
 
 @pytest.mark.slow
-def test_it_starts_as_the_flow_map_and_learns_from_the_teacher(matching, monkeypatch):
+def test_it_starts_as_the_flow_map_and_learns_from_the_teacher(prompted, monkeypatch):
     def stop(job, *_):
         raise StopIteration(job)
 
     monkeypatch.setattr(trainer, "train", stop)
-    stages = pipeline("matching:smoke", matching.parent, "matching.steps=99")
+    stages = pipeline("prompted:smoke", prompted.parent, "prompted.steps=99")
     with pytest.raises(StopIteration) as stopped:
-        stages.run("matching")
+        stages.run("prompted")
     job = stopped.value.value
     assert job.teacher.path == stages.run("teacher").path
     chex.assert_trees_all_equal(
