@@ -14,5 +14,12 @@ def get_config(preset: str = "quick") -> ConfigDict:
     masks = ("prefix",) if best.teacher.latents.kind == "contextual" else ("prefix", "gap")
     best.teacher.prompts = dict(masks=masks, share=0.5, drop=0.0)
     best.online.prompt_guidance = best.matching.prompt_guidance = 1.0
+    if preset == "smoke":  # Enough to meet the Markov chain's own laws.
+        best.teacher.update(steps=1500, flow=dict(time_loc=-0.75, warp=True))
+        best.teacher.network.update(broadcast=True, time_scale=10.0)
+        best.online.update(steps=400, loss=dict(edge_share=0.3))
+        best.matching.update(steps=200, loss=dict(temperature=1.0))
+    if preset == "quick":  # Known positions teach nothing, and they are three in ten.
+        best.teacher.steps, best.matching.steps = 2800, 840
     stages = dict(teacher=best.teacher, online=best.online, prompted=best.matching)
     return presets.experiment(preset, **stages)

@@ -133,9 +133,9 @@ def smoke(shared_folder):
 
     def run(experiment, *arguments):
         with filelock.FileLock(shared_folder / "smoke.lock"):
-            return cli(f"--config={experiment}:smoke", f"--workdir={run.workdir}", *arguments)
+            workdir = shared_folder / "smoke"
+            return cli(f"--config={experiment}:smoke", f"--workdir={workdir}", *arguments)
 
-    run.workdir = shared_folder / "smoke"
     return run
 
 

@@ -10,7 +10,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.types import Array, Cond
 
 KNOWN, PROMPT = "known", "prompt"
@@ -48,18 +47,21 @@ def pin(value: Array, cond: Cond) -> Array:
     return where_known(cond[KNOWN], cond[PROMPT], value) if cond and KNOWN in cond else value
 
 
+def scored(values: Array, cond: Cond) -> Array:
+    """Losses `[B, L, ...]`, with 0 at the known positions.
+
+    Their mean weighs every other position alike. A mean within each row would give the one token
+    of a short gap the weight of a whole row, and so triple the variance of the gradient.
+    """
+    return values if (known := known_in(cond)) is None else where_known(known, 0.0, values)
+
+
 def row_mean(values: Array, cond: Cond) -> Array:
     """The mean of each row of `[B, L, ...]` over the positions that are not known, `[B]`."""
-    axes = tuple(range(1, values.ndim))
+    mean = scored(values, cond).mean(axis=tuple(range(1, values.ndim)))
     if (known := known_in(cond)) is None:
-        return values.mean(axis=axes)
-    free = jnp.maximum(1 - known.mean(axis=1), 1 / known.shape[1])
-    return (where_known(known, 0.0, values) / per_row(free, values)).mean(axis=axes)
-
-
-def mean(values: Array, cond: Cond) -> Array:
-    """The mean over rows of `row_mean`."""
-    return values.mean() if known_in(cond) is None else row_mean(values, cond).mean()
+        return mean
+    return mean / jnp.maximum(1 - known.mean(axis=1), 1 / known.shape[1])
 
 
 def pinned(

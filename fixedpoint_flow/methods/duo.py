@@ -44,7 +44,9 @@ def duo(preset: str) -> ConfigDict:
         loss=dict(curriculum_share=0.5, temperature=1e-3),
         sample=dict(temperature=1.0, greedy_tail=False),
     )
-    return dit_stages.teacher(preset, "duo", settings, quick=dict(steps=1550))
+    quick = dict(steps=1750, muon_rate=0.006, adam_rate=0.016)
+    changes = dict(network=dict(dropout=0.0), loss=dict(curriculum_share=0.25))
+    return dit_stages.teacher(preset, "duo", settings, quick={**quick, **changes})
 
 
 DUO = Method(

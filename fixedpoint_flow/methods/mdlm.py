@@ -28,7 +28,8 @@ def _bound(key: Array, model: DiTModel, batch: Batch) -> Array:
 
 def mdlm(preset: str) -> ConfigDict:
     """MDLM, trained on the text."""
-    return dit_stages.teacher(preset, "mdlm", dict(sample=dict(temperature=1.0)))
+    quick = dict(muon_rate=0.008, adam_rate=0.016)
+    return dit_stages.teacher(preset, "mdlm", dict(sample=dict(temperature=1.0)), quick=quick)
 
 
 MDLM = Method(

@@ -35,4 +35,4 @@ def cross_entropy_loss(
         first, _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
         z = jnp.concatenate([jax.lax.stop_gradient(denoise(*first)), z[conditioned:]])
     surprise = cross_entropy(classify(x, draw.t, z, draw.cond), batch["tokens"])
-    return pinning.mean(surprise, draw.cond), {}
+    return pinning.scored(surprise, draw.cond).mean(), {}

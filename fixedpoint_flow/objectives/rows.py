@@ -67,9 +67,10 @@ def draw_noise_levels(key: Array, rows: int) -> Array:
 
 
 def mse(prediction: Array, target: Array, cond: Cond = None) -> Array:
-    """The mean squared error of each row, `[B]`, outside any prompt of `cond`."""
+    """The mean squared error of each row, `[B]`, with none at any prompt of `cond`."""
     chex.assert_equal_shape([prediction, target])
-    return pinning.row_mean((prediction - target) ** 2, cond)
+    errors = pinning.scored((prediction - target) ** 2, cond)
+    return errors.mean(axis=tuple(range(1, target.ndim)))
 
 
 def count_rows(share: float, rows: int) -> int:

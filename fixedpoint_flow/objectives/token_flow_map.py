@@ -62,12 +62,12 @@ def token_flow_map_loss(
             ).value
         target = teacher(x, s, jax.lax.stop_gradient(z), cond)
         surprise = mixture_cross_entropy(own, [(jnp.ones_like(s), target)])
-        metrics["diagonal"] = pinning.mean(surprise, cond)
+        metrics["diagonal"] = pinning.scored(surprise, cond).mean()
     if diagonal < len(x1):
         features, x, s, u, t, cond = off
         first = classify_jump(x, s, u, cond)
         second = classify_jump(jump(mean_row(first, table), x, s, u), u, t, cond)
         weight, own = semigroup_weight(s, u, t), logits._replace(features=features)
         targets = [(weight, first), (1 - weight, second)]
-        metrics["semigroup"] = pinning.mean(mixture_cross_entropy(own, targets), cond)
+        metrics["semigroup"] = pinning.scored(mixture_cross_entropy(own, targets), cond).mean()
     return metrics["diagonal"] + metrics["semigroup"], metrics

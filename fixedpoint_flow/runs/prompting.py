@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fixedpoint_flow.data import formats
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.runs.run import Run
 
@@ -26,9 +27,13 @@ def masks_of(run: Run) -> tuple[str, ...]:
     return (*(run.metadata.prompts or {}).get("masks", ()), *run.sampler.masks)
 
 
+def _spells(run: Run, tokens: Sequence[int]) -> bool:
+    return bool(len(tokens) and np.isin(tokens, run.constants["vocabulary"]).all())
+
+
 def edge_of(run: Run) -> int:
     """The count of end-of-text tokens at either end of the run's rows."""
-    return int(run.metadata.packing == "wrapped")
+    return int(run.metadata.packing == "wrapped" and _spells(run, [run.tokenizer.end]))
 
 
 def end_of(run: Run) -> int:
@@ -49,26 +54,34 @@ def _require(run: Run, mask: str) -> None:
     raise UserError(f"{run.kind} takes no prompt; use a flow method, and {_REMEDY}")
 
 
-def _ids(run: Run, text: str, what: str) -> np.ndarray:
+def _tokens(run: Run, text: str) -> list[int]:
     """A line break is end-of-text, where the run has that token and none for the break."""
-    tokenizer, text = run.tokenizer, text.replace("\r\n", "\n")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"the {what} is not valid UTF-8") from error
-    has_break = np.isin(tokenizer.encode(["\n"])[0] or [-1], run.constants["vocabulary"]).all()
-    is_parted = not has_break and tokenizer.end in run.constants["vocabulary"]
+    tokenizer = run.tokenizer
+    is_parted = _spells(run, [tokenizer.end]) and not _spells(run, tokenizer.encode(["\n"])[0])
+    is_parted &= "source" not in masks_of(run)
     lines = tokenizer.encode(text.split("\n") if is_parted else [text])
     if any(tokenizer.unknown in line for line in lines):
-        raise UserError(f"the {what} {text[:60]!r} has a word that the run's tokenizer lacks")
-    tokens = [token for line in lines for token in [tokenizer.end, *line]][1:]
+        raise UserError(f"{text[:60]!r} has a word that the run's tokenizer lacks; use other words")
+    return [token for line in lines for token in [tokenizer.end, *line]][1:]
+
+
+def _ids(run: Run, text: str, is_prompt: bool) -> np.ndarray:
+    """Most tokenizers join a space to the word after it, and a small vocabulary has no others.
+
+    So a prompt that cannot be spelt is read without a space after it, then with one before it.
+    """
+    text = formats.as_text(text, "the prompt" if is_prompt else "the suffix")
+    ways = (
+        [text, text.rstrip(" "), f" {text.rstrip(' ')}"] if is_prompt and text.strip() else [text]
+    )
+    for way in ways:
+        if _spells(run, tokens := _tokens(run, way)):
+            break
     try:
         return run.ids(np.array(tokens, int))
     except UserError as error:
-        raise UserError(
-            f"in the {what} {text[:60]!r}, {error}; use other words, and mind that a space belongs "
-            "to the word after it"
-        ) from error
+        hint = "" if is_prompt or text[:1].isspace() else ", or start with a space"
+        raise UserError(f"in {text[:60]!r}, {error}; use other words{hint}") from error
 
 
 def each_of(texts: Texts, count: int, what: str) -> Sequence[str]:
@@ -86,11 +99,11 @@ def _known_ends(run: Run, prompt: str, suffix: str) -> tuple[np.ndarray, np.ndar
     if is_pair and not suffix:
         if not prompt.strip():
             raise UserError("this run was trained on pairs, so give each source as a prompt")
-        return np.append(_ids(run, prompt.strip(), "prompt"), end_of(run)), np.zeros(0, int)
+        return np.append(_ids(run, prompt.strip(), True), end_of(run)), np.zeros(0, int)
     if prompt or suffix:
         _require(run, "gap" if suffix else "prefix")
     edge = np.array([end_of(run)] if edge_of(run) else [], int)
-    before, after = _ids(run, prompt, "prompt"), _ids(run, suffix, "suffix")
+    before, after = _ids(run, prompt, True), _ids(run, suffix, False)
     return (
         np.concatenate([edge, before]) if len(before) else before,
         np.concatenate([after, edge]) if len(after) else after,

@@ -30,7 +30,7 @@ def test_the_chain_writes_far_better_than_a_unigram_at_the_datas_entropy(prompte
 @pytest.mark.slow
 def test_resuming_restores_the_critic_and_changes_no_bit(prompted, tmp_path):
     workdir = shutil.copytree(prompted.parent, tmp_path / "runs")
-    shutil.rmtree(unfinish(workdir / prompted.name) / "checkpoints/100")
+    shutil.rmtree(unfinish(workdir / prompted.name) / "checkpoints/200")
     resumed = train("prompted:smoke", workdir, EVERY)
     assert resumed.path.name == prompted.name
     assert resumed.metadata.digest == fpf.load_run(prompted).metadata.digest

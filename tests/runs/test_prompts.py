@@ -114,11 +114,12 @@ def test_a_prefix_has_the_same_contextual_latents_whatever_follows(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind, suffix", [("mdlm", "ro"), ("autoregressive", "")])
-def test_token_models_follow_a_prompt_with_no_training_for_it(kind, suffix, smoke):
-    run = train(f"{kind}:smoke", smoke.workdir, "compute.watch.times=0")
+def test_token_models_follow_a_prompt_with_no_training_for_it(kind, suffix, tmp_path):
+    run = train(f"{kind}:smoke", tmp_path, "compute.watch.times=0")
     tokens = fpf.generate(KEY, run, 256, prompt="ba ki", suffix=suffix)
     assert all(text.startswith("ba ki") and text.endswith(suffix) for text in run.texts(tokens))
-    assert CHAIN.nll(tokens)[:, 1].mean() < 2.5
+    unprompted = CHAIN.start @ -np.log(CHAIN.transitions[markov.WORDS.index("ki")])
+    assert CHAIN.nll(tokens)[:, 1].mean() < 0.6 * unprompted
 
 
 def test_prompts_that_cannot_work_say_what_to_do(tmp_path):
