@@ -27,4 +27,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
             students[name].parent = half
     models = (*TEACHERS, "teacher", *STUDENTS, "online", "matching")
     study = ConfigDict(dict(name="baselines", models=models))
-    return presets.experiment(preset, **stages, **students, matching=ours.matching, study=study)
+    config = presets.experiment(preset, **stages, **students, matching=ours.matching, study=study)
+    if preset == "quick":
+        config.eval.num_samples = 128
+    return config

@@ -66,12 +66,13 @@ def _stage(preset: str, kind: str, parent: str, quick: Json, **sample: object) -
 
 def mdlm_di4c(preset: str) -> ConfigDict:
     """Di4C, from SDTT."""
-    return _stage(preset, "mdlm_di4c", "sdtt", dict(steps=700))
+    return _stage(preset, "mdlm_di4c", "sdtt", dict(steps=700, **dit_stages.rates(1e-3)))
 
 
 def duo_di4c(preset: str) -> ConfigDict:
     """Di4C, from DCD."""
-    return _stage(preset, "duo_di4c", "dcd", dict(steps=630), greedy_tail=False)
+    quick = dict(steps=630, **dit_stages.rates(3e-4))
+    return _stage(preset, "duo_di4c", "dcd", quick, greedy_tail=False)
 
 
 MDLM_DI4C = Method(

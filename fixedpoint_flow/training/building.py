@@ -110,10 +110,16 @@ def starts_afresh(stage: Stage, teacher: Model) -> bool:
 
 
 def _prompts(stage: Stage, teacher: Run | None, init: Run | None, latents: Json) -> Json | None:
-    """Its own, or those of the run that it starts from."""
-    inherited = source.metadata.prompts if (source := teacher or init) else None
+    """Its own, or those of the run that it starts from. A student records its teacher's `drop`."""
+    inherited = (source.metadata.prompts if (source := teacher or init) else None) or {}
     prompts = as_json(dataclasses.asdict(stage.prompts)) if stage.prompts else inherited
-    if stage.prompt_guidance != 1 and not (teacher and prompts and prompts["drop"]):
+    if teacher and prompts:
+        if not set(prompts["masks"]) <= set(inherited.get("masks", ())):
+            raise UserError(
+                f"{stage.name}.prompts.masks has one that {stage.parent} has not learnt"
+            )
+        prompts = prompts | {"drop": inherited["drop"]}
+    if stage.prompt_guidance != 1 and not (teacher and prompts.get("drop")):
         raise UserError(f"{stage.name}.prompt_guidance needs a teacher with prompts.drop above 0")
     if not (prompts and stage.method.pins):
         return None

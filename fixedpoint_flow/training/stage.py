@@ -124,7 +124,7 @@ class Stage:
         self._require(self.parent or self.rounds == 1, "rounds renew a teacher, so need a parent")
         if self.prompts:
             self._require(self.method.pins, f"prompts cannot be set: {self.kind} is no flow method")
-            self._require(not self.parent, "prompts cannot be set: a student has its teacher's")
+            self._require(not (self.parent and self.prompts.drop), "prompts.drop is a teacher's")
         if self.parent:
             is_root = "full_vocabulary" in self.given
             self._require(not is_root, f"parent cannot be {self.parent!r}: a {self.kind} has none")

@@ -138,8 +138,17 @@ def test_prompts_that_cannot_work_say_what_to_do(tmp_path):
     assert cli(*job, f"--prompts={empty}").is_refusal("holds no prompt")
 
 
-def test_a_gap_is_refused_on_contextual_latents(tmp_path):
-    latents = "kind=contextual", f"encoder={STORED / 'encoder'}"
-    flags = [f"--config.teacher.latents.{setting}" for setting in latents]
-    outcome = cli("--config=prompted:smoke", f"--workdir={tmp_path}", *flags)
-    assert outcome.is_refusal("give away the gap")
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        (
+            ("teacher.latents.kind=contextual", f"teacher.latents.encoder={STORED / 'encoder'}"),
+            "give away the gap",
+        ),
+        (("online.prompt_guidance=2",), "needs a teacher with prompts.drop"),
+        (("teacher.prompts.masks=('source',)",), "data.packing is pairs"),
+    ],
+)
+def test_training_that_cannot_work_is_refused(settings, words, tmp_path):
+    flags = (f"--config.{setting}" for setting in settings)
+    assert cli("--config=prompted:smoke", f"--workdir={tmp_path}", *flags).is_refusal(words)
