@@ -21,6 +21,5 @@ def get_config(preset: str = "quick") -> ConfigDict:
         best.matching.update(steps=200, loss=dict(temperature=1.0))
     if preset == "quick":  # Known positions teach nothing, and they are three in ten.
         best.teacher.steps, best.matching.steps = 2800, 840
-        best.matching.prompts = dict(masks=masks, share=0.25)
     stages = dict(teacher=best.teacher, online=best.online, prompted=best.matching)
     return presets.experiment(preset, **stages)
