@@ -31,6 +31,7 @@ TWO_STEPS = "_two_steps"
 
 CLOCKS = ("progress", "round_index")
 _TAKEN = ("run", "config", "mode", "seed", "output", "num_samples", "batch_size", "length", "key")
+_OF_PROMPTS = ("prompt", "prompts", "suffix", *PROMPT_GUIDANCE)
 
 
 class LossFunction(Protocol):
@@ -94,7 +95,7 @@ class Sampler:
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:
             raise UserError("a sampler is sample(key, model, length, cond, *, num_steps, ...)")
-        if taken := [name for name in self.options if name in _TAKEN]:
+        if taken := [name for name in self.options if name in _TAKEN + _OF_PROMPTS]:
             raise UserError(f"a sampler's option cannot be named {taken[0]}, which is a flag")
         floats = [name for name, o in self.options.items() if isinstance(o.default, float)]
         if self.diversity and self.diversity not in floats:

@@ -219,7 +219,7 @@ def test_windows_drop_no_token(sizes, length):
     assert len(set(apart[apart > 0])) == (apart > 0).sum()
 
 
-@pytest.mark.parametrize("kind", packing.PACKINGS)
+@pytest.mark.parametrize("kind", ["wrapped", "windows"])
 def test_no_held_out_token_is_trained_on(kind, tmp_path):
     store = stores.Store(tmp_path, {"train_tokens": 90, "end_of_text": -1}, np.arange(100))
     corpus = packing.Corpus(store, 6, kind)

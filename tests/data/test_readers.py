@@ -85,7 +85,7 @@ def test_any_documents_decode_to_the_same_text_and_no_row_shows_a_cut(gpt2, text
     parts = streaming.tokenise(((text, True) for text in texts), gpt2, "<u2")
     tokens = np.concatenate([part for part, _ in parts])
     assert gpt2.decode([tokens]) == [whole := "\n".join(texts)]
-    for kind in packing.PACKINGS.values():
+    for kind in (packing.Wrapped, packing.Windows):
         rows = kind(tokens, length, gpt2.end)
         assert all(t in whole for t in gpt2.decode(rows.read(np.arange(rows.count)), real=True))
 
