@@ -61,6 +61,7 @@ def test_it_follows_the_papers_networks_too_with_mmd(online, teacher, tmp_path):
     assert run.metadata.teacher["id"] == online.name and run.model.decoder_passes == 1
 
 
+@pytest.mark.slow
 def test_a_parent_without_its_teacher_is_refused(online, tmp_path):
     job = "--config=matching:smoke", f"--workdir={tmp_path}"
     assert cli(*job, "--config.matching.parent=teacher").is_refusal("must be a student")

@@ -97,6 +97,7 @@ def test_two_processes_over_loopback(settings, on_two, tmp_path):
     assert json.loads((first.folder / "results.json").read_text())[-1]["num_samples"] == 32
 
 
+@pytest.mark.slow
 def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts(teacher):
     model, keys = fpf.load_run(teacher).model, jax.random.split(jax.random.key(0), 8)
     ids = np.random.RandomState(0).randint(len(model.table), size=(8, 2, 16))

@@ -26,6 +26,7 @@ def test_a_run_logs_its_held_out_loss_and_samples(teacher, online):
     assert not any(watching.overfitting(read_metrics(run)) for run in (teacher, online))
 
 
+@pytest.mark.slow
 def test_watching_changes_no_weight_and_no_id_and_reads_the_held_out_text(tmp_path):
     plain = train(str(TOY), tmp_path / "a", COUNTS, "compute.watch.times=0")
     stages = pipeline(
