@@ -47,6 +47,12 @@ def _by_epochs(count: int, seed: int, step: int, size: int) -> np.ndarray:
     return chosen
 
 
+def _ends(tokens: np.ndarray, end: int) -> np.ndarray:
+    """The places of end-of-text."""
+    found = [start + np.flatnonzero(block == end) for start, block in stores.blocks(tokens)]
+    return np.concatenate([np.zeros(0, np.int64), *found])
+
+
 class Windows:
     """Every window of L tokens inside a document.
 
@@ -55,8 +61,7 @@ class Windows:
 
     def __init__(self, tokens: np.ndarray, length: int, end: int):
         self._tokens, self._length = tokens, length
-        ends = [start + np.flatnonzero(block == end) for start, block in stores.blocks(tokens)]
-        stops = np.concatenate([*ends, [len(tokens)]])
+        stops = np.append(_ends(tokens, end), len(tokens))
         starts = np.concatenate([[0], stops[:-1] + 1])
         self._starts, sizes = starts[stops > starts], (stops - starts)[stops > starts]
         self._first = np.concatenate([[0], np.cumsum(np.maximum(sizes - length + 1, 1))])
@@ -96,8 +101,7 @@ class Pairs:
 
     def __init__(self, tokens: np.ndarray, length: int, end: int):
         self._tokens, self._length = tokens, length
-        ends = [start + np.flatnonzero(block == end) for start, block in stores.blocks(tokens)]
-        self._stops = np.concatenate(ends)[1::2]
+        self._stops = _ends(tokens, end)[1::2]
         self._starts, self.count = np.append(0, self._stops + 1)[:-1], len(self._stops)
         if (longest := (self._stops - self._starts + 1).max(initial=0)) > length:
             raise UserError(
