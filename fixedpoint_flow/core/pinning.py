@@ -26,6 +26,12 @@ def prompt_of(clean: Array, known: Array) -> dict[str, Array]:
     return {KNOWN: known, PROMPT: where_known(known, clean, jnp.zeros_like(clean))}
 
 
+def source_of(ids: Array) -> Array:
+    """The positions up to the first end-of-text, which the row of a pair also ends with."""
+    is_end = ids == ids[:, -1:]
+    return jnp.cumsum(is_end, axis=1) == is_end
+
+
 def known_in(cond: Mapping[str, Array] | None) -> Array | None:
     """M, if there is a prompt."""
     return (cond or {}).get(KNOWN)

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import categorical, cross_entropy
 from fixedpoint_flow.core.sampling import Sample
+from fixedpoint_flow.core.shortlist import draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Likelihood, Method, Sampler
@@ -14,10 +15,15 @@ from fixedpoint_flow.models.dit import DIT, DiTModel, for_text
 from fixedpoint_flow.objectives.rows import Batch, Loss
 
 
-def _surprise(model: DiTModel, tokens: Array, dropout_key: Array | None) -> Array:
+def _surprise(model: DiTModel, tokens: Array, training_key: Array | None) -> Array:
     """The id after the text's stands before each row."""
     before = jnp.pad(tokens[:, :-1], [(0, 0), (1, 0)], constant_values=model.vocab_size)
-    return cross_entropy(model.classify_text(before, 0.0, key=dropout_key), tokens).mean()
+    logits, prior = model.classify_text(before, 0.0, key=training_key), model.params["unembed_bias"]
+    size = model.network.shortlist
+    if training_key is not None and (shortlist := draw_shortlist(training_key, prior, size)):
+        columns = shortlist.including(tokens)
+        logits, tokens = columns.of(logits), columns.places
+    return cross_entropy(logits, tokens).mean()
 
 
 def autoregressive_objective(key: Array, student: DiTModel, teacher: None, batch: Batch) -> Loss:
@@ -39,7 +45,7 @@ def _sample(key: Array, model: DiTModel, length: int, cond: Cond, *, num_steps: 
 
 def autoregressive(preset: str) -> ConfigDict:
     """A left-to-right model, trained on the text."""
-    settings = dict(network=dict(causal=True), sample=dict(temperature=1.0))
+    settings = dict(network=dict(causal=True, shortlist=0), sample=dict(temperature=1.0))
     return dit_stages.teacher(preset, "autoregressive", settings)
 
 
@@ -50,5 +56,6 @@ AUTOREGRESSIVE = Method(
     family=DIT,
     likelihood=Likelihood(lambda key, model, batch: _surprise(model, batch["tokens"], None)),
     passes=lambda objective, loss: 3.0,
+    listed_passes=lambda loss: (0.0, 3.0),
     stage=autoregressive,
 )

@@ -12,7 +12,8 @@ from fixedpoint_flow import options
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models.base import Family, Model
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.options import Json, NonNegative, Option, Range
 
@@ -154,6 +155,8 @@ class Method:
       alternatives: other losses that a stage's `objective` can name.
       adapt: adds inputs to the model that a student starts as. None is a teacher it cannot use.
       passes: network passes a row, given the loss's name and options. A backward one counts two.
+      listed_passes: the same for a posterior head or a shortlist, given the loss's options: those
+        that read the whole vocabulary, and those that need only the shortlist.
       teacher_samplers: further ways to sample its teacher, by name, to score beside it.
       stage: its settings in a preset.
       parents_teacher: its losses get its parent's teacher, and the parent gives only its start.
@@ -172,6 +175,7 @@ class Method:
     alternatives: tuple[LossFunction, ...] = ()
     adapt: Callable[[Model], Model | None] | None = None
     passes: Callable[[str, Json], float] | None = None
+    listed_passes: Callable[[Json], tuple[float, float]] | None = None
     teacher_samplers: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     stage: Callable[[str], ConfigDict] | None = None
     parents_teacher: bool = False

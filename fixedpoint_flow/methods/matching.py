@@ -10,6 +10,7 @@ from fixedpoint_flow.core.flow import interpolate, row_times
 from fixedpoint_flow.core.gradients import without_gradient
 from fixedpoint_flow.core.pinning import with_prompt
 from fixedpoint_flow.core.sampling import Sample, sample_drafts
+from fixedpoint_flow.core.shortlist import Shortlist
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods import stages
@@ -26,23 +27,29 @@ from fixedpoint_flow.options import Count, Json, NonNegative, Positive
 _STEPS, _FEATURE_LEVEL = 4, 0.75
 
 
-def _drafts(key: Array, student: Model, batch: Batch) -> tuple[Array, Cond]:
-    """As many drafts as the batch has rows, and their `cond`: every step's, of a few samples."""
+def _drafts(
+    key: Array, student: Model, batch: Batch, shortlist: Shortlist | None
+) -> tuple[Array, Array, Cond]:
+    """As many drafts as the batch has rows, every step's of a few samples; their ids and `cond`."""
     flow, count = student.flow, -(-len(batch["x1"]) // _STEPS)
     cond_key, noise_key = jax.random.split(key)
     few, _ = rows.split_rows(batch, count)
     cond, shape = with_prompt(rows.draw_cond(cond_key, count, flow.guidance), few), few["x1"].shape
 
-    def step(last: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(last: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         t, noise = inputs
-        draft = student.draft(interpolate(noise, last, t), row_times(t, last), last, cond)
-        return jax.lax.stop_gradient(draft), draft
+        given = interpolate(noise, last, t), row_times(t, last), last, cond
+        if isinstance(student, PosteriorModel):
+            draft, ids = student.draft_tokens(*given, shortlist)
+        else:
+            ids = student.likeliest(draft := student.draft(*given))
+        return jax.lax.stop_gradient(draft), (draft, ids)
 
     noise = flow.noise_scale * jax.random.normal(noise_key, (_STEPS, *shape))
     times = time_grid(_STEPS, flow.quantile)[:-1]
-    drafts = jax.lax.scan(step, jnp.zeros(shape), (times, noise), unroll=chips.on_cpu())[1]
-    cond = jax.tree.map(lambda a: jnp.concatenate([a] * _STEPS), cond)
-    return drafts.reshape(-1, *shape[1:]), cond
+    written = jax.lax.scan(step, jnp.zeros(shape), (times, noise), unroll=chips.on_cpu())[1]
+    drafts, ids = (a.reshape(-1, *a.shape[2:]) for a in written)
+    return drafts, ids, jax.tree.map(lambda a: jnp.concatenate([a] * _STEPS), cond)
 
 
 def _features(key: Array, teacher: Model, x1: Array, prompt: Batch | None) -> Array:
@@ -61,14 +68,18 @@ def dmd(
     critic: Model,
     max_evals: Count = 2,
     temperature: Positive = 1.0,
+    rarity: Positive = 1.0,
     min_scale: Positive = 0.1,
     mmd_weight: NonNegative = 0.0,
     bandwidth: Positive | None = None,
 ) -> Loss:
-    """`dmd_loss` towards the teacher at this temperature, and `mmd_loss` on its features."""
+    """`dmd_loss` to the teacher at this temperature and rarity; `mmd_loss` on its features."""
     flow, keys = student.flow, jax.random.split(key, 4)
-    drafts, cond = _drafts(keys[0], student, batch)
-    sharper = {"temperature": jnp.asarray(temperature)}
+    # Only a draft's gradient reads the shortlist. A teacher or critic that does so believes any
+    # rare token of a draft, and the student then collapses onto those.
+    shortlist = student.shortlist(key) if isinstance(student, PosteriorModel) else None
+    drafts, _, cond = _drafts(keys[0], student, batch, shortlist)
+    sharper = {"temperature": jnp.asarray(temperature), "rarity": jnp.asarray(rarity)}
     loss, metrics = dmd_loss(
         keys[1],
         lambda x, t, z, cond: teacher.denoise(x, t, z, {**(cond or {}), **sharper}),
@@ -92,10 +103,10 @@ def denoise_drafts(
 ) -> Loss:
     """The critic's loss. A posterior head learns by cross-entropy."""
     draft_key, key = jax.random.split(key)
-    drafts, cond = _drafts(draft_key, student, batch)
+    drafts, ids, cond = _drafts(draft_key, student, batch, None)
     flow: Json = dict(noise_scale=student.flow.noise_scale, quantile=student.flow.quantile)
     if isinstance(critic, PosteriorModel):
-        written = {"x1": drafts, "tokens": student.likeliest(drafts), **(cond or {})}
+        written = {"x1": drafts, "tokens": ids, **(cond or {})}
         networks = critic.classify, critic.denoise
         return cross_entropy_loss(key, *networks, written, self_cond_share=0, **flow)
     return critic_loss(key, critic.denoise, {"x1": drafts}, cond=cond, **flow)
@@ -121,7 +132,7 @@ def _passes(objective: str, loss: Json) -> float:
 
 def matching(preset: str, *, parent: str = "online") -> ConfigDict:
     """Distribution matching, from the flow map `parent` and towards that map's teacher."""
-    loss = dict(max_evals=2, temperature=1.0, min_scale=0.1, mmd_weight=0.0)
+    loss = dict(max_evals=2, temperature=1.0, rarity=1.0, min_scale=0.1, mmd_weight=0.0)
     critic = dict(muon_rate=3e-4, adam_rate=1.5e-4, updates=1, head_start=200, loss={}, network={})
     paper = dict(
         steps=9000,
@@ -154,5 +165,6 @@ MATCHING = Method(
     parents_teacher=True,
     pins=True,
     passes=_passes,
+    listed_passes=lambda loss: (_passes("dmd", loss) - 2, 2.0),
     stage=matching,
 )

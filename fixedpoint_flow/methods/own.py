@@ -6,8 +6,8 @@ from fixedpoint_flow import options
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry, stages
 from fixedpoint_flow.methods.base import Auxiliary, Method
-from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.models.elf import ELF
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.options import Json
 
 

@@ -23,7 +23,7 @@ from fixedpoint_flow.methods import (
     teacher,
 )
 from fixedpoint_flow.methods.base import Method, Sampler
-from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.models.family import Family
 
 Code = Method | Family
 

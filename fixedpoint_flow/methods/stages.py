@@ -131,4 +131,4 @@ def elf_network(preset: str) -> Json:
         smoke=dict(embed_std=0.12),
         quick=dict(time_scale=10.0, embed_std=0.12),
     )
-    return trunk | prefix | embedders
+    return trunk | prefix | embedders | dict(shortlist=0)

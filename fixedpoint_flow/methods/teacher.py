@@ -14,15 +14,22 @@ from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
 from fixedpoint_flow.options import Json
 
 
+def _conditioned(loss: Json) -> float:
+    """The share of a posterior head's rows that get an estimate of their own."""
+    return 0.5 if loss.get("plain") else float(loss.get("self_cond_share", 0.5))
+
+
 @same_options_as(self_conditioned_loss)
 def self_conditioned(
     key: Array, student: Model, teacher: None, batch: Batch, **options: Tree
 ) -> Loss:
     """With the model's own noise, times and guidance. A posterior head learns by cross-entropy."""
     if isinstance(student, PosteriorModel):
-        share = 0.5 if options.get("plain") else options.get("self_cond_share", 0.5)
+        share = _conditioned(options)
         flow: Json = student.flow.loss_options() | {"guidance": None, "self_cond_share": share}
-        return cross_entropy_loss(key, student.classify, student.denoise, batch, **flow)
+        listed, places = student.among(key, batch["tokens"])
+        rows = {**batch, "tokens": places}
+        return cross_entropy_loss(key, listed.classify, student.denoise, rows, **flow)
     return self_conditioned_loss(
         key, student.denoise, batch, **student.flow.loss_options() | options
     )
@@ -59,5 +66,6 @@ TEACHER = Method(
     family=ELF,
     pins=True,
     passes=_passes,
+    listed_passes=lambda loss: (_conditioned(loss), 3.0),
     stage=teacher,
 )

@@ -6,7 +6,8 @@ import flax.linen as nn
 
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models.base import Family, Model
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.family import Family
 
 
 class _Elsewhere(nn.Module):

@@ -1,9 +1,8 @@
-"""What every model is, and the family that builds it."""
+"""What every model is: a network with its weights bound."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Annotated, NamedTuple, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -21,11 +20,11 @@ from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
 from fixedpoint_flow.options import Json, OneOf, Positive
 
-_QUANTILES = {"logit_normal": times.logit_normal, "gumbel": times.gumbel}
-_NOT_STORED = ("parent", "name", "remat", "dtype")
-_FROM_THE_TEXT = ("vocab_size", "latent_dim")
+if TYPE_CHECKING:
+    from fixedpoint_flow.models.family import Family
 
-Tensors = Mapping[str, np.ndarray]
+_QUANTILES = {"logit_normal": times.logit_normal, "gumbel": times.gumbel}
+NOT_STORED = ("parent", "name", "remat", "dtype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +67,11 @@ def read_cond(cond: Cond, name: str, default: float, x: Array) -> Array:
     return row_times((cond or {}).get(name, default), x)
 
 
+def log_frequency(counts: np.ndarray) -> np.ndarray:
+    """Of each token, if each had occurred once more."""
+    return np.asarray(np.log((counts + 1) / (counts + 1).sum()), np.float32)
+
+
 def nearest(x: Array, table: Array, bias: Array | float = 0.0) -> Readout:
     """Logits whose largest, but for the bias, is the row of the table nearest to x."""
     return Readout(x, table.T, bias - jnp.sum(table**2, axis=-1) / 2)
@@ -97,6 +101,9 @@ class Model(struct.PyTreeNode):
 
     inner_latents = ""
     """Empty where a stage's settings choose the latents; else "learned" or "none"."""
+
+    unsaid_at_zero: ClassVar[tuple[str, ...]] = ()
+    """Fields of the network that came after a release. At 0 they are left out of `describe`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -249,8 +256,9 @@ class Model(struct.PyTreeNode):
 
     def describe(self) -> Json:
         """The architecture and the flow as JSON, from which `Family.build` makes it again."""
-        names = (f.name for f in dataclasses.fields(self.network) if f.name not in _NOT_STORED)
+        names = (f.name for f in dataclasses.fields(self.network) if f.name not in NOT_STORED)
         fields = {name: options.Option(object, getattr(self.network, name)) for name in names}
+        fields = {k: v for k, v in fields.items() if v.default or k not in self.unsaid_at_zero}
         network = {"family": self.family.name, **options.defaults(fields)}
         return {"network": network, "flow": dataclasses.asdict(self.flow)}
 
@@ -262,82 +270,6 @@ def _replace(self: Model, **updates: Tree) -> Model:
 
 
 Model.replace = _replace  # type: ignore[method-assign, assignment]
-
-
-class Imported(NamedTuple):
-    """What a checkpoint implies: fields of a manifest, constants, and the network's tensors."""
-
-    description: Json
-    constants: dict[str, np.ndarray]
-    tensors: Tensors
-
-
-@dataclasses.dataclass(frozen=True)
-class Importer:
-    """How a family's PyTorch checkpoints are read and written.
-
-    Attributes:
-      kinds: those that a file with these tensors can be; none for a file of another family.
-      describe: reads the sizes from a file's tensors.
-      renames: rules that, each in turn, rewrite a weight's dotted path into its tensor's name.
-      check_export: refuses a model that the authors' code cannot compute. None: never exported.
-    """
-
-    kinds: Callable[[Tensors], tuple[str, ...]]
-    describe: Callable[[Tensors, Path], Imported]
-    renames: tuple[tuple[str, str], ...]
-    check_export: Callable[[Model], None] | None = None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Family:
-    """A kind of network.
-
-    Attributes:
-      name: stands in a run's manifest.
-      network: a Flax module's class. Its fields are the keys of a stage's `network`, but for
-        `vocab_size`, `latent_dim`, `dtype` and `remat`, which are filled in if it has them.
-      model: says how the network is called: `Model` for latents, `TokenModel` for tokens.
-      sizes: named sets of fields, for `network.size`.
-      pass_flops: the FLOPs of a pass of a network over one row of a length, if they are known.
-      importer: for checkpoints of other code.
-    """
-
-    name: str
-    network: type[nn.Module]
-    model: type[Model] = Model
-    sizes: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
-    pass_flops: Callable[..., float] | None = None
-    importer: Importer | None = None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.network, type) and issubclass(self.network, nn.Module)):
-            raise UserError("a Family takes a name and a Flax module's class, not an instance")
-
-    @property
-    def options(self) -> dict[str, options.Option]:
-        """The keys of a stage's `network`."""
-        fields = options.of(self.network).items()
-        known = {k: v for k, v in fields if k not in (*_NOT_STORED, *_FROM_THE_TEXT)}
-        size = options.Option(Annotated[str, OneOf(tuple(self.sizes))], None)
-        return {"size": size, **known} if self.sizes else known
-
-    def fields(self, settings: Json) -> Json:
-        """The network's fields that a stage's `network` sets."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        return {
-            **(self.sizes[given.pop("size")] if self.sizes and "size" in given else {}),
-            **given,
-        }
-
-    def build(self, network: Json, flow: Json, table: Tree = None) -> Model:
-        """A model without weights."""
-        known = options.of(self.network)
-        fields = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in network.items() if k in known
-        }
-        module = self.network(**fields)
-        return self.model.suited_to(module)(None, table, module, Flow(**flow), self)
 
 
 def count_params(params: Tree) -> int:

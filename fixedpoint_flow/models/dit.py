@@ -6,13 +6,16 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fixedpoint_flow.core import gaussian_view
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
+from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models import dit_checkpoints
-from fixedpoint_flow.models.base import Family, Model
+from fixedpoint_flow.models.base import Model, log_frequency
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import dit, elf, layers
 from fixedpoint_flow.objectives.one_hot import Network
@@ -34,6 +37,7 @@ class DiTModel(TokenModel):
     """A `key` turns on dropout."""
 
     control = "temperature"
+    unsaid_at_zero = ("shortlist",)
 
     @property
     def size(self) -> int:
@@ -75,12 +79,20 @@ class DiTModel(TokenModel):
         logits, changed = self.network.apply(variables, ids, c, at=at, mutable="cache")
         return logits, changed["cache"]
 
+    def params_from_counts(self, counts: np.ndarray) -> Tree:
+        """A shortlist is drawn by the bias, so that starts from the tokens' log frequencies."""
+        return (
+            {"unembed_bias": log_frequency(np.append(counts, 0))} if self.network.shortlist else {}
+        )
+
     def frozen(self) -> Self:
         """The model whose results carry no gradient to its weights."""
         return self.replace(params=jax.lax.stop_gradient(self.params))
 
     def check(self, stage: str, contextual: bool) -> None:
         layers.check_heads(stage, self.network.width, self.network.heads)
+        if self.network.shortlist and not self.network.causal:
+            raise UserError(f"{stage}.network.shortlist is for a left-to-right model")
 
 
 class OneHotModel(DiTModel):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from fixedpoint_flow.models import layouts
-from fixedpoint_flow.models.base import Imported, Importer, Tensors
+from fixedpoint_flow.models.family import Imported, Importer, Tensors
 from fixedpoint_flow.options import Json
 
 RENAMES = (

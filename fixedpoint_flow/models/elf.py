@@ -12,19 +12,22 @@ from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.gradients import straight_through
 from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import Readout, argmax, mean_row
+from fixedpoint_flow.core.shortlist import Columns, Shortlist, draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models.base import Family, Model, nearest, read_cond
+from fixedpoint_flow.models.base import Model, log_frequency, nearest, read_cond
 from fixedpoint_flow.models.elf_checkpoints import IMPORTER
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.networks import elf, layers
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
-from fixedpoint_flow.options import Json
 
 _MIN_GAP, _FIRST_PULL, _PULL_RANGE, _DOUBLINGS = 0.05, 0.3, 0.2, 8
 
 
 class ElfModel(Model):
     """Guidance is 1 unless `cond` gives it."""
+
+    unsaid_at_zero = ("window", "shortlist")
 
     @classmethod
     def suited_to(cls, network: nn.Module) -> type[Model]:
@@ -76,8 +79,7 @@ class ElfModel(Model):
 
     def params_from_counts(self, counts: np.ndarray) -> Tree:
         """A decoder that reads the table starts from the tokens' log frequencies."""
-        prior = np.log((counts + 1) / (counts + 1).sum()).astype(np.float32)
-        return {} if self.network.decoder == "head" else {"unembed_bias": prior}
+        return {} if self.network.decoder == "head" else {"unembed_bias": log_frequency(counts)}
 
     def kept_params(self, other: Model) -> Tree:
         has_prior = other.family is self.family and self.network.decoder != "head"
@@ -87,19 +89,14 @@ class ElfModel(Model):
         layers.check_heads(stage, self.network.width, self.network.heads)
         if contextual and self.network.decoder != "head":
             raise UserError(f"contextual latents have no table; set {stage}.network.decoder=head")
+        if self.network.shortlist and self.network.decoder != "posterior":
+            raise UserError(f"{stage}.network.shortlist needs {stage}.network.decoder=posterior")
 
     def resized(self, **settings: Tree) -> Self:
         """The MLP keeps its ratio to the width, unless it is set too."""
         width = settings.get("width", self.network.width)
         mlp_width = self.network.mlp_width * width // self.network.width
         return super().resized(**{"mlp_width": mlp_width, **settings})
-
-    def describe(self) -> Json:
-        """Without a window of 0, so that it names no run differently."""
-        described = super().describe()
-        if not self.network.window:
-            del described["network"]["window"]
-        return described
 
     def with_phase(self) -> Self:
         return self.resized(phase_tokens=self.network.phase_tokens or self.network.guidance_tokens)
@@ -111,7 +108,12 @@ class PosteriorModel(ElfModel):
     Their logits are `network / temperature + ln frequency + t x Eᵀ / σ²(1 - t)²`, so untrained it
     is the exact flow of the unigram model. A jump must pick a token where that would average. So in
     proportion to its span it adds a learned pull towards x, and sharpens by a learned gain.
+
+    Attributes:
+      columns: if set, its softmaxes run over these tokens alone.
     """
+
+    columns: Columns | None = None
 
     control = "temperature"
 
@@ -128,16 +130,34 @@ class PosteriorModel(ElfModel):
         evidence += span * (_FIRST_PULL + _PULL_RANGE * pull) / sigma
         of_prior = jnp.broadcast_to(1 - jnp.log2(rarity) / _DOUBLINGS, pull.shape)
         features = [tied / temperature + evidence * x, free / temperature, of_prior]
-        kernel = jnp.concatenate([self.table.T, own.kernel, jnp.asarray(own.bias)[None]])
         gain = 1 + 2 * span * jax.nn.softplus(sharpness)
-        return Readout(jnp.concatenate(features, axis=-1).astype(self.dtype), kernel), gain
+        return self._head(jnp.concatenate(features, axis=-1).astype(self.dtype)), gain
+
+    def _head(self, features: Array) -> Readout:
+        parts = self.table, self.params["embedding"], self.params["unembed_bias"][:, None]
+        kernel = jnp.concatenate([self._listed(part).T for part in parts])
+        return Readout(features, kernel, self.columns.bias if self.columns else 0.0)
+
+    def _listed(self, rows: Array) -> Array:
+        return jnp.asarray(rows)[self.columns.ids] if self.columns else rows
 
     def _sharpened(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Readout:
         logits, gain = self._logits(x, z, s, t, cond)
         return logits._replace(features=(gain * logits.features).astype(self.dtype))
 
     def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
-        return mean_row(self._sharpened(x, z, s, t, cond), self.table)
+        return mean_row(self._sharpened(x, z, s, t, cond), self._listed(self.table))
+
+    def shortlist(self, key: Array) -> Shortlist | None:
+        """The tokens that one group of rows trains on, unless that is all of them."""
+        return draw_shortlist(key, self.params["unembed_bias"], self.network.shortlist)
+
+    def among(self, key: Array, tokens: Array) -> tuple[Self, Array]:
+        """The model over a shortlist and these tokens, and their places in its logits."""
+        if not (shortlist := self.shortlist(key)):
+            return self, tokens
+        columns = shortlist.including(tokens)
+        return self.replace(columns=columns), columns.places
 
     def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
         """The logits whose mean row is `denoise`."""
@@ -149,9 +169,18 @@ class PosteriorModel(ElfModel):
 
     def draft(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
         """The likeliest tokens' rows, with the gradient of the mean row."""
-        logits = self._pinned(self._logits, x, z, t, 1.0, cond)[0]
-        rows = self.embed(argmax(jax.lax.stop_gradient(logits)))
-        return pin(straight_through(rows, mean_row(logits, self.table)), cond)
+        return self.draft_tokens(x, t, z, cond, None)[0]
+
+    def draft_tokens(
+        self, x: Array, t: Time, z: Array, cond: Cond, shortlist: Shortlist | None
+    ) -> tuple[Array, Array]:
+        """`draft` and its tokens. They are of the whole vocabulary; the mean is over the list."""
+        logits, table = self._pinned(self._logits, x, z, t, 1.0, cond)[0], self.table
+        tokens = argmax(jax.lax.stop_gradient(logits))
+        if shortlist:
+            listed = self.replace(columns=shortlist.beside(tokens))
+            logits, table = listed._head(logits.features), listed._listed(table)
+        return pin(straight_through(self.embed(tokens), mean_row(logits, table)), cond), tokens
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         return nearest(x, self.table)

@@ -7,7 +7,8 @@ import numpy as np
 from fixedpoint_flow.data import latents
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models import layouts
-from fixedpoint_flow.models.base import Imported, Importer, Model, Tensors
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.family import Imported, Importer, Tensors
 from fixedpoint_flow.options import Json
 
 _PAPER_SIZES = {"latent_dim": 1280, "vocab_size": 50257}

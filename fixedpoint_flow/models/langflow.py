@@ -13,15 +13,8 @@ from fixedpoint_flow.core.readout import Readout, mean_row
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models import dit_checkpoints
-from fixedpoint_flow.models.base import (
-    Family,
-    Imported,
-    Importer,
-    Model,
-    Tensors,
-    nearest,
-    read_cond,
-)
+from fixedpoint_flow.models.base import Model, nearest, read_cond
+from fixedpoint_flow.models.family import Family, Imported, Importer, Tensors
 from fixedpoint_flow.networks import elf, langflow, layers
 
 _SWITCHES = ("use_normalized_embedding", "self_conditioning", "use_bias")

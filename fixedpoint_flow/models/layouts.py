@@ -8,7 +8,8 @@ from flax import traverse_util
 
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models.base import Model, Tensors
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.family import Tensors
 
 
 class _Slot(NamedTuple):

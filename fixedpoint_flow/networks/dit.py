@@ -10,7 +10,7 @@ from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import attention, layers
 from fixedpoint_flow.networks.layers import Linear, ScalarEmbedder
-from fixedpoint_flow.options import Count, Decay
+from fixedpoint_flow.options import Count, Decay, Whole
 
 _UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _UNIFORM_ROWS = nn.initializers.variance_scaling(1 / 3, "fan_out", "uniform")
@@ -105,6 +105,7 @@ class DiT(nn.Module):
       jumps: a flow map, which also reads the end of its jump.
       plain_time: DFM's clock. The network is told flow times, where FLM's is told τ.
       weighted: it holds a `LossScale`.
+      shortlist: a causal one trains its softmax on this many sampled tokens and those of its rows.
       remat: recompute each block in the backward pass.
       dtype: the precision of the blocks.
     """
@@ -121,6 +122,7 @@ class DiT(nn.Module):
     jumps: bool = False
     plain_time: bool = False
     weighted: bool = False
+    shortlist: Whole = 0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
 

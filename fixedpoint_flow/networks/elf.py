@@ -111,6 +111,8 @@ class ELF(nn.Module):
         the network gives the logits of the token behind each noisy state: see `PosteriorModel`.
       prior_weight: "nearest" adds this times each token's log frequency to `-|x - row|² / 2`. That
         is Bayes' rule for a latent whose error has this variance.
+      shortlist: with "posterior", training takes its softmax over this many sampled tokens and
+        those of its rows. 0 is the whole vocabulary, which sampling always reads.
       remat: recompute each block in the backward pass.
       dtype: the precision of the computation. Weights and outputs are float32.
     """
@@ -132,6 +134,7 @@ class ELF(nn.Module):
     window: Annotated[int, Range(0, 16)] = 0
     decoder: Annotated[str, OneOf(("head", "tied", "nearest", "posterior"))] = "head"
     prior_weight: NonNegative = 0.0
+    shortlist: Whole = 0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
 

@@ -10,7 +10,7 @@ from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.models.absent import absent_family
-from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.manifest import Manifest
 

@@ -14,7 +14,7 @@ from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models import layouts, weight_files
-from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.manifest import Manifest

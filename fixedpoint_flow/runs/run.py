@@ -234,7 +234,7 @@ def with_weights(model: Model, params: Tree, method: Method | None) -> Model:
 def save_without_weights(run: Run, folder: Path) -> None:
     """The manifest comes last, and marks a run folder."""
     with files.staged(folder / CONSTANTS) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, **run.constants)
+        np.savez_compressed(file, allow_pickle=False, **run.constants)
     if run.tokenizer_json:
         run.tokenizer.save(folder)
     files.write_json(folder / manifests.FILENAME, run.manifest)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from fixedpoint_flow import chips, options
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models.base import Family, Model
+from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import code

@@ -4,6 +4,7 @@ import jax
 
 from fixedpoint_flow import options
 from fixedpoint_flow.models.base import count_params
+from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.stage import Stage
@@ -27,6 +28,12 @@ def update_flops(stage: Stage, networks: Networks, length: int) -> float | None:
     share = stage.decoder_share * student.decoder_passes
     head = share and 2 * length * student.latent_dim * student.network.vocab_size
     row = (1 - share) * method.passes(stage.objective, loss) * one + share * 3 * (one + head)
+    shortlist = getattr(student.network, "shortlist", 0)
+    if method.listed_passes and (shortlist or isinstance(student, PosteriorModel)):
+        size, (whole, listed) = student.network.vocab_size, method.listed_passes(loss)
+        columns = shortlist + stage.group_size * length if 0 < shortlist < size else size
+        few = student.family.pass_flops(student.network.clone(vocab_size=columns), length)
+        row = whole * one + listed * few
     if networks.encoder is not None:
         row += gpt2.pass_flops(networks.encoder.model.network, length) / stage.reuse
     return float(stage.batch_size * row)

@@ -7,13 +7,13 @@ from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry, sources
 from fixedpoint_flow.methods.base import Method
-from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.options import Json
 
 _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
 # A setting that is added later goes here with the value that changes nothing. It is then left out
 # of the hash, and stored runs keep their names.
-_NEUTRAL = {"reuse": 1, "student_start": False, "window": 0}
+_NEUTRAL = {"reuse": 1, "student_start": False, "window": 0, "shortlist": 0, "rarity": 1.0}
 
 
 def _without_unset_sizes(section: Mapping[str, Tree]) -> Json:

@@ -14,7 +14,6 @@ from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import code, manifest, provenance
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
@@ -53,8 +52,8 @@ class Pipeline:
         store = self._store or stores.obtain(data.source, self.workdir / DATA, self.reading)
         return Corpus(store, data.length, data.packing)
 
-    def variant(self, **changes: Json) -> "Pipeline":
-        """The same experiment with some settings of some stages changed."""
+    def variant(self, **changes: object) -> "Pipeline":
+        """The same experiment with some settings changed."""
         return Pipeline(self.experiment.variant(**changes), self.workdir)
 
     def vocab_size(self, name: str) -> int:

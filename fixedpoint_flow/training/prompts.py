@@ -26,9 +26,7 @@ def _gap(key: Array, ids: Array) -> Array:
 
 
 def _source(key: Array, ids: Array) -> Array:
-    """Up to the first end-of-text, which a row of a pair also ends with."""
-    is_end = ids == ids[:, -1:]
-    return jnp.cumsum(is_end, axis=1) == is_end
+    return pinning.source_of(ids)
 
 
 MASKS: dict[str, Callable[[Array, Array], Array]] = dict(prefix=_prefix, gap=_gap, source=_source)

@@ -164,8 +164,8 @@ class Experiment:
         needed = {name for goal in self.goals for name in self.chain(goal)}
         return [name for name in self.order if name in needed]
 
-    def variant(self, **changes: Json) -> Self:
-        """The same experiment with some settings of some sections changed."""
+    def variant(self, **changes: object) -> Self:
+        """The same experiment with some settings, or some of a section's, changed."""
         return dataclasses.replace(self.parse(merged(self.given, changes)), origin=self.origin)
 
     def warn_of_unread_keys(self) -> None:

@@ -9,8 +9,9 @@ from fixedpoint_flow.data import latents
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import CONTROLS, PROMPT_GUIDANCE, TWO_STEPS, LossFunction, Method
-from fixedpoint_flow.models.base import Family, Flow
+from fixedpoint_flow.models.base import Flow
 from fixedpoint_flow.models.elf import ELF
+from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.options import (
     Count,
     Decay,

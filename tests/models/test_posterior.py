@@ -37,6 +37,17 @@ def test_a_draft_is_rows_of_the_table_and_has_a_gradient(model):
     assert np.abs(tangent).max() > 0.01
 
 
+def test_a_shortlist_changes_a_drafts_gradient_and_not_its_tokens(model):
+    def drafted(size):
+        listed = model.resized(shortlist=size)
+        shortlist = listed.shortlist(jax.random.key(0))
+        return jax.jvp(lambda x: listed.draft_tokens(x, 0.3, X, None, shortlist)[0], (X,), (X,))
+
+    (whole, slope), (few, rough) = (jax.jit(drafted, static_argnums=0)(size) for size in (0, 1))
+    np.testing.assert_array_equal(few, whole)
+    assert 0.7 < np.corrcoef(slope.ravel(), rough.ravel())[0, 1] < 1
+
+
 @pytest.mark.parametrize("chunk", [2**25, 10])
 def test_the_cross_entropy_against_a_mixture(chunk, monkeypatch):
     monkeypatch.setattr(readout, "CHUNK_LOGITS", chunk)

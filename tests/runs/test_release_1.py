@@ -90,7 +90,7 @@ def test_settings_and_run_ids(config, folder):
     then = dict(configs.flatten(EXPERIMENTS[config]["settings"]))
     now = dict(configs.flatten(as_json(overrides.load(file))))
     then |= {key: 1.0 for key in now if key.endswith(".sample.noise_factor")}
-    then |= {key: 0 for key in now if key.endswith(".network.window")}
+    then |= {key: 0 for key in now if key.endswith((".network.window", ".network.shortlist"))}
     assert now == then | ADDED | RETUNED.get(preset, {})
     assert pins.run_ids(file) == EXPERIMENTS[config]["ids"]
     assert catalogue.needs(pipeline(file, "unused").experiment)
