@@ -11,7 +11,7 @@
   ... --mode=prepare  --source=PATH_OR_NAME --output=DIR
   ... --mode=import   --checkpoint=PATH_OR_HUB_FILE --kind=KIND --run=DIR
   ... --mode=export   --run=DIR --output=FILE
-  ... --mode=share    --run=DIR --output=DIR
+  ... --mode=share    --run=DIR --output=DIR [--rounded]
   ... --mode=check
   ... --version
 
@@ -71,6 +71,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
+    "rounded": (flags.DEFINE_bool, "Share at bfloat16's precision, in half the bytes.", {}),
     "samples": (_STRINGS, "Texts to score. Repeat it for a frontier.", {}),
     "reference": (_STRING, "Real texts of the samples' length, to compare with.", {}),
     "training": (_STRING, "The training text or token store, to look for copying.", {}),

@@ -17,6 +17,7 @@ from fixedpoint_flow.evaluation.judge import DEFAULT
 from fixedpoint_flow.jobs import overrides
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.progress import read_metrics
@@ -75,7 +76,7 @@ PAPER = {
 def test_every_experiment_has_sound_settings(preset):
     for file in (ROOT / "experiments").glob("[!_]*.py"):
         loaded = overrides.load(f"{file}:{preset}")
-        Experiment.parse(loaded)
+        catalogue.needs(Experiment.parse(loaded))
         assert loaded == overrides.load(f"{file.stem}:{preset}")
 
 

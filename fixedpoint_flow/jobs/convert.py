@@ -52,7 +52,7 @@ def export_run(run: str, output: str) -> None:
     print(output)
 
 
-def share(run: str, output: str, config: str = "") -> None:
+def share(run: str, output: str, config: str = "", rounded: bool = False) -> None:
     """Writes a run for inference alone, with a model card, and prints the new folder."""
     from fixedpoint_flow.jobs import runtime
     from fixedpoint_flow.runs.run import load_run
@@ -60,5 +60,6 @@ def share(run: str, output: str, config: str = "") -> None:
 
     files.require_vacant(Path(output))
     runtime.start()
-    sharing.share(load_run(run, config=config), Path(output))
+    loaded = load_run(run, config=config)
+    sharing.share(sharing.rounded(loaded) if rounded else loaded, Path(output))
     print(output)

@@ -46,7 +46,7 @@ def _evaluator(pipeline: Pipeline) -> Evaluator:
     if pipeline.experiment.order:
         preflight.check_text(pipeline)
         corpus = pipeline.corpus
-    return Evaluator(pipeline.experiment.eval, corpus, pipeline.workdir / SCORES)
+    return Evaluator(pipeline.experiment.eval, corpus, pipeline.workdir / SCORES).fetched()
 
 
 def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path]:

@@ -6,10 +6,12 @@ from typing import Annotated
 from fixedpoint_flow import options
 from fixedpoint_flow.studies import (
     baselines,
+    claims,
     convergence,
     oracle,
     reproduce,
     sampling,
+    scaling,
     sentences,
     teacher_iterations,
     trajectory,
@@ -27,7 +29,9 @@ STUDIES = {
     "trajectory": Study(trajectory.Trajectory, trajectory.study),
     "frontier": Study(sampling.Frontier, sampling.frontier),
     "teacher_iterations": Study(teacher_iterations.TeacherIterations, teacher_iterations.study),
+    "claims": Study(claims.Claims, claims.study),
     "baselines": Study(OfModels, baselines.study),
+    "scaling": Study(scaling.Scaling, scaling.study),
     "oracle": Study(oracle.OracleSettings, oracle.study),
     "reproduce": Study(reproduce.Reproduce, reproduce.study),
 }
@@ -51,9 +55,9 @@ def needs(experiment: Experiment) -> list[Goal]:
     """Every stage that an experiment or a study obtains, once each and teachers first."""
     if not experiment.study:
         return [(experiment, name) for name in experiment.needed]
-    stages = {
-        repr([(link, variant.given[link]) for link in variant.chain(name)]): (variant, name)
-        for variant, goal in _settings(experiment).goals(experiment)
-        for name in variant.chain(goal)
-    }
+    stages = {}
+    for variant, goal in _settings(experiment).goals(experiment):
+        for name in variant.chain(goal):
+            chain = [(link, variant.given[link]) for link in variant.chain(name)]
+            stages[repr([variant.seed, chain])] = variant, name
     return list(stages.values())

@@ -56,27 +56,29 @@ def _pooled(rows: Sequence[Result]) -> Result:
     }
 
 
+def over_seeds(rows: Sequence[Result]) -> tuple[Result, Estimate | None]:
+    """The pooled result with its interval; and its estimate, unless a seed has no score."""
+    row = _pooled(rows) | {
+        "seeds": len(rows),
+        "runs": {s["run"]: [s.get("matched_gppl"), s.get("matched_entropy")] for s in rows},
+    }
+    if not row["gppl"]:
+        return row, None
+    estimate = Estimate.of(rows)
+    interval = verdicts.interval(estimate) if row["matched"] else None
+    return row | {"matched_interval": interval}, estimate
+
+
 def _measured(
     group: Group, evaluator: Evaluator, num_steps: int | None
 ) -> Iterator[tuple[Result, Estimate | None]]:
     times = [_seconds(run) for run in group.runs]
+    seconds = None if None in times else round(sum(filter(None, times)) / len(times), 1)
+    known = {"name": group.name, "setting": group.setting or None, "train_seconds": seconds}
     for steps in [num_steps] if num_steps else group.runs[0].metadata.eval_steps:
         seeds = [evaluator.measure(group.model, run, num_steps=steps) for run in group.runs]
-        row = _pooled(seeds) | {
-            "name": group.name,
-            "setting": group.setting or None,
-            "seeds": len(seeds),
-            "runs": {s["run"]: [s.get("matched_gppl"), s.get("matched_entropy")] for s in seeds},
-            "train_seconds": None
-            if None in times
-            else round(sum(filter(None, times)) / len(times), 1),
-        }
-        estimate = Estimate.of(seeds) if row["gppl"] else None
-        if estimate and row["matched"]:
-            row["matched_interval"] = verdicts.interval(estimate)
-        elif estimate:
-            row["matched_interval"] = None
-        yield row, estimate
+        row, estimate = over_seeds(seeds)
+        yield row | known, estimate
 
 
 def _told(rows: Sequence[Result], baseline: Result) -> str:

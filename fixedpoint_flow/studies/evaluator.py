@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -32,23 +32,34 @@ Found = TypeVar("Found")
 class Evaluator:
     """Scores under one experiment's `eval` settings. A result keeps its samples under `texts`.
 
-    Making one fetches the judge. Without a corpus there are no controls and no data entropy.
+    Without a corpus there are no controls and no data entropy.
     """
 
     def __init__(self, settings: Scoring, corpus: Corpus | None, cache: Path | None = None):
         self.settings, self.corpus, self._cache = settings, corpus, cache
         self._known: Json = {}
         self._latents: dict[str, np.ndarray] = {}
-        if corpus and corpus.packing == PAIRS:  # Their targets are known, so no judge is needed.
-            return
-        reference, training = [], None
-        if corpus:
-            tokenizer = corpus.store.tokenizer
-            reference = corpus.texts(settings.num_samples)
-            training = tokenizer, corpus.store.train
+
+    @functools.cached_property
+    def scorer(self) -> scoring.Scorer:
+        """Its first use fetches the judge."""
+        settings, corpus = self.settings, self.corpus
+        reference = corpus.texts(settings.num_samples) if corpus else []
+        training = (corpus.store.tokenizer, corpus.store.train) if corpus else None
         judge = load_judge(settings.judge or suited_to(corpus.store.tokenizer if corpus else None))
-        self._content = [judge.content, corpus and [corpus.identity(), tokenizer.content]]
-        self.scorer = scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
+        return scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
+
+    @functools.cached_property
+    def _content(self) -> list[object]:
+        corpus = self.corpus
+        text = corpus and [corpus.identity(), corpus.store.tokenizer.content]
+        return [self.scorer.judge.content, text]
+
+    def fetched(self) -> Self:
+        """With its judge at hand, so that no download can fail later. Pairs need none."""
+        if not (self.corpus and self.corpus.packing == PAIRS):
+            _ = self._content
+        return self
 
     def once(self, identity: object, work: Callable[[], Found]) -> Found:
         """The result of `work`, which is JSON, from the cache if it has been worked out."""

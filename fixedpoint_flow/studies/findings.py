@@ -39,6 +39,7 @@ LABELS = {
     "published_gppl": "published gPPL",
     "ratio_interval": "interval of ratio",
     "train_seconds": "training seconds",
+    "petaflops": "training petaFLOPs",
 }
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from fixedpoint_flow.core import pinning
 from fixedpoint_flow.evaluation import controls, pairs
 from fixedpoint_flow.runs import generation, prompting
 from fixedpoint_flow.runs.prompting import Canvas
@@ -62,7 +64,7 @@ def of_pairs(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | Non
     assert evaluator.corpus
     tokenizer, goal = evaluator.corpus.store.tokenizer, list(runs)[-1]
     real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
-    known = np.cumsum(real == tokenizer.end, axis=1) == (real == tokenizer.end)
+    known = np.asarray(pinning.source_of(jnp.asarray(real)))
     sources = tokenizer.decode(np.where(known, real, tokenizer.end))
     targets = tokenizer.decode(np.where(known, tokenizer.end, real))
     rows: list[Result] = []

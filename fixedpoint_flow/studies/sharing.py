@@ -1,5 +1,6 @@
 """A run as one folder for inference, with a model card."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -7,7 +8,9 @@ import textwrap
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import jinja2
+import numpy as np
 
 from fixedpoint_flow import files
 from fixedpoint_flow.data.packing import PAIRS
@@ -71,6 +74,24 @@ def _card(run: Run, rows: list[Result]) -> str:
         if known.packing == PAIRS
         else run.texts(generation.generate(jax.random.key(0), run, _SAMPLES)),
     )
+
+
+def rounded(run: Run) -> Run:
+    """With the digits of bfloat16 in its weights and table. Their zeros compress to nothing.
+
+    It is another model, so it gets another id, and none of the run's scores.
+    """
+
+    def coarse(array: np.ndarray) -> np.ndarray:
+        is_float = array.dtype == np.float32
+        return np.asarray(array).astype(jnp.bfloat16).astype(np.float32) if is_float else array
+
+    params = jax.tree.map(coarse, run.model.params)
+    constants = {k: coarse(v) if k == "table" else v for k, v in run.constants.items()}
+    model = runs.with_weights(run.model.replace(table=constants.get("table")), params, run.method)
+    digest = runs.digest(params)
+    run = dataclasses.replace(run, model=model, constants=constants)
+    return run.amended(id=f"{run.metadata.name}-{files.fingerprint(digest)}", digest=digest)
 
 
 def share(run: Run, folder: Path) -> None:

@@ -11,6 +11,12 @@ Goal = tuple[Experiment, str]
 """A stage, in the experiment or in a variant of it."""
 
 
+def require_stages(experiment: Experiment, key: str, names: Sequence[str]) -> None:
+    """Refuses a setting that names a stage which the experiment lacks."""
+    if unknown := [name for name in names if name not in experiment.stages]:
+        raise UserError(f"{key} may hold {', '.join(experiment.stages)}, not {unknown[0]!r}")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The section `study`."""
@@ -29,9 +35,7 @@ class OfModels(Settings):
     models: tuple[str, ...]
 
     def goals(self, experiment: Experiment) -> Sequence[Goal]:
-        if unknown := [name for name in self.models if name not in experiment.stages]:
-            known = ", ".join(experiment.stages)
-            raise UserError(f"study.models may hold {known}, not {unknown[0]!r}")
+        require_stages(experiment, "study.models", self.models)
         return [(experiment, name) for name in self.models]
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import types
 
+import chex
 import jax
 import pytest
 from conftest import ROOT, cli, finish, spawn
@@ -12,6 +13,7 @@ from conftest import ROOT, cli, finish, spawn
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data.latents import PAPER_ENCODER
 from fixedpoint_flow.evaluation.judge import DEFAULT
+from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.studies import published, reproduce, sharing
 
 REFERENCE = ROOT / "tests/reference"
@@ -42,6 +44,14 @@ def test_a_shared_run_is_small_and_writes_the_same(shared, online):
     )
     assert run.manifest["command"] in card and "| teacher |" not in card
     assert cli("--mode=share", f"--run={online}", f"--output={shared}").is_refusal("exists")
+
+
+def test_a_rounded_run_is_smaller_and_near_and_claims_no_scores(shared, online, tmp_path):
+    small = cli("--mode=share", f"--run={online}", f"--output={tmp_path / 's'}", "--rounded").folder
+    exact, rounded = fpf.load_run(shared), fpf.load_run(small)
+    chex.assert_trees_all_close(rounded.model.params, exact.model.params, rtol=2**-8)
+    assert workdir.size_of(small / "weights") < 0.7 * workdir.size_of(shared / "weights")
+    assert rounded.metadata.id != exact.metadata.id and not (small / "results.json").exists()
 
 
 def test_a_cards_values_stay_text():

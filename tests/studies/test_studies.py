@@ -89,6 +89,24 @@ def test_teacher_iterations(smoke, online, teacher):
 
 
 @pytest.mark.slow
+def test_claims(smoke, teacher):
+    pairs = '--config.study.pairs=(("elf_32","elf_4"),)', "--config.study.seeds=(0,)"
+    *scores, pair = results(smoke("claims", f"--config.teacher.run={teacher}", *pairs))
+    assert pair["ratio"] == pytest.approx(scores[0]["matched_gppl"] / scores[1]["matched_gppl"])
+    assert pair["ratio_interval"][0] < pair["ratio"] < pair["ratio_interval"][1]
+    assert smoke("claims", '--config.study.pairs=(("elf_32","gpt"),)').is_refusal("name two of")
+
+
+@pytest.mark.slow
+def test_scaling_on_a_shortlist(smoke):
+    flags = '--config.study.models=("autoregressive",)', "--config.study.shares=(0.05,0.5)"
+    flags += "--config.autoregressive.network.shortlist=8", "--config.compute.watch.times=0"
+    short, long = where(results(smoke("scaling", *flags)), model="autoregressive")
+    assert long["petaflops"] == pytest.approx(10 * short["petaflops"])
+    assert long["perplexity"] < min(short["perplexity"], 5)
+
+
+@pytest.mark.slow
 def test_oracle(smoke):
     rows = results(smoke("oracle"))
     data, exact = where(rows, model="data")[0], where(rows, model="oracle", steps=32)[0]

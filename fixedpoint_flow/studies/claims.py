@@ -1,0 +1,78 @@
+"""The paper's claims as pairs of samplers, each pair at the data's entropy and over seeds."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Json, Seed
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import comparison, verdicts
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table, shown
+from fixedpoint_flow.studies.study import Goal, Settings, require_stages
+from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Claims(Settings):
+    """Each of the `samplers` is a `model` and options of `generate`. `pairs` name two each."""
+
+    seeds: tuple[Seed, ...]
+    samplers: Json
+    pairs: tuple[tuple[str, ...], ...]
+
+    @property
+    def used(self) -> Json:
+        """The samplers that some pair names."""
+        return {name: self.samplers[name] for pair in self.pairs for name in pair}
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        for pair in self.pairs:
+            if len(pair) != 2 or not set(pair) <= set(self.samplers):
+                raise UserError(f"study.pairs has {pair}; name two of {', '.join(self.samplers)}")
+        models = [sampler["model"] for sampler in self.used.values()]
+        require_stages(experiment, "study.samplers", models)
+        seeded = (experiment.variant(seed=seed) for seed in self.seeds)
+        return [(each, name) for each in seeded for name in models]
+
+
+def _told(row: Result) -> str:
+    ratio, interval = (shown(key, row[key]) for key in ("ratio", "ratio_interval"))
+    return f"Against {row['against']}, {row['model']} is {row['verdict']}: {ratio} ({interval})."
+
+
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: Claims) -> Findings:
+    """The first of each pair against the second."""
+    seeded = [pipeline.variant(seed=seed) for seed in settings.seeds]
+    rows, estimates = [], {}
+    trained: dict[str, Run] = {}
+    for name, sampler in settings.used.items():
+        runs = [each.run(sampler["model"]) for each in seeded]
+        trained |= {run.metadata.id: run for run in runs}
+        options = {key: value for key, value in sampler.items() if key != "model"}
+        row, estimates[name] = comparison.over_seeds(
+            [evaluator.measure(name, run, **options) for run in runs]
+        )
+        rows.append(row)
+    judged = [
+        {"model": first, "against": second} | verdicts.against(own, other)
+        for first, second in settings.pairs
+        if (own := estimates[first]) and (other := estimates[second])
+    ]
+    scores = ("model", "steps", "passes", "seeds", "matched_gppl", "matched_interval", "entropy")
+    title = "gPPL at the data's entropy"
+    return Findings(
+        "The paper's claims",
+        [*rows, *judged],
+        [
+            Table(
+                "Ratios of gPPL", judged, ("model", "against", "ratio", "ratio_interval", "verdict")
+            ),
+            Table(title, rows, (*scores, "distinct")),
+        ],
+        [Plot("passes", title, rows, "passes", "matched_gppl", log="xy")],
+        list(trained.values()),
+        note="Intervals are 95% for each pair alone, over samples and training seeds.",
+        summary=[_told(row) for row in judged],
+    )

@@ -1,0 +1,87 @@
+"""What more compute buys: each model at several shares of its updates."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Json, Positive
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.studies.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
+from fixedpoint_flow.studies.study import Goal, OfModels
+from fixedpoint_flow.training import building, cost
+from fixedpoint_flow.training.pipeline import Pipeline
+from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.stage import Stage
+
+
+def _shortened(stage: Stage, share: float) -> Json:
+    """A critic's head start takes at most half of the steps."""
+    steps, auxiliaries = max(1, round(share * stage.steps)), stage.auxiliaries.items()
+    return {"steps": steps} | {
+        k: {"head_start": min(a.head_start, steps // 2)} for k, a in auxiliaries
+    }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scaling(OfModels):
+    """Each of the `shares` multiplies the steps of every stage."""
+
+    shares: tuple[Positive, ...]
+
+    def budgets(self, experiment: Experiment) -> list[Experiment]:
+        """The experiment at each share."""
+        stages = experiment.stages.items()
+        if given := [name for name, stage in stages if stage.run]:
+            raise UserError(f"this study trains every stage itself, so leave {given[0]}.run out")
+        changes = ({name: _shortened(s, share) for name, s in stages} for share in self.shares)
+        return [experiment.variant(**change) for change in changes]
+
+    def goals(self, experiment: Experiment) -> Sequence[Goal]:
+        goals = super().goals
+        return [goal for budget in self.budgets(experiment) for goal in goals(budget)]
+
+
+def _cost(budget: Experiment, chain: Sequence[Run]) -> Result:
+    """Of a whole chain. Its FLOPs are None if a stage has no formula for them."""
+    flops: list[float | None] = []
+    for run in chain:
+        stage = budget.stages[run.metadata.name]
+        networks = building.networks(stage, run, None, run.encoder())
+        update = cost.update_flops(stage, networks, budget.data.length)
+        flops.append(update and update * stage.steps)
+    return {
+        "petaflops": None if None in flops else sum(filter(None, flops)) / 1e15,
+        "train_seconds": sum(run.metadata.train_seconds or 0.0 for run in chain),
+    }
+
+
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findings:
+    """Each model at its `eval_steps`, against the FLOPs of all the stages that lead to it."""
+    rows = []
+    runs: dict[str, Run] = {}
+    for share, budget in zip(settings.shares, settings.budgets(pipeline.experiment), strict=True):
+        variant = Pipeline(budget, pipeline.workdir)
+        for name in settings.models:
+            chain = [variant.run(link) for link in budget.chain(name)]
+            runs |= {run.metadata.id: run for run in chain}
+            known = {"share": share} | _cost(budget, chain) | evaluator.held_out(chain[-1])
+            for steps in chain[-1].metadata.eval_steps:
+                rows.append(evaluator.measure(name, chain[-1], num_steps=steps) | known)
+    data, _, bigram, trigram = evaluator.controls
+    marks = [
+        data | {"matched_gppl": data["gppl"]},
+        *(r for r in (bigram, trigram) if "matched" in r),
+    ]
+    matched, everything = [row for row in rows if row.get("matched")], [*evaluator.controls, *rows]
+    title = f"gPPL at the data's entropy of {data['entropy']:.2f}, by training compute"
+    plot = Plot("scaling", title, matched, "petaflops", "matched_gppl", ("model", "steps"))
+    after = ("petaflops", "train_seconds", *HELD_OUT_COLUMNS)
+    return Findings(
+        "What more compute buys",
+        everything,
+        [score_table("Scores and costs", everything, "share", "steps", after=after)],
+        [plot._replace(log="xy", marks=marks)],
+        list(runs.values()),
+        note="A student's FLOPs and seconds include its teachers'. One seed ranks no close pair.",
+    )
