@@ -1,13 +1,42 @@
 """The manual against the package."""
 
 import re
+import shlex
 
 import pytest
 from conftest import ROOT
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow import main
+from fixedpoint_flow.jobs import overrides
+from fixedpoint_flow.studies import catalogue
+from fixedpoint_flow.training.settings import Experiment
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands():
+    """The flags of each command in the manual. Those with a part in brackets are patterns."""
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+            for line in block.replace("\\\n", " ").splitlines():
+                if found := re.match(r"(?:./run.sh|python -m fixedpoint_flow.main) (--.*)", line):
+                    yield shlex.split(re.sub(r"\[[^]]*\]|\.\.\.", "", found[1]), comments=True)
+
+
+def test_every_documented_command_has_known_flags_and_sound_settings(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    trained = 0
+    for flags in commands():
+        values = dict(flag.removeprefix("--").partition("=")[::2] for flag in flags)
+        assert {name.split(".")[0] for name in values} <= {"mode", *main._FLAGS}, flags
+        if "mode" not in values and "mine" not in (config := values.get("config", "online")):
+            given = [flag for flag in flags if flag.startswith("--config.")]
+            point = overrides.grid([f[8:] for f in flags if f.startswith("--sweep=")])[0]
+            given += [f"--config.{key}={value}" for key, value in point.items()]
+            catalogue.needs(Experiment.parse(overrides.load(config, given)))
+            trained += 1
+    assert trained > 20
 
 
 def anchors(page):
