@@ -1,6 +1,7 @@
 """ELF on the paper's own latent path: a frozen GPT-2's last states, and the decoder head.
 
 The gpu and paper presets take that path already. This file takes it on a laptop, with distilgpt2.
+Its `smoke` is a short `quick`, and downloads distilgpt2.
 
 python -m fixedpoint_flow.main --config=experiments/contextual.py[:smoke|quick|gpu|paper]
 """

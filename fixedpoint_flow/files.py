@@ -70,7 +70,7 @@ def require_writable(path: Path, *inputs: str) -> None:
 def require_vacant(path: Path) -> None:
     """Refuses a place for a new folder that already holds something."""
     require_writable(path)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not (path.name and path.is_dir()) or any(path.iterdir())):
         raise UserError(f"{path} already exists; choose a new folder")
 
 

@@ -10,6 +10,14 @@ from fixedpoint_flow.errors import UserError, brief
 PREFIX = "hf:"
 
 
+def place(model: str) -> tuple[str, str | None]:
+    """A folder's path or a Hub model's name, and the revision of `OWNER/NAME@REVISION`."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return str(folder), None
+    name, _, revision = model.partition("@")
+    return name, revision or None
+
+
 def optional_file(model: str, filename: str) -> Path | None:
     """The path of `filename` in the folder or Hub model `model`; None if the model has none.
 
@@ -20,12 +28,12 @@ def optional_file(model: str, filename: str) -> Path | None:
     import huggingface_hub
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    name, _, revision = model.partition("@")
+    name, revision = place(model)
     try:
-        cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision or None)
+        cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision)
         if cached is not None:  # Anything but a path records that the model has no such file.
             return Path(cached) if isinstance(cached, str) else None
-        return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision or None))
+        return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision))
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The client's errors share no base class.
@@ -50,6 +58,11 @@ def snapshot(name: str, mark: str) -> Path:
         return Path(huggingface_hub.snapshot_download(model, revision=revision or None))
     except Exception as error:  # The client's errors share no base class.
         raise UserError(f"cannot download {mark} of {name}: {brief(error)}") from error
+
+
+def is_cached(folder: Path) -> bool:
+    """Whether this is a folder that `snapshot` gives: `models--OWNER--NAME/snapshots/COMMIT`."""
+    return folder.match("models--*/snapshots/*")
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
   python -m fixedpoint_flow.main --config=experiments/online.py[:PRESET] [--config.KEY=VALUE]
   ... --config=... --dry_run [--target=CARD:COUNT]
+  ... --mode=sample   --run=sotu [--text_only]
   ... --mode=sample   --run=DIR [--num_steps=N] [--num_samples=M] [--output=FILE.jsonl]
   ... --mode=sample   --run=DIR [--prompt=TEXT | --prompts=FILE] [--suffix=TEXT] [--length=N]
   ... --mode=evaluate --run=DIR
@@ -24,6 +25,7 @@ import contextlib
 import importlib
 import inspect
 import itertools
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -47,6 +49,7 @@ _MODES = {
     "check": "self_check.check",
 }
 _REPEATED_RUN = ("compare", "run")
+_PATHS = ("config", "output", "run", "workdir")
 _HELP = ("--help", "-h", "--helpfull")
 _STRING, _INTEGER, _FLOAT = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
 _STRINGS: Callable[..., object] = flags.DEFINE_multi_string
@@ -61,7 +64,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "coordinator": (_STRING, "HOST:PORT of process 0, to join hosts by hand.", {}),
     "num_processes": (_INTEGER, "With --coordinator: how many processes.", {"lower_bound": 1}),
     "process_id": (_INTEGER, "With --coordinator: which this one is.", {"lower_bound": 0}),
-    "run": (_STRING, "A run's folder, or hf:OWNER/NAME. Repeat it to compare runs.", {}),
+    "run": (_STRING, "A folder, sotu, sotu-teacher or hf:OWNER/NAME. Repeat it to compare.", {}),
     "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1, "upper_bound": 2**16}),
     "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1, "upper_bound": 10**6}),
     "length": (_INTEGER, "Tokens a sample.", {"lower_bound": 2, "upper_bound": 2**16}),
@@ -71,6 +74,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
+    "text_only": (flags.DEFINE_bool, "Give each sample as a line of text, and not as JSON.", {}),
     "rounded": (flags.DEFINE_bool, "Share at bfloat16's precision, in half the bytes.", {}),
     "samples": (_STRINGS, "Texts to score. Repeat it for a frontier.", {}),
     "reference": (_STRING, "Real texts of the samples' length, to compare with.", {}),
@@ -140,6 +144,9 @@ def _start(argv: Sequence[str]) -> None:
     own = _define(names := [name for name in parameters if name in _FLAGS], mode)
     rest = own(["", *arguments], known_only=True)[1:]
     given = {name: own[name].value for name in names if own[name].present}
+    for name in _PATHS:  # A shell leaves the ~ of `--flag=~/x` as it is.
+        if isinstance(path := given.get(name), str):
+            given[name] = os.path.expanduser(path)
     for value in (value for name, value in given.items() if name not in ("prompt", "suffix")):
         for item in value if isinstance(value, list) else [value]:
             files.require_local(str(item))

@@ -97,6 +97,22 @@ def mean_row(logits: Readout, table: Array, temperature: Array | None = None) ->
     return reduce_logits(expectation, logits, each)
 
 
+def penalised_mean_row(logits: Readout, table: Array, penalty: float, counted: Array) -> Array:
+    """`mean_row`, with each logit lowered by `penalty` times its token's expected count.
+
+    The count is over the row's other positions that are `counted`, a mask `[B, L]`.
+    """
+
+    def one_row(row: tuple[Array, Array]) -> Array:
+        features, counted = row
+        plain = logits._replace(features=features).logits()
+        counts = jax.nn.softmax(plain) * counted[:, None]
+        chances = jax.nn.softmax(plain - penalty * (counts.sum(axis=0) - counts))
+        return dot_to_float32(chances.astype(features.dtype), table)
+
+    return jnp.asarray(jax.lax.map(one_row, (logits.features, counted)))
+
+
 def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readout]]) -> Array:
     """`[B, L]`, against a mixture of softmaxes. Each has a weight `[B]`, and no gradient."""
     weights, parts = zip(*jax.lax.stop_gradient(list(targets)), strict=True)

@@ -181,10 +181,16 @@ def _place(source: sources.Source, cache: Path) -> Path:
     return cache / files.fingerprint([FORMAT, source.stamp, source.tokenizer().content])
 
 
+def at(name: str) -> Store | None:
+    """The store that `name` is, if it is one."""
+    path = Path(name).expanduser()
+    return open_store(path) if name and (path / INDEX).is_file() else None
+
+
 def find(name: str, cache: Path, reading: Reading) -> Store | None:
     """The store that `name` is, or the one made from it under `cache`; None if there is none."""
-    if name and (path := Path(name).expanduser()).joinpath(INDEX).is_file():
-        return open_store(path)
+    if store := at(name):
+        return store
     source = sources.resolve(name, reading)
     # Release 1 named a store after its tokenizer's name, and the Markov chain's after nothing.
     tokenizer = reading.tokenizer if isinstance(reading.tokenizer, str) else GPT2

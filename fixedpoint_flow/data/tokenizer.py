@@ -14,7 +14,7 @@ import tokenizers
 from fixedpoint_flow import files, hub
 from fixedpoint_flow.errors import UserError, brief
 
-GPT2, CHARACTERS = "openai-community/gpt2", "characters"
+GPT2, DISTILGPT2, CHARACTERS = "openai-community/gpt2", "distilbert/distilgpt2", "characters"
 END_OF_TEXT, BROKEN = "<|endoftext|>", "\ufffd"
 FILENAME, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
@@ -157,8 +157,9 @@ def _by_transformers(model: str, end_token: str) -> tuple[str, str]:
     from transformers import AutoTokenizer  # Seconds to import, so only on demand.
 
     remedy = "name one by --end_token or data.end_token"
+    name, revision = hub.place(model)
     try:
-        loaded = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # The library raises many unrelated types.
         if hub.optional_file(model, FILENAME):
             raise UserError(f"the tokenizer {model} has no end token; {remedy}") from error

@@ -41,8 +41,9 @@ class CausalModel:
         from transformers import AutoModelForCausalLM
 
         options = {"dtype": "float32", "use_safetensors": True, "trust_remote_code": False}
+        name, revision = hub.place(self.name)
         try:
-            return AutoModelForCausalLM.from_pretrained(self.name, **options).eval()
+            return AutoModelForCausalLM.from_pretrained(name, revision=revision, **options).eval()
         except Exception as error:  # The library raises many unrelated types.
             raise UserError(f"cannot load the judge {self.name}: {brief(error)}") from error
 

@@ -12,12 +12,12 @@ import numpy as np
 from fixedpoint_flow import devices, hub
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.data.tokenizer import DISTILGPT2, Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.causal import CausalModel
 from fixedpoint_flow.networks import gpt2
 
-DEFAULT = "distilbert/distilgpt2"
+DEFAULT = DISTILGPT2
 _TOKENS_A_BATCH = 512
 
 

@@ -55,7 +55,14 @@ def _warnings(scores: Scores, data: Scores | None, lengths: np.ndarray) -> list[
     return found
 
 
-def at_data_entropy(frontier: Sequence[Scores], target: float) -> Scores:
+def _gppl(nll: np.ndarray, counts: np.ndarray) -> Scores:
+    return {
+        "gppl": float(np.exp(nll.sum() / counts.sum())),
+        "gppl_interval": np.exp(metrics.bootstrap(nll, counts)).tolist(),
+    }
+
+
+def on_frontier(frontier: Sequence[Scores], target: float) -> Scores:
     """gPPL at the entropy `target`. Where no two points bracket it, the nearest, marked as such."""
     entropy, gppl = metrics.at_entropy(((p["entropy"], p["gppl"]) for p in frontier), target)
     return {"matched_gppl": gppl, "matched_entropy": entropy, "matched": entropy == target}
@@ -150,11 +157,7 @@ class Scorer:
         nll = self.judge.read(wholes)[0] - self.judge.read(starts)[0]
         written = [whole[len(start) :] for start, whole in pairs]
         counts = np.array([len(row) for row in written])
-        return {
-            "gppl": float(np.exp(nll.sum() / counts.sum())),
-            "gppl_interval": np.exp(metrics.bootstrap(nll, counts)).tolist(),
-            "entropy": float(np.mean([metrics.entropy(row) for row in written])),
-        }
+        return _gppl(nll, counts) | {"entropy": float(np.mean(list(map(metrics.entropy, written))))}
 
     def _mauve(self, features: np.ndarray) -> float:
         import mauve
@@ -166,11 +169,7 @@ class Scorer:
     def score(self, texts: Sequence[str], *, each: bool = False) -> Scores:
         """gPPL with its 95% interval, the `statistics`, and `warnings`; and `EACH` if asked."""
         nll, counts, features = self._read(rows := self._tokens(texts))
-        scores = {
-            "gppl": float(np.exp(nll.sum() / counts.sum())),
-            "gppl_interval": np.exp(metrics.bootstrap(nll, counts)).tolist(),
-            **self.statistics(texts),
-        }
+        scores = _gppl(nll, counts) | self.statistics(texts)
         if each:
             table, filled = np.zeros((len(texts), 4)), [bool(text.strip()) for text in texts]
             entropies = [metrics.entropy(row[: self.judge.context]) for row in rows]

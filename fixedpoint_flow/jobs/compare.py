@@ -6,22 +6,22 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fixedpoint_flow import files, hub, options
+from fixedpoint_flow import files, options
 from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import evaluate, runtime
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import code, generation, manifest
+from fixedpoint_flow.runs import code, generation, manifest, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs import workdir as workdirs
+from fixedpoint_flow.runs.places import Place
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import comparison, groups, listing, report, sentences
 from fixedpoint_flow.studies.evaluator import Evaluator
 
 _FEWEST_SAMPLES, _USUAL_SAMPLES = 8, 256
 _log = logging.getLogger(__name__)
-Place = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -98,7 +98,7 @@ def evaluator_for(
 
 def _open(run: Run | Place, offered: Sequence[Code]) -> Run:
     if not isinstance(run, Run):
-        return runs.open_run(runs.locate(run), offered)
+        return runs.open_run(places.locate(run), offered)
     if run.path is None:
         raise UserError(f"{run.metadata.id} is not stored; import it by --mode=import")
     return run
@@ -138,7 +138,7 @@ def compare(
     found = [_open(run, offered) for run in runs or _all_in(root)]
     if len(found) < 2:
         raise UserError(f"a comparison needs two finished runs or more, and has {len(found)}")
-    if runs and not workdir and found[0].path and not str(runs[0]).lower().startswith(hub.PREFIX):
+    if runs and not workdir and found[0].path and not places.is_borrowed(found[0].path):
         root = found[0].path.absolute().parent
     files.require_writable(root / workdirs.SCORES)
     given = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from fixedpoint_flow import files, hub, options, presets
+from fixedpoint_flow import options, presets
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
@@ -12,7 +12,7 @@ from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.judge import suited_to
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import code, manifest
+from fixedpoint_flow.runs import code, manifest, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs import workdir as workdirs
 from fixedpoint_flow.studies import report, summary
@@ -25,9 +25,10 @@ _log = logging.getLogger(__name__)
 def corpus_for(run: runs.Run, source: str, workdir: Path, **given: str) -> Corpus | None:
     """The run's own text; or `source`, read alike but for its `column`, `unit` or `separator`."""
     assert run.path
-    if not source:
+    if not (source or places.is_pretrained(run.path)):
         return workdirs.corpus_of(run.path, run.metadata)
     trained = stored_config(run.metadata)["data"]
+    source = source or trained["source"]
     reading = Reading(
         column=trained["column"],
         target_column=trained.get("target_column", ""),
@@ -73,7 +74,7 @@ def evaluate(
     workdir: str = "runs",
 ) -> None:
     """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
-    folder = runs.locate(run)
+    folder = places.locate(run)
     runtime.start(stored_config(manifest.read(folder))["compute"]["cpu_devices"])
     goal, offered = runs.load_run(folder, config=config), code.in_file(config)
     teachers = [runs.open_run(path, offered) for path in list(workdirs.lineage(folder))[:-1]]
@@ -85,8 +86,7 @@ def evaluate(
     if corpus is None:
         _log.warning("no controls: the run's text is not at hand; name it with --source")
     findings = summary.summarise(chain, Evaluator(settings, corpus), num_steps)
-    if run.lower().startswith(hub.PREFIX):  # The Hub's cache is not ours to write in.
-        folder = Path(workdir, f"scores-{files.fingerprint(goal.identity)}")
-        _log.info("the report is in %s", folder)
-    report.write(findings, folder)
+    report.write(findings, written := places.report_folder(folder, goal.identity, Path(workdir)))
+    if written != folder:
+        _log.info("the report is in %s", written)
     print(findings.text())

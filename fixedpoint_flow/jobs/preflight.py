@@ -23,8 +23,8 @@ _TRIED_CHARACTERS = 2**24
 def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
     """That of the experiment's text, which this does not read."""
     name = pipeline.experiment.data.source
-    if name and (Path(name).expanduser() / stores.INDEX).is_file():
-        return stores.open_store(Path(name).expanduser()).tokenizer
+    if store := stores.at(name):
+        return store.tokenizer
     return sources.resolve(name, pipeline.reading).tokenizer()
 
 

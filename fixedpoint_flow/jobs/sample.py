@@ -1,4 +1,4 @@
-"""`--mode=sample`: texts from a run, as JSON lines."""
+"""`--mode=sample`: texts from a run, as JSON lines or lines of text."""
 
 import json
 import logging
@@ -64,14 +64,18 @@ def _record(run: Run, tokens: np.ndarray, prompt: str, suffix: str) -> Json:
     return {"text": prompt + between + written + suffix, "prompt": prompt, "written": written}
 
 
-def _lines(run: Run, tokens: np.ndarray, prompts: Sequence[str], suffix: str) -> Iterator[str]:
+def _records(run: Run, tokens: np.ndarray, prompts: Sequence[str], suffix: str) -> Iterator[Json]:
     broken = 0
     for row, prompt in zip(tokens, prompts, strict=True):
         record = _record(run, row, prompt, suffix)
         broken += BROKEN in record["text"]
-        yield json.dumps(record | {"tokens": row.tolist()}) + "\n"
+        yield record | {"tokens": row.tolist()}
     if broken:
         _log.warning("%d of the samples have broken bytes, which show as U+FFFD", broken)
+
+
+def _line(record: Json, text_only: bool) -> str:
+    return (" ".join(record["text"].split()) if text_only else json.dumps(record)) + "\n"
 
 
 def sample(
@@ -84,6 +88,7 @@ def sample(
     prompt: str = "",
     prompts: str = "",
     suffix: str = "",
+    text_only: bool = False,
     sampler_flags: Sequence[str] = (),
 ) -> None:
     """Prints the samples, or writes them to `output`: 8, or one for each prompt of a file."""
@@ -105,7 +110,8 @@ def sample(
         return
     key, given = jax.random.key(seed), _parse(_flags(loaded), sampler_flags)
     given |= {"prompt": starts, "suffix": suffix, "batch_size": batch_size}
-    lines = _lines(loaded, generation.generate(key, loaded, len(starts), **given), starts, suffix)
+    tokens = generation.generate(key, loaded, len(starts), **given)
+    lines = (_line(record, text_only) for record in _records(loaded, tokens, starts, suffix))
     if output:
         files.write_text(Path(output).resolve(), lines)
     else:

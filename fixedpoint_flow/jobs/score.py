@@ -52,7 +52,7 @@ def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray
 
 def _first(points: Sequence[scoring.Scores], scorer: scoring.Scorer) -> scoring.Scores:
     """The first point's scores, with the frontier's gPPL at the reference's entropy."""
-    matched = scoring.at_data_entropy(points, scorer.data["entropy"]) if scorer.data else {}
+    matched = scoring.on_frontier(points, scorer.data["entropy"]) if scorer.data else {}
     return points[0] | matched
 
 

@@ -14,7 +14,7 @@ from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import cluster, planning, preflight, runtime
 from fixedpoint_flow.jobs import overrides as settings
-from fixedpoint_flow.runs import checkpoints, provenance
+from fixedpoint_flow.runs import orbax_repairs, places, provenance
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import SCORES
 from fixedpoint_flow.studies import catalogue, report, summary
@@ -59,7 +59,7 @@ def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path
         runs = {name: pipeline.run(name) for name in experiment.needed}
         findings, goal = summary.summarise(runs, evaluator), runs[experiment.order[-1]]
         assert goal.path
-        folder = goal.path
+        folder = places.report_folder(goal.path, goal.identity, pipeline.workdir)
     report.write(findings, folder)
     return findings, folder
 
@@ -88,7 +88,7 @@ def train_and_score(
     pipelines = [Pipeline(_experiment(config, overrides, point, root), root) for point in points]
     compute = pipelines[0].experiment.compute
     runtime.start(compute.cpu_devices, compute.fast_compile and not target)
-    checkpoints.report_failed_saves_once()
+    orbax_repairs.report_failed_saves_once()
     cluster.join(distributed, coordinator, num_processes, process_id)
     for pipeline in pipelines:
         preflight.check_settings(pipeline)

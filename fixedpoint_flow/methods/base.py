@@ -81,8 +81,9 @@ class Sampler:
     Attributes:
       sample: its keywords become config keys, flags and arguments of `generate`.
       one_time: it follows a flow, so its models are no flow maps.
-      diversity: the option, a positive float, that raises the text's entropy as it grows. Without
-        one, a model has a gPPL at the data's entropy only if it has a rarity or a temperature.
+      diversity: the option, a positive float, that raises the text's entropy as it grows. A
+        model's own rarity or temperature comes before it. With none of them, there is no gPPL at
+        the data's entropy.
       by_token: it takes one step for each token, so `num_steps` is always the length.
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
     """

@@ -23,10 +23,9 @@ def cdeq(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tr
 @same_options_as(cdeq_loss, regression_loss)
 def regression(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tree) -> Loss:
     """Plain regression. It ignores CDEQ's own options, so that one flag switches between them."""
-    solve = {name: options[name] for name in ("max_evals", "solver", "tol") if name in options}
-    return regression_loss(
-        key, student.denoise, teacher.denoise, batch, **student.flow.loss_options() | solve
-    )
+    flow = student.flow.loss_options()
+    read = {k: v for k, v in options.items() if k in (*flow, "max_evals", "solver", "tol")}
+    return regression_loss(key, student.denoise, teacher.denoise, batch, **flow | read)
 
 
 def _passes(objective: str, loss: Json) -> float:

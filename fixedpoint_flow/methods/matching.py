@@ -12,7 +12,8 @@ from fixedpoint_flow.core.pinning import with_prompt
 from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.shortlist import Shortlist
 from fixedpoint_flow.core.times import time_grid
-from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.core.types import Array, Cond, Denoise
+from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
 from fixedpoint_flow.methods.samplers import jumps_from_noise
@@ -59,6 +60,14 @@ def _features(key: Array, teacher: Model, x1: Array, prompt: Batch | None) -> Ar
     return teacher.features(interpolate(x0, x1, t), t, x1, with_prompt(None, prompt))
 
 
+def _penalised(teacher: Model, penalty: float) -> Denoise:
+    if not penalty:
+        return teacher.denoise
+    if not isinstance(teacher, PosteriorModel):
+        raise UserError("loss.frequency_penalty needs a teacher with network.decoder=posterior")
+    return lambda x, t, z, cond: teacher.denoise_penalised(x, t, z, cond, penalty)
+
+
 def dmd(
     key: Array,
     student: Model,
@@ -69,20 +78,25 @@ def dmd(
     max_evals: Count = 2,
     temperature: Positive = 1.0,
     rarity: Positive = 1.0,
+    frequency_penalty: NonNegative = 0.0,
     min_scale: Positive = 0.1,
     mmd_weight: NonNegative = 0.0,
     bandwidth: Positive | None = None,
 ) -> Loss:
-    """`dmd_loss` to the teacher at this temperature and rarity; `mmd_loss` on its features."""
+    """`dmd_loss` to the teacher, and `mmd_loss` on its features.
+
+    `temperature`, `rarity` and `frequency_penalty` are those of a teacher with the posterior head.
+    """
     flow, keys = student.flow, jax.random.split(key, 4)
     # Only a draft's gradient reads the shortlist. A teacher or critic that does so believes any
     # rare token of a draft, and the student then collapses onto those.
     shortlist = student.shortlist(key) if isinstance(student, PosteriorModel) else None
     drafts, _, cond = _drafts(keys[0], student, batch, shortlist)
     sharper = {"temperature": jnp.asarray(temperature), "rarity": jnp.asarray(rarity)}
+    denoise = _penalised(teacher, frequency_penalty)
     loss, metrics = dmd_loss(
         keys[1],
-        lambda x, t, z, cond: teacher.denoise(x, t, z, {**(cond or {}), **sharper}),
+        lambda x, t, z, cond: denoise(x, t, z, {**(cond or {}), **sharper}),
         critic.denoise,
         {"x1": drafts},
         noise_scale=flow.noise_scale,
@@ -141,7 +155,7 @@ def matching(preset: str, *, parent: str = "online") -> ConfigDict:
         warmup_share=0.01,
         decay_share=0.6,
         ema=0.999,
-        loss=dict(loss, bandwidth=placeholder(float)),
+        loss=dict(loss, frequency_penalty=0.0, bandwidth=placeholder(float)),
         critic=critic,
         sample=dict(num_steps=_STEPS, guidance=3.0, temperature=1.0, noise_factor=1.0),
         eval_steps=(1, 2, 4),

@@ -6,11 +6,11 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from fixedpoint_flow.data import latents
+from fixedpoint_flow.data.tokenizer import DISTILGPT2, GPT2
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
 
 PRESETS = ("smoke", "quick", "gpu", "paper")
-DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 PAPER_STEPS = 5 * (9_737_184 // 512)
 
 

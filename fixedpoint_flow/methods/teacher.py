@@ -25,8 +25,8 @@ def self_conditioned(
 ) -> Loss:
     """With the model's own noise, times and guidance. A posterior head learns by cross-entropy."""
     if isinstance(student, PosteriorModel):
-        share = _conditioned(options)
-        flow: Json = student.flow.loss_options() | {"guidance": None, "self_cond_share": share}
+        flow: Json = {k: options.get(k, usual) for k, usual in student.flow.loss_options().items()}
+        flow |= {"guidance": None, "self_cond_share": _conditioned(options)}
         listed, places = student.among(key, batch["tokens"])
         rows = {**batch, "tokens": places}
         return cross_entropy_loss(key, listed.classify, student.denoise, rows, **flow)

@@ -10,8 +10,8 @@ import numpy as np
 
 from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.gradients import straight_through
-from fixedpoint_flow.core.pinning import pin
-from fixedpoint_flow.core.readout import Readout, argmax, mean_row
+from fixedpoint_flow.core.pinning import pin, scored
+from fixedpoint_flow.core.readout import Readout, argmax, mean_row, penalised_mean_row
 from fixedpoint_flow.core.shortlist import Columns, Shortlist, draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
 from fixedpoint_flow.errors import UserError
@@ -39,7 +39,7 @@ class ElfModel(Model):
 
     @property
     def controls(self) -> tuple[str, ...]:
-        """Where the decoder has a prior, each doubling of `rarity` divides by it once more."""
+        """Where the decoder has a prior, `rarity` leans away from it."""
         return (self.control, *(["rarity"] if self.network.decoder != "head" else []))
 
     @property
@@ -108,6 +108,7 @@ class PosteriorModel(ElfModel):
     Their logits are `network / temperature + ln frequency + t x Eᵀ / σ²(1 - t)²`, so untrained it
     is the exact flow of the unigram model. A jump must pick a token where that would average. So in
     proportion to its span it adds a learned pull towards x, and sharpens by a learned gain.
+    Each doubling of `rarity` takes an eighth off the log frequencies.
 
     Attributes:
       columns: if set, its softmaxes run over these tokens alone.
@@ -162,6 +163,11 @@ class PosteriorModel(ElfModel):
     def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
         """The logits whose mean row is `denoise`."""
         return Readout(*self._pinned(self._logits, x, z, t, t, cond)[0])
+
+    def denoise_penalised(self, x: Array, t: Time, z: Array, cond: Cond, penalty: float) -> Array:
+        """`denoise` with a frequency penalty, which does not count the tokens of a prompt."""
+        logits, counted = self.classify(x, t, z, cond), scored(jnp.ones(x.shape[:2]), cond)
+        return pin(penalised_mean_row(logits, self.table, penalty, counted), cond)
 
     def classify_jump(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Readout:
         """The logits whose mean row is `two_time`."""

@@ -1,1 +1,1 @@
-"""Flax networks: ELF, LangFlow and GPT-2."""
+"""Flax networks: ELF, LangFlow, the baselines' DiT and GPT-2."""

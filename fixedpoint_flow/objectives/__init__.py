@@ -1,1 +1,1 @@
-"""The losses. Each is a random `draw`, then a deterministic `evaluate` of that draw."""
+"""The losses, as pure functions of a key, callables and a batch."""

@@ -1,1 +1,1 @@
-"""Settings, stored runs, foreign weights, and generating from a run."""
+"""Stored runs, foreign weights, and generating from a run."""

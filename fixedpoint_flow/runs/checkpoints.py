@@ -1,13 +1,8 @@
 """Orbax folders: a run's final weights, and the checkpoints that training resumes from."""
 
 import contextlib
-import glob
 import logging
-import os
-import re
 import shutil
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,67 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
-from etils.epath import gpath
 from jax.experimental import multihost_utils
 
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs.orbax_repairs import root_cause
 
 FOLDER = "checkpoints"
-_GIVEN_UP = ("Event loop is closed", "cannot schedule new futures")
 _log = logging.getLogger(__name__)
-
-
-def _glob(folder: epath.Path, pattern: str) -> Iterator[epath.Path]:
-    if "://" in str(folder):
-        return _EPATH_GLOB(folder, pattern)
-    return (folder / name for name in glob.glob(pattern, root_dir=folder))
-
-
-# Orbax finds its files by this method, which would take a `[` in a folder's name for a pattern.
-_EPATH_GLOB, gpath.PosixGPath.glob = gpath.PosixGPath.glob, _glob  # type: ignore[method-assign, assignment]
-
-
-def _causes(error: BaseException | None) -> list[BaseException]:
-    return [error, *_causes(error.__cause__)] if error else []
-
-
-def _system_error(error: BaseException | None) -> str | None:
-    """The system's words for a failed read or write. Tensorstore buries them in a long line."""
-    found = re.search(r"(?:os_error_code='|\[Errno )(\d+)", " ".join(map(str, _causes(error))))
-    return os.strerror(int(found[1])) if found else None
-
-
-def _root_cause(error: BaseException) -> str:
-    return _system_error(error) or brief(_causes(error)[-1])
-
-
-def _follows_a_failed_save(error: BaseException | None) -> bool:
-    """The writes that are still in flight fail too, or find their save given up."""
-    return bool(_system_error(error)) or str(error).startswith(_GIVEN_UP)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and _follows_a_failed_save(record.exc_info[1]))
-
-
-def _thread_ended(ending: threading.ExceptHookArgs) -> None:
-    if not _follows_a_failed_save(ending.exc_value):
-        threading.__excepthook__(ending)
-
-
-def _unraisable(report: "sys.UnraisableHookArgs") -> None:
-    if not str(report.exc_value).startswith(_GIVEN_UP):
-        sys.__unraisablehook__(report)
-
-
-def report_failed_saves_once() -> None:
-    """For a whole process. Each write in flight would otherwise log a traceback of its own."""
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(_is_news)
-    sys.unraisablehook, threading.excepthook = _unraisable, _thread_ended
 
 
 @contextlib.contextmanager
@@ -84,7 +27,7 @@ def _reported(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax and tensorstore raise many unrelated types.
-        raise UserError(f"cannot {action}: {_root_cause(error)}") from error
+        raise UserError(f"cannot {action}: {root_cause(error)}") from error
 
 
 def require_room(folder: Path, tree: Tree) -> None:
@@ -164,7 +107,7 @@ class Checkpoints:
                 with self._open() as manager:
                     restored = self._read(manager, step, target)
             except Exception as error:  # Damage shows as any of many types.
-                problem = _root_cause(error)
+                problem = root_cause(error)
                 if step != steps[-1]:
                     _log.warning(
                         "checkpoint %d is damaged (%s): falling back to the one before",

@@ -21,7 +21,10 @@ from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
 
 _GPT2_TOKENS, _PAPER_LENGTH = 50257, 1024
-_CARRIED = ("kind", "flow", "latents", "length", "sample", "eval_steps", "tokenizer", "end_token")
+_CARRIED = (
+    *("kind", "flow", "latents", "encoder_content", "length", "prompts"),
+    *("sample", "eval_steps", "tokenizer", "end_token"),
+)
 
 
 def _family(weights: weight_files.WeightFile, kind: str) -> Family:
@@ -106,8 +109,11 @@ def export_checkpoint(run: Run, path: Path) -> None:
     files.require_writable(path)
     if path.exists():
         raise UserError(f"{path} already exists; choose a new file")
+    carried = {name: run.manifest[name] for name in _CARRIED if name in run.manifest}
+    if run.metadata.data:
+        carried["data"] = {"packing": run.metadata.packing}
     extras = {
-        "manifest": {name: run.manifest[name] for name in _CARRIED if name in run.manifest},
+        "manifest": carried,
         "constants": run.constants,
         "tokenizer_json": run.tokenizer_json,
     }

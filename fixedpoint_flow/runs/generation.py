@@ -241,8 +241,8 @@ def generate(
       **sampler_options: `length`, `batch_size` in rows a device, and the options of the run's
         sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
         `solver` and `tol`, as in `sample_flow`, and `random_grid`. Both take `noise_factor`, which
-        multiplies all their noise. An ELF that decodes by its table takes `rarity`. Both move the
-        entropy.
+        multiplies all their noise. That moves the entropy, as does the `rarity` of an ELF that
+        decodes by its table.
 
     Raises:
       ValueError: for an option that the sampler lacks, a value outside its range, or a prompt

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -88,6 +89,12 @@ def read(folder: Path) -> Manifest:
         return Manifest.from_json(stored)
     except UserError as error:
         raise UserError(f"{folder} is damaged: {error}") from error
+
+
+def train_seconds(chain: Iterable[Manifest]) -> float | None:
+    """Of all these runs; None if that of one is unknown, as an imported run's is."""
+    times = [link.train_seconds for link in chain]
+    return None if None in times else sum(filter(None, times))
 
 
 def is_finished(folder: Path) -> bool:

@@ -99,6 +99,7 @@ def store(folder: Path, sampler: Sampler, model: Model, settings: Json, steps: s
             problem = brief(error)
     else:
         _log.warning("the sampler cannot be stored, so sampling will need its file: %s", problem)
+        shutil.rmtree(folder / FOLDER, ignore_errors=True)
         return
     known = options_of(sampler, model)
     numbers = {k: known[k].limits or Range() for k, v in settings.items() if isinstance(v, float)}
@@ -156,8 +157,7 @@ def open_stored(run: Path | None, file: str) -> Stored:
     """The sampler stored in a run's folder. `file` is where its code was."""
     if run is None or not (run / FOLDER / _INDEX).is_file():
         raise UserError(f"this run samples by code of its own: {needs(file)}")
-    index = json.loads((run / FOLDER / _INDEX).read_text(encoding="utf-8"))
-    return Stored(run / FOLDER, needs(file), **index)
+    return Stored(run / FOLDER, needs(file), **files.read_json(run / FOLDER / _INDEX))
 
 
 def replay(shared: Tree, indices: Array, *, program: bytes, num_steps: int) -> tuple[Array, Array]:

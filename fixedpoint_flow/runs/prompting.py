@@ -47,6 +47,8 @@ def _require(run: Run, mask: str) -> None:
         return
     if run.sampler is None:
         raise UserError(f"{name} needs its own code for a prompt: name its file by --config")
+    if masks and mask == "prefix":
+        raise UserError(f"{name} was trained only to fill a gap; give a suffix too")
     if masks:
         raise UserError(f"{name} takes a prompt and no suffix; leave the suffix out")
     if run.method and run.method.pins:

@@ -26,7 +26,7 @@ from fixedpoint_flow.models.absent import AbsentModel
 from fixedpoint_flow.models.base import Model, count_params
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import checkpoints, code
+from fixedpoint_flow.runs import checkpoints, code, places
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs.manifest import Manifest
 
@@ -211,9 +211,9 @@ class Run:
             raise UserError(f"decode takes finite latents of the shape [B, L, {width}]")
         texts: dict[int, str] = {}
         for length in {len(row) for row in rows}:
-            places = [i for i, row in enumerate(rows) if len(row) == length]
-            ids = self.read(np.stack([rows[i] for i in places]))
-            texts.update(zip(places, self.texts(self.constants["vocabulary"][ids]), strict=True))
+            found = [i for i, row in enumerate(rows) if len(row) == length]
+            ids = self.read(np.stack([rows[i] for i in found]))
+            texts.update(zip(found, self.texts(self.constants["vocabulary"][ids]), strict=True))
         return [texts[i] for i in range(len(rows))]
 
 
@@ -291,23 +291,16 @@ def open_run(folder: Path, offered: Sequence[Code] = ()) -> Run:
     return dataclasses.replace(run, model=model)
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
-    """A run's folder. `hf:OWNER/NAME[@REVISION]` is downloaded from the Hugging Face Hub."""
-    files.require_local(name := os.fspath(name))
-    if name.lower().startswith(hub.PREFIX):
-        return hub.snapshot(name[len(hub.PREFIX) :], manifests.FILENAME)
-    return Path(name).expanduser()
-
-
 def load_run(path: str | os.PathLike[str], *, config: str | os.PathLike[str] = "") -> Run:
     """Opens a run folder. A run that is still training gives its latest checkpoint's EMA.
 
     Args:
-      path: the folder, or `hf:OWNER/NAME` for one that was shared on the Hugging Face Hub.
+      path: the folder; `hf:OWNER/NAME` for one that was shared on the Hugging Face Hub; or "sotu"
+        or "sotu-teacher", which come with the package.
       config: for a run of a user's own method or network, the experiment file that has that code.
         This runs the file. Without it no code is imported, and the run can only generate.
     """
-    run = open_run(locate(path), code.in_file(os.fspath(config)))
+    run = open_run(places.locate(path), code.in_file(os.fspath(config)))
     if config and run.sampler is None:
         needed = (run.metadata.code or {})["file"]
         raise UserError(f"{config} does not have the code of {path}, which was in {needed}")

@@ -48,7 +48,9 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Claims) -> Finding
     rows, estimates = [], {}
     trained: dict[str, Run] = {}
     for name, sampler in settings.used.items():
-        runs = [each.run(sampler["model"]) for each in seeded]
+        # A stage that is given, or has a seed of its own, is one run under every seed.
+        found = (each.run(sampler["model"]) for each in seeded)
+        runs = list({run.metadata.digest: run for run in found}.values())
         trained |= {run.metadata.id: run for run in runs}
         options = {key: value for key, value in sampler.items() if key != "model"}
         row, estimates[name] = comparison.over_seeds(

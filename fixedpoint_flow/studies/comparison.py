@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fixedpoint_flow.runs import workdir
+from fixedpoint_flow.runs import manifest, workdir
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import sentences, verdicts
 from fixedpoint_flow.studies.evaluator import Evaluator
@@ -23,8 +23,7 @@ def _seconds(run: Run) -> float | None:
     """Of the whole chain; None if part of it is unknown."""
     assert run.path
     chain = list(workdir.lineage(run.path).values())
-    times = [link.train_seconds for link in chain]
-    return None if chain[0].teacher or None in times else sum(filter(None, times))
+    return None if chain[0].teacher else manifest.train_seconds(chain)
 
 
 def _pooled(rows: Sequence[Result]) -> Result:

@@ -170,9 +170,16 @@ class Evaluator:
 
         return float(self.once(("decoded", run.identity), work))
 
+    def is_read_by(self, run: Run) -> bool:
+        """Whether there are held-out rows, with no token outside the run's vocabulary."""
+        if not self.corpus:
+            return False
+        rows = self.corpus.held_out_rows(self.settings.num_samples)
+        return bool(np.isin(rows, run.constants["vocabulary"]).all())
+
     def held_out(self, run: Run) -> Result:
         """What the run does with held-out text: its perplexity, or how well it decodes."""
-        if not self.corpus:
+        if not (self.corpus and self.is_read_by(run)):
             return {}
         if run.metadata.is_contextual:
             return {"decoded": self.decoded(run)}
@@ -186,11 +193,11 @@ class Evaluator:
             ("perplexity", run.identity), lambda: perplexity.perplexity(key, run, rows)
         )
 
-    def at_data_entropy(self, frontier: list[Result]) -> Result:
+    def on_frontier(self, frontier: list[Result]) -> Result:
         """The matched gPPL of rows that differ in one control; empty where it has no meaning."""
         scored = [row for row in frontier if row["gppl"] is not None]
         data = self.scorer.data
-        return scoring.at_data_entropy(scored, data["entropy"]) if data and scored else {}
+        return scoring.on_frontier(scored, data["entropy"]) if data and scored else {}
 
     def _matched(
         self, row: Result, option: str, limits: Range, texts_at: Callable[[float], list[str]]

@@ -55,7 +55,7 @@ def _frontier(
     control = generation.control_of(run)
     changes = [{control: value} for value in getattr(settings, control)] if control else [{}]
     rows = [evaluator.score(name, run, **options, **change) for change in changes]
-    return [row | evaluator.at_data_entropy(rows) for row in rows]
+    return [row | evaluator.on_frontier(rows) for row in rows]
 
 
 def refinement(pipeline: Pipeline, evaluator: Evaluator, settings: Refinement) -> Findings:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json, Positive
+from fixedpoint_flow.runs import manifest
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
@@ -52,7 +53,7 @@ def _cost(budget: Experiment, chain: Sequence[Run]) -> Result:
         flops.append(update and update * stage.steps)
     return {
         "petaflops": None if None in flops else sum(filter(None, flops)) / 1e15,
-        "train_seconds": sum(run.metadata.train_seconds or 0.0 for run in chain),
+        "train_seconds": manifest.train_seconds(run.metadata for run in chain),
     }
 
 
@@ -71,7 +72,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
     data, _, bigram, trigram = evaluator.controls
     marks = [
         data | {"matched_gppl": data["gppl"]},
-        *(r for r in (bigram, trigram) if "matched" in r),
+        *(r for r in (bigram, trigram) if r.get("matched")),
     ]
     matched, everything = [row for row in rows if row.get("matched")], [*evaluator.controls, *rows]
     title = f"gPPL at the data's entropy of {data['entropy']:.2f}, by training compute"

@@ -58,7 +58,7 @@ def summarise(
     ]
     title = f"Judged by {evaluator.scorer.judge.name}"
     tables = [score_table(title, everything, "steps", after=HELD_OUT_COLUMNS)]
-    if evaluator.corpus and runs[goal].metadata.prompts:
+    if runs[goal].metadata.prompts and evaluator.is_read_by(runs[goal]):
         counts = sorted({shown[0]["steps"], shown[-1]["steps"]})
         tables.append(prompted.continuations(goal, runs[goal], evaluator, counts))
     return Findings(

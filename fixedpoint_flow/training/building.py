@@ -13,7 +13,7 @@ from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import code
+from fixedpoint_flow.runs import code, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
@@ -199,7 +199,7 @@ def untrained(experiment: Experiment, name: str, vocab_size: int) -> Run:
     stage, offered = experiment.stages[name], code.in_settings(experiment.given)
     given = None
     if path := stage.run or stage.init:
-        given = require_kind(runs.open_without_weights(runs.locate(path), offered), stage)
+        given = require_kind(runs.open_without_weights(places.locate(path), offered), stage)
     if given and stage.run:
         return given
     teacher = untrained(experiment, stage.parent, vocab_size) if stage.parent else None

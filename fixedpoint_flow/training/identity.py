@@ -14,6 +14,7 @@ _NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
 # A setting that is added later goes here with the value that changes nothing. It is then left out
 # of the hash, and stored runs keep their names.
 _NEUTRAL = {"reuse": 1, "student_start": False, "window": 0, "shortlist": 0, "rarity": 1.0}
+_NEUTRAL |= {"frequency_penalty": 0.0}
 
 
 def _without_unset_sizes(section: Mapping[str, Tree]) -> Json:

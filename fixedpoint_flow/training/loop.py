@@ -14,6 +14,7 @@ from types import FrameType
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from fixedpoint_flow import devices
 from fixedpoint_flow.core.types import Tree
@@ -148,4 +149,7 @@ def train(
                     checkpoints.save(done, _parts(state), dataclasses.asdict(so_far))
             if stop:
                 raise Stopped(done, heard[0] if heard else signal.SIGTERM)
+    # No update is left to pass on a signal that came during the last one, or the last save.
+    if multihost_utils.process_allgather(np.asarray(bool(heard))).any():
+        raise Stopped(steps, heard[0] if heard else signal.SIGTERM)
     return state, so_far

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.runs import code, manifest, provenance
+from fixedpoint_flow.runs import code, manifest, places, provenance
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import DATA
@@ -40,7 +41,7 @@ class Pipeline:
         """How the text is read. A run that is given brings its tokenizer, unless one is named."""
         reading, stages = self.experiment.data.reading, self.experiment.stages.values()
         for path in filter(None, (stage.run or stage.init for stage in stages)):
-            run = runs.open_without_weights(runs.locate(path), self._code)
+            run = runs.open_without_weights(places.locate(path), self._code)
             if reading.tokenizer == GPT2 and not reading.end_token and run.tokenizer_json:
                 return dataclasses.replace(reading, tokenizer=run.tokenizer)
         return reading
@@ -62,7 +63,7 @@ class Pipeline:
         return len(spaces.vocabulary_of(root, self.corpus))
 
     def _given(self, path: str, stage: Stage) -> Run:
-        run = building.require_kind(runs.open_run(runs.locate(path), self._code), stage)
+        run = building.require_kind(runs.open_run(places.locate(path), self._code), stage)
         run = spaces.adopt(run, stage, self.corpus)
         return run if stage.run else growth.grown(run, self.corpus)
 
@@ -93,7 +94,8 @@ class Pipeline:
             return self._obtained[name]
         stage = self.experiment.stages[name]
         if stage.run:
-            run = self._given(stage.run, stage)
+            flagged = self.experiment.origin.get("overridden", ())
+            run = _with_flagged_sampler(self._given(stage.run, stage), stage, flagged)
         else:
             parent = self.obtain(stage.parent, train=train) if stage.parent else None
             if stage.parent and parent is None:
@@ -195,3 +197,11 @@ def _require_same_space(stage: Stage, teachers: dict[str, np.ndarray], init: Run
 def _with_sampler(run: Run, stage: Stage) -> Run:
     """Sampler settings are no part of a run's identity, so each job brings its own."""
     return run.amended(sample=identity.as_json(stage.sample), eval_steps=stage.eval_steps)
+
+
+def _with_flagged_sampler(run: Run, stage: Stage, flagged: Collection[str]) -> Run:
+    """A run that is given keeps its own settings, but for those whose keys the job has set."""
+    known, sample = run.metadata, identity.as_json(stage.sample)
+    asked = {k: v for k, v in sample.items() if f"{stage.name}.sample.{k}" in flagged}
+    steps = stage.eval_steps if f"{stage.name}.eval_steps" in flagged else known.eval_steps
+    return run.amended(sample=known.sample | asked, eval_steps=steps)

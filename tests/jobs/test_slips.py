@@ -26,6 +26,23 @@ def sample(run, *flags):
     return cli("--mode=sample", f"--run={run}", *flags)
 
 
+def test_an_output_may_start_with_a_tilde_and_may_not_be_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    flags = "--mode=prepare", "--source=markov"
+    assert cli(*flags, "--output=.").is_refusal("choose a new folder")
+    assert cli(*flags, "--output=~/store").status == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_a_given_run_keeps_its_sampler_but_for_the_flags(run, tmp_path):
+    stored = fpf.load_run(run).metadata
+    given = {"teacher.run": run, "teacher.sample.guidance": 1.25}
+    found = fpf.train("teacher:smoke", given, workdir=tmp_path).metadata
+    assert found.sample == stored.sample | {"guidance": 1.25} != stored.sample
+    assert found.eval_steps == stored.eval_steps
+
+
 @pytest.mark.slow
 def test_a_run_in_a_folder_named_like_a_pattern_trains_resumes_and_samples(run):
     checkpoints.save_weights(run.parent / "w", {"a": np.ones(2, np.float32)})

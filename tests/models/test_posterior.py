@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fixedpoint_flow.core import readout
+from fixedpoint_flow.core.pinning import pin, prompt_of
 from fixedpoint_flow.core.times import logit_normal
 from fixedpoint_flow.data.latents import random_table
 from fixedpoint_flow.models.elf import ELF
@@ -29,6 +30,17 @@ def test_untrained_it_is_the_bayes_denoiser_of_the_unigram_model(rarity, power, 
     exact = jax.nn.softmax(power * np.log(COUNTS + 1) - distances / (2 * (0.4 * SIGMA) ** 2))
     found = jax.jit(model.denoise)(X, 0.6, X, {"rarity": rarity, "temperature": 0.5})
     np.testing.assert_allclose(found, exact @ TABLE, atol=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [0.7, 500.0])
+def test_a_frequency_penalty_counts_the_other_positions_but_not_a_prompt(penalty, model):
+    known = jnp.arange(6) < jnp.array([[0], [2]])
+    cond = prompt_of(TABLE[jnp.zeros((2, 6), int)], known)
+    logits = np.asarray(model.classify(X, 0.3, X, cond).logits())
+    others = (1 - np.eye(6)) * ~known[:, None, :]
+    exact = jax.nn.softmax(logits - penalty * others @ jax.nn.softmax(logits)) @ TABLE
+    found = jax.jit(model.denoise_penalised)(X, 0.3, X, cond, penalty)
+    np.testing.assert_allclose(found, pin(exact, cond), atol=1e-4)
 
 
 def test_a_draft_is_rows_of_the_table_and_has_a_gradient(model):

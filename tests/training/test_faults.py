@@ -79,6 +79,20 @@ def test_a_signal_saves_and_exits(number, undisturbed, tmp_path):
     assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
 
 
+def test_a_signal_during_the_last_save_stops_the_job_too(undisturbed, tmp_path, monkeypatch):
+    shutil.rmtree(unfinished(undisturbed, tmp_path) / "checkpoints" / str(STEPS))
+    save = checkpoints.Checkpoints.save
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        save(*arguments)
+
+    monkeypatch.setattr(checkpoints.Checkpoints, "save", interrupted)
+    outcome = cli(*FLAGS, f"--workdir={tmp_path}")
+    assert outcome.status == 128 + signal.SIGTERM and f"saved at step {STEPS};" in outcome.err
+    assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
+
+
 def test_a_damaged_checkpoint_falls_back_and_says_so(undisturbed, tmp_path):
     damage(unfinished(undisturbed, tmp_path) / "checkpoints" / str(STEPS))
     outcome = cli(*FLAGS, f"--workdir={tmp_path}")
