@@ -27,6 +27,9 @@ CONTROLS = {
 PROMPT_GUIDANCE = {"prompt_guidance": Option(NonNegative, 1.0)}
 """What a teacher also takes, if it was trained with some of its prompts dropped."""
 
+FREQUENCY_PENALTY = {"frequency_penalty": Option(NonNegative, 0.0)}
+"""What a teacher with the posterior head also takes."""
+
 TWO_STEPS = "_two_steps"
 """In a stage's `sample`, NAME_two_steps is the default of NAME in two steps."""
 

@@ -12,7 +12,7 @@ from fixedpoint_flow.core.pinning import with_prompt
 from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.shortlist import Shortlist
 from fixedpoint_flow.core.times import time_grid
-from fixedpoint_flow.core.types import Array, Cond, Denoise
+from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
@@ -60,14 +60,6 @@ def _features(key: Array, teacher: Model, x1: Array, prompt: Batch | None) -> Ar
     return teacher.features(interpolate(x0, x1, t), t, x1, with_prompt(None, prompt))
 
 
-def _penalised(teacher: Model, penalty: float) -> Denoise:
-    if not penalty:
-        return teacher.denoise
-    if not isinstance(teacher, PosteriorModel):
-        raise UserError("loss.frequency_penalty needs a teacher with network.decoder=posterior")
-    return lambda x, t, z, cond: teacher.denoise_penalised(x, t, z, cond, penalty)
-
-
 def dmd(
     key: Array,
     student: Model,
@@ -93,10 +85,13 @@ def dmd(
     shortlist = student.shortlist(key) if isinstance(student, PosteriorModel) else None
     drafts, _, cond = _drafts(keys[0], student, batch, shortlist)
     sharper = {"temperature": jnp.asarray(temperature), "rarity": jnp.asarray(rarity)}
-    denoise = _penalised(teacher, frequency_penalty)
+    if isinstance(teacher, PosteriorModel):
+        teacher = teacher.replace(frequency_penalty=frequency_penalty)
+    elif frequency_penalty:
+        raise UserError("loss.frequency_penalty needs a teacher with network.decoder=posterior")
     loss, metrics = dmd_loss(
         keys[1],
-        lambda x, t, z, cond: denoise(x, t, z, {**(cond or {}), **sharper}),
+        lambda x, t, z, cond: teacher.denoise(x, t, z, {**(cond or {}), **sharper}),
         critic.denoise,
         {"x1": drafts},
         noise_scale=flow.noise_scale,

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.gradients import straight_through
@@ -112,9 +113,11 @@ class PosteriorModel(ElfModel):
 
     Attributes:
       columns: if set, its softmaxes run over these tokens alone.
+      frequency_penalty: that of `penalised_mean_row`, in `denoise`. A prompt is not counted.
     """
 
     columns: Columns | None = None
+    frequency_penalty: float = struct.field(pytree_node=False, default=0.0)
 
     control = "temperature"
 
@@ -164,10 +167,11 @@ class PosteriorModel(ElfModel):
         """The logits whose mean row is `denoise`."""
         return Readout(*self._pinned(self._logits, x, z, t, t, cond)[0])
 
-    def denoise_penalised(self, x: Array, t: Time, z: Array, cond: Cond, penalty: float) -> Array:
-        """`denoise` with a frequency penalty, which does not count the tokens of a prompt."""
+    def denoise(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
+        if not self.frequency_penalty:
+            return super().denoise(x, t, z, cond)
         logits, counted = self.classify(x, t, z, cond), scored(jnp.ones(x.shape[:2]), cond)
-        return pin(penalised_mean_row(logits, self.table, penalty, counted), cond)
+        return pin(penalised_mean_row(logits, self.table, self.frequency_penalty, counted), cond)
 
     def classify_jump(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Readout:
         """The logits whose mean row is `two_time`."""

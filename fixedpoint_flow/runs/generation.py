@@ -13,7 +13,8 @@ from fixedpoint_flow import chips, devices, options
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.methods.base import PROMPT_GUIDANCE, TWO_STEPS, Sampler
+from fixedpoint_flow.methods.base import FREQUENCY_PENALTY, PROMPT_GUIDANCE, TWO_STEPS, Sampler
+from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.options import Json, Option, Samples
 from fixedpoint_flow.runs import programs, prompting
 from fixedpoint_flow.runs.prompting import Canvas, Texts
@@ -26,6 +27,10 @@ def _stored(run: Run) -> programs.Stored:
     return programs.open_stored(run.path, (run.metadata.code or {})["file"])
 
 
+def _takes_penalty(run: Run) -> bool:
+    return run.kind == "teacher" and isinstance(run.model, PosteriorModel) and not run.metadata.code
+
+
 def sampler_options(run: Run) -> dict[str, Option]:
     """What `generate` takes for this run, but for `batch_size`."""
     if run.sampler is None:
@@ -33,6 +38,8 @@ def sampler_options(run: Run) -> dict[str, Option]:
     known = programs.options_of(run.sampler, run.model)
     if (run.metadata.prompts or {}).get("drop") and not run.metadata.teacher:
         known |= PROMPT_GUIDANCE
+    if _takes_penalty(run):
+        known |= FREQUENCY_PENALTY
     return known
 
 
@@ -103,6 +110,8 @@ def _call(key: Array, run: Run, given: Json) -> tuple[Callable[..., Tree], Tree,
         program = {"program": stored.program(settings), "num_steps": settings["num_steps"]}
         return programs.replay, (key, run.model, numbers), program
     model = run.model.replace(prompt_guidance=settings.pop("prompt_guidance", 1.0))
+    if _takes_penalty(run):
+        model = model.replace(frequency_penalty=settings.pop("frequency_penalty"))
     # A zero stays static, so that what it turns off is left out of the program.
     numbers = {k: np.float32(v) for k, v in settings.items() if isinstance(v, float) and v}
     static = tuple(sorted(item for item in settings.items() if item[0] not in numbers))

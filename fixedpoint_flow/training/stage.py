@@ -8,7 +8,14 @@ from fixedpoint_flow import options
 from fixedpoint_flow.data import latents
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry
-from fixedpoint_flow.methods.base import CONTROLS, PROMPT_GUIDANCE, TWO_STEPS, LossFunction, Method
+from fixedpoint_flow.methods.base import (
+    CONTROLS,
+    FREQUENCY_PENALTY,
+    PROMPT_GUIDANCE,
+    TWO_STEPS,
+    LossFunction,
+    Method,
+)
 from fixedpoint_flow.models.base import Flow
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.models.family import Family
@@ -179,7 +186,7 @@ class Stage:
     @property
     def sample_keys(self) -> dict[str, Option]:
         """What `sample` may hold."""
-        known = CONTROLS | PROMPT_GUIDANCE | self.method.sampler.options
+        known = CONTROLS | PROMPT_GUIDANCE | FREQUENCY_PENALTY | self.method.sampler.options
         return known | {name + TWO_STEPS: o._replace(default=None) for name, o in known.items()}
 
     @property

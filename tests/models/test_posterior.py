@@ -39,7 +39,7 @@ def test_a_frequency_penalty_counts_the_other_positions_but_not_a_prompt(penalty
     logits = np.asarray(model.classify(X, 0.3, X, cond).logits())
     others = (1 - np.eye(6)) * ~known[:, None, :]
     exact = jax.nn.softmax(logits - penalty * others @ jax.nn.softmax(logits)) @ TABLE
-    found = jax.jit(model.denoise_penalised)(X, 0.3, X, cond, penalty)
+    found = jax.jit(model.replace(frequency_penalty=penalty).denoise)(X, 0.3, X, cond)
     np.testing.assert_allclose(found, pin(exact, cond), atol=1e-4)
 
 
