@@ -13,6 +13,8 @@ STUDENTS = ("sdtt", "dcd", "mdlm_di4c", "duo_di4c", "fmlm", "dfm_psd", "dfm_esd"
 
 def get_config(preset: str = "quick") -> ConfigDict:
     ours = configs.read(f"matching:{preset}")
+    if preset == "gpu":  # That chain's network is smaller than the baselines'.
+        ours = presets.experiment(preset, presets.teacher, presets.online, presets.matching)
     stages = {name: presets.stage(preset, name) for name in TEACHERS}
     students = {name: presets.stage(preset, name) for name in STUDENTS}
     stages |= dict(teacher=ours.teacher, online=ours.online)
