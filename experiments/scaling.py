@@ -22,13 +22,13 @@ def get_config(preset: str = "quick") -> ConfigDict:
         matching.update(steps=1120, group_size=16, muon_rate=1.5e-3, adam_rate=7.5e-4)
         controls = dict(temperature=0.65, rarity=0.3, frequency_penalty=0.45)
         matching.loss.update(controls)
-        teacher.update(sample=controls, eval_steps=(4, 32))
-        yardstick.update(steps=3200, batch_size=64, group_size=16, muon_rate=0.02, adam_rate=0.01)
+        teacher.update(sample=controls, eval_steps=(4, 16))
+        yardstick.update(steps=1600, batch_size=64, group_size=16, muon_rate=0.02, adam_rate=0.01)
         yardstick.network.update(trunk)
     models = ("teacher", "matching", "autoregressive")
     study = ConfigDict(dict(name="scaling", models=models, shares=(1 / 16, 1 / 4, 1.0)))
     stages = dict(teacher=teacher, online=online, matching=matching, autoregressive=yardstick)
     config = presets.experiment(preset, **stages, study=study)
     if preset == "quick":
-        config.data.source = "sotu"
+        config.data.source, config.eval.num_samples = "sotu", 128
     return config

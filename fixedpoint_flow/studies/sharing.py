@@ -104,6 +104,8 @@ def share(run: Run, folder: Path) -> None:
     with files.staged(folder) as draft:
         runs.save_without_weights(run, draft)
         checkpoints.save_weights(draft / runs.WEIGHTS, run.model.params)
+        for mark in (draft / runs.WEIGHTS).glob("commit_success.txt"):
+            mark.write_bytes(b"")  # Orbax writes the folder's full path in it.
         if (run.path / programs.FOLDER).is_dir():
             shutil.copytree(run.path / programs.FOLDER, draft / programs.FOLDER)
         if rows:

@@ -54,6 +54,11 @@ def test_a_rounded_run_is_smaller_and_near_and_claims_no_scores(shared, online, 
     assert rounded.metadata.id != exact.metadata.id and not (small / "results.json").exists()
 
 
+def test_a_shared_run_does_not_say_where_it_was_written(shared):
+    stored = (file for file in (shared / "weights").rglob("*") if file.is_file())
+    assert not [file for file in stored if str(shared.parent).encode() in file.read_bytes()]
+
+
 def test_a_cards_values_stay_text():
     assert sharing._code("a`b\n<img src=x>") == "`` a`b <img src=x> ``"
 
