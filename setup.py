@@ -16,7 +16,10 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["fixedpoint_flow*"]), "fixedpoint_flow.experiments"],
     package_dir={"fixedpoint_flow.experiments": "experiments"},
-    package_data={"fixedpoint_flow": ["py.typed"], "fixedpoint_flow.studies": ["*.jinja"]},
+    package_data={
+        "fixedpoint_flow": ["py.typed", "pretrained/**/*"],
+        "fixedpoint_flow.studies": ["*.jinja"],
+    },
     install_requires=[
         "absl-py>=2.1",
         "chex>=0.1.91",

@@ -2,9 +2,10 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main
@@ -12,12 +13,13 @@ from fixedpoint_flow.jobs import overrides
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.training.settings import Experiment
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CARD = "fixedpoint_flow/pretrained/README.md"
+PAGES = [ROOT / "README.md", ROOT / CARD, *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def commands():
+def commands(pages=PAGES):
     """The flags of each command in the manual. Those with a part in brackets are patterns."""
-    for page in PAGES:
+    for page in pages:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
             for line in block.replace("\\\n", " ").splitlines():
                 if found := re.match(r"(?:./run.sh|python -m fixedpoint_flow.main) (--.*)", line):
@@ -37,6 +39,26 @@ def test_every_documented_command_has_known_flags_and_sound_settings(monkeypatch
             catalogue.needs(Experiment.parse(overrides.load(config, given)))
             trained += 1
     assert trained > 20
+
+
+def is_cheap(flags):
+    """It trains nothing, and needs no run but a pretrained one or one that the page has made."""
+    modes = {f"--mode={mode}" for mode in ("sample", "score", "share", "export")}
+    runs = {f"--run={run}" for run in ("sotu", "sotu-teacher", "runs/online-HASH", "my-model")}
+    return modes & set(flags) and (runs & set(flags) or "--samples=sotu.jsonl" in flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [CARD, "docs/comparing.md", "docs/prompts.md", "docs/weights.md"])
+def test_the_cheap_commands_run_as_written(page, online, tmp_path, monkeypatch):
+    if page == "docs/weights.md":
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(online, "runs/online-HASH")
+    (tmp_path / "prompts.txt").write_text("We must\nThe Congress\n")
+    cheap = list(filter(is_cheap, commands([ROOT / page])))
+    outcomes = {shlex.join(flags): cli(*flags) for flags in cheap}
+    assert cheap and not {command: o.err for command, o in outcomes.items() if o.status}
 
 
 def anchors(page):

@@ -29,6 +29,14 @@ def test_own_solver(teacher, monkeypatch):
 
 
 @pytest.mark.slow
+def test_forming(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["forming.py", str(tmp_path / "forming.png")])
+    noise, *_, before, last = runpy.run_path(str(EXAMPLES / "forming.py"))["rows"]
+    assert sum(map(str.__eq__, before, last)) > sum(map(str.__eq__, noise, last))
+    assert (tmp_path / "forming.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, options", [("own_network", {"renoise": 0.5}), ("own_method", {"noise": 0.8})]
 )

@@ -28,7 +28,8 @@ def _stored(run: Run) -> programs.Stored:
 
 
 def _takes_penalty(run: Run) -> bool:
-    return run.kind == "teacher" and isinstance(run.model, PosteriorModel) and not run.metadata.code
+    known = run.metadata
+    return isinstance(run.model, PosteriorModel) and not (known.teacher or known.code)
 
 
 def sampler_options(run: Run) -> dict[str, Option]:

@@ -1,0 +1,62 @@
+"""The two models that come with the package."""
+
+import json
+import re
+import shlex
+import shutil
+
+import jax
+import pytest
+from conftest import ROOT, cli
+
+import fixedpoint_flow as fpf
+from fixedpoint_flow import configs
+from fixedpoint_flow.runs import places, workdir
+
+
+def test_together_they_take_at_most_16_megabytes():
+    assert workdir.size_of(places.PRETRAINED) <= 16e6
+
+
+def test_they_were_trained_as_the_scaling_experiment_says():
+    recipe = configs.read("scaling:quick")
+    for name, stage in zip(places.NAMES, ("matching", "teacher"), strict=True):
+        stored = dict(configs.flatten(fpf.load_run(name).metadata.config[stage]))
+        for key, value in configs.flatten(recipe[stage].to_dict()):
+            assert stored[key] == json.loads(json.dumps(value)), key
+
+
+def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(
+    teacher, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sotu").mkdir()
+    assert places.locate("sotu") == places.locate("SOTU") == places.PRETRAINED / "sotu"
+    shutil.copy(teacher / "manifest.json", "sotu")
+    assert places.locate("sotu").resolve() == tmp_path / "sotu"
+
+
+@pytest.mark.cpu
+def test_the_readmes_sample_is_what_its_command_prints():
+    command, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[
+        :2
+    ]
+    printed = cli(*shlex.split(command)[1:]).out.splitlines()
+    # Another CPU's rounding may tip a near tie in one of the three.
+    assert len(printed) == 3 and len(set(printed) & set(shown.splitlines())) >= 2
+
+
+@pytest.mark.slow
+def test_the_student_writes_better_than_a_bigram():
+    run = fpf.load_run("sotu")
+    scores = fpf.score(run.texts(fpf.generate(jax.random.key(1), run, 64)), protocol="text")
+    assert scores["gppl"] < 500 and scores["entropy"] > 3.2
+
+
+@pytest.mark.slow
+def test_scoring_one_writes_nothing_in_the_package(tmp_path):
+    before = sorted(places.PRETRAINED.rglob("*"))
+    flags = "--num_steps=1", "--num_samples=4", f"--workdir={tmp_path}"
+    assert "bigram" in cli("--mode=evaluate", "--run=sotu", *flags).out
+    assert list(tmp_path.glob("scores-*/report.html"))
+    assert sorted(places.PRETRAINED.rglob("*")) == before
