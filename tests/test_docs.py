@@ -42,10 +42,11 @@ def test_every_documented_command_has_known_flags_and_sound_settings(monkeypatch
 
 
 def is_cheap(flags):
-    """It trains nothing, and needs no run but a pretrained one or one that the page has made."""
-    modes = {f"--mode={mode}" for mode in ("sample", "score", "share", "export")}
-    runs = {f"--run={run}" for run in ("sotu", "sotu-teacher", "runs/online-HASH", "my-model")}
-    return modes & set(flags) and (runs & set(flags) or "--samples=sotu.jsonl" in flags)
+    """It trains nothing, and needs only a pretrained run, a flow map or what the page has made."""
+    pretrained = {"--run=sotu", "--run=sotu-teacher", "--samples=sotu.jsonl", "--run=my-model"}
+    return "--mode=evaluate" not in flags and {*pretrained, "--mode=share", "--mode=export"} & {
+        *flags
+    }
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """The two models that come with the package."""
 
-import json
 import re
 import shlex
 import shutil
@@ -12,6 +11,7 @@ from conftest import ROOT, cli
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
 from fixedpoint_flow.runs import places, workdir
+from fixedpoint_flow.training.identity import as_json
 
 
 def test_together_they_take_at_most_16_megabytes():
@@ -21,9 +21,7 @@ def test_together_they_take_at_most_16_megabytes():
 def test_they_were_trained_as_the_scaling_experiment_says():
     recipe = configs.read("scaling:quick")
     for name, stage in zip(places.NAMES, ("matching", "teacher"), strict=True):
-        stored = dict(configs.flatten(fpf.load_run(name).metadata.config[stage]))
-        for key, value in configs.flatten(recipe[stage].to_dict()):
-            assert stored[key] == json.loads(json.dumps(value)), key
+        assert fpf.load_run(name).metadata.config[stage] == as_json(recipe[stage].to_dict())
 
 
 def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(
@@ -47,10 +45,10 @@ def test_the_readmes_sample_is_what_its_command_prints():
 
 
 @pytest.mark.slow
-def test_the_student_writes_better_than_a_bigram():
+def test_the_student_has_half_of_a_bigrams_gppl():
     run = fpf.load_run("sotu")
     scores = fpf.score(run.texts(fpf.generate(jax.random.key(1), run, 64)), protocol="text")
-    assert scores["gppl"] < 500 and scores["entropy"] > 3.2
+    assert scores["gppl"] < 328 and scores["entropy"] > 3.2
 
 
 @pytest.mark.slow
