@@ -79,12 +79,16 @@ def sha256(file: Path) -> str:
     return _hashed(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
+def weight_files(model: str) -> set[Path]:
+    """A model's one file of weights, or its shards, which this downloads."""
+    if weights := optional_file(model, "model.safetensors"):
+        return {weights}
+    if index := optional_file(model, "model.safetensors.index.json"):
+        return {model_file(model, name) for name in files.read_json(index)["weight_map"].values()}
+    raise UserError(f"{model} has no model.safetensors")
+
+
 def content(model: str) -> str:
     """A hash of a model's settings and weights, which this downloads."""
-    if weights := optional_file(model, "model.safetensors"):
-        shards = [weights]
-    elif index := optional_file(model, "model.safetensors.index.json"):
-        shards = [model_file(model, name) for name in files.read_json(index)["weight_map"].values()]
-    else:
-        raise UserError(f"{model} has no model.safetensors")
-    return files.fingerprint(sorted(map(sha256, {*shards, model_file(model, "config.json")})))
+    hashed = {*weight_files(model), model_file(model, "config.json")}
+    return files.fingerprint(sorted(map(sha256, hashed)))

@@ -155,14 +155,13 @@ def hub_names(path: tuple[str, ...], depth: int) -> list[str]:
 def _read(name: str, wanted: str) -> np.ndarray:
     """One tensor. A file that stayed open would keep all that was read from it in memory."""
     try:
-        with safetensors.safe_open(hub.model_file(name, "model.safetensors"), "numpy") as tensors:
-            keys = {key.removeprefix("transformer."): key for key in tensors.keys()}  # noqa: SIM118
-            if wanted not in keys:
-                raise UserError(f"the weights of {name} lack {wanted}")
-            tensor: np.ndarray = tensors.get_tensor(keys[wanted])
+        for file in hub.weight_files(name):
+            with safetensors.safe_open(file, "numpy") as tensors:
+                for key in {wanted, f"transformer.{wanted}"}.intersection(tensors.keys()):
+                    return np.asarray(tensors.get_tensor(key))
     except safetensors.SafetensorError as error:
         raise UserError(f"the weights of {name} are damaged: {brief(error)}") from error
-    return tensor
+    raise UserError(f"the weights of {name} lack {wanted}")
 
 
 def input_embeddings(name: str) -> np.ndarray:

@@ -30,7 +30,7 @@ def written(file, texts, column="text"):
         GPT2 | dict(activation_function="mish", tie_word_embeddings=False),
         LLAMA | dict(intermediate_size=24),
     ],
-    ids=["relu", "layer scale", "mish", "llama"],
+    ids=["relu in shards", "layer scale", "mish", "llama"],
 )
 def test_a_judge_gives_the_likelihood_that_transformers_gives(settings, tmp_path):
     torch = pytest.importorskip("torch")
@@ -40,7 +40,8 @@ def test_a_judge_gives_the_likelihood_that_transformers_gives(settings, tmp_path
     common = dict(vocab_size=SIZE, initializer_range=0.5, bos_token_id=0, eos_token_id=0)
     config = transformers.AutoConfig.for_model(**settings, **common)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size="10KB" if "n_inner" in settings else "1GB")
+    assert (tmp_path / "model.safetensors").exists() != ("n_inner" in settings)
     markov.tokenizer().save(tmp_path)
     tokens = torch.tensor(markov.tokenizer().encode(texts := walks(0, 4, 12)))
     found = score(f"--samples={written(tmp_path / 'a.jsonl', texts)}", f"--judge={tmp_path}")
