@@ -28,7 +28,7 @@ def _name(row: Result, keys: Sequence[str]) -> str:
 
 def _plain_ticks(axis: Axis, values: list[float]) -> None:
     """Numbers in place of powers of ten, unless the values span many of those."""
-    if max(values) < 300 * min(values):
+    if max(values) < 100 * min(values):
         steps = (1, 2, 5) if max(values) > 6 * min(values) else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
         whole = len(set(values)) <= 8 and all(isinstance(value, int) for value in values)
         axis.set_major_locator(
