@@ -9,6 +9,28 @@ from ml_collections import ConfigDict
 
 from fixedpoint_flow import configs, presets
 
+# With only minutes to spend, they go to matching, in many small updates at high rates.
+QUICK = dict(
+    online=dict(steps=10),
+    matching=dict(
+        steps=300,
+        batch_size=16,
+        group_size=8,
+        muon_rate=3e-3,
+        adam_rate=1.5e-3,
+        ema=0.9,
+        loss=dict(frequency_penalty=0.6),
+        critic=dict(head_start=10),
+    ),
+    compute=dict(watch=dict(times=0)),
+    eval=dict(num_samples=128),
+)
+SMOKE = dict(
+    online=dict(steps=2),
+    matching=dict(steps=2, critic=dict(head_start=1)),
+    eval=dict(num_samples=8),
+)
+
 
 def get_config(preset: str = "quick") -> ConfigDict:
     """`gpu` and `paper` have the updates that made `sotu`."""
@@ -18,14 +40,6 @@ def get_config(preset: str = "quick") -> ConfigDict:
     online.eval_steps = matching.eval_steps = (4,)
     config = presets.experiment("quick", teacher=teacher, online=online, matching=matching)
     config.data.source = "sotu"
-    if preset in ("smoke", "quick"):
-        # With minutes to spend, they go to matching, in many small and bold updates.
-        config.online.steps = 10
-        config.matching.update(steps=300, batch_size=16, group_size=8, ema=0.9)
-        config.matching.update(muon_rate=3e-3, adam_rate=1.5e-3, critic=dict(head_start=10))
-        config.matching.loss.frequency_penalty = 0.6
-        config.compute.watch.times, config.eval.num_samples = 0, 128
-    if preset == "smoke":
-        config.online.steps, config.eval.num_samples = 2, 8
-        config.matching.update(steps=2, critic=dict(head_start=1))
+    config.update(presets.choose(preset, smoke=QUICK, quick=QUICK))
+    config.update(presets.choose(preset, smoke=SMOKE))
     return config
