@@ -73,8 +73,9 @@ def test_decoders(kind):
 
 @pytest.mark.parametrize("name", ["picard", "anderson"])
 def test_iterates(name):
+    teacher = model("teacher")  # Loaded under a trace, it would leave tracers in the cache.
     solution = fpf.fixed_point(
-        lambda z: model("teacher").denoise(IN["x"], IN["t"], z, COND),
+        lambda z: teacher.denoise(IN["x"], IN["t"], z, COND),
         0 * IN["x"],
         max_evals=6,
         solver=getattr(fpf, name)(),
