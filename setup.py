@@ -22,10 +22,11 @@ setup(
     },
     install_requires=[
         "absl-py>=2.1",
+        # tensorflow-datasets asks for it on Linux alone, and it has no build for Intel's Macs.
+        "array-record; sys_platform == 'darwin' and platform_machine == 'arm64'",
         "chex>=0.1.91",
         "etils[epath]>=1.9",
         "filelock>=3.12",
-        "flatbuffers>=24",  # jax.export needs it to store a program.
         "flax>=0.12",
         "huggingface-hub>=1.0",
         "ijson>=3.3",

@@ -1,7 +1,7 @@
 """A method of your own, with its loss and its sampler: consistency distillation.
 
 python -m fixedpoint_flow.main --config=examples/own_method.py[:smoke|quick|gpu|paper]
-python -m fixedpoint_flow.main --mode=sample --run=runs/consistency-HASH --num_steps=3 --noise=0.8
+python -m fixedpoint_flow.main --mode=sample --run=runs/consistency-HASH --trust_code --noise=0.8
 
 The keywords of the two functions become config keys, such as --config.consistency.loss.intervals=4,
 and the sampler's become flags too. The teacher is shared with `online.py`. An edit to the loss
@@ -45,7 +45,6 @@ def sample(key, model, length, cond, *, num_steps=4, noise: Annotated[float, fpf
         x0 = noise * flow.noise_scale * jax.random.normal(jax.random.fold_in(key, i), shape)
         return model.two_time(fpf.interpolate(x0, estimate, grid[i]), grid[i], 1.0, cond)
 
-    # A JAX loop, unlike Python's, lets the run store one sampler for every count of steps.
     x = jax.lax.fori_loop(0, num_steps, step, jnp.zeros(shape))
     return fpf.Sample(x, num_evals=num_steps)
 

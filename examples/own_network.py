@@ -1,7 +1,7 @@
 """A network of your own, trained as a teacher and then distilled into a smaller flow map.
 
 python -m fixedpoint_flow.main --config=examples/own_network.py[:smoke|quick|gpu|paper]
-python -m fixedpoint_flow.main --mode=sample --run=runs/student-HASH --num_steps=2
+python -m fixedpoint_flow.main --mode=sample --run=runs/student-HASH --trust_code --num_steps=2
 
 The network is a stack of gated convolutions. Its fields are config keys, such as
 --config.teacher.network.depth=6. An edit to it gives both stages new run folders.

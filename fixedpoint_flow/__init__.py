@@ -5,7 +5,7 @@ Names load on first use, so the maths costs only jax and chex to import.
 
 import importlib
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _HOMES = {
     "core.flow": ("interpolate", "velocity", "jump", "semigroup_weight", "semigroup_target"),
     "core.times": ("logit_normal", "time_grid"),

@@ -24,10 +24,14 @@ _XLA_OPTIONS: dict[str, dict[str, str | int | bool]] = {
 
 
 class Chip(NamedTuple):
-    """`platform` is cpu, cuda, rocm or tpu. `capability` is CUDA's compute capability."""
+    """`platform` is cpu, cuda, rocm or tpu. `capability` is CUDA's compute capability.
+
+    Programs for a chip that `is_absent` are compiled to be measured, and cannot be run.
+    """
 
     platform: str
     capability: float = 0.0
+    is_absent: bool = False
 
     @property
     def has_bfloat16(self) -> bool:
@@ -86,4 +90,6 @@ def xla_options(seldom_run: bool = False) -> dict[str, str | int | bool]:
     ours = _XLA_OPTIONS.get(current().platform, {})
     if seldom_run and on_cpu() and not jax.config.values["jax_disable_most_optimizations"]:
         ours = ours | {"xla_backend_optimization_level": 1}
+    if current().is_absent:
+        ours = ours | {"xla_gpu_mock_custom_calls": True}  # For `attention.stand_in`.
     return {k: v for k, v in ours.items() if k not in theirs and _is_known(k, v)}

@@ -21,12 +21,15 @@ def flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[
             yield prefix + name, value
 
 
+def _experiments() -> Path:
+    installed = _PACKAGE / "experiments"
+    return installed if installed.is_dir() else _PACKAGE.parent / "experiments"
+
+
 def _experiment_file(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
-    installed = _PACKAGE / "experiments"
-    folder = installed if installed.is_dir() else _PACKAGE.parent / "experiments"
-    known = {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
+    known = {file.stem: file for file in sorted(_experiments().glob("[!_]*.py"))}
     if name not in known:
         raise UserError(f"no experiment {name}; give a file, or one of {', '.join(known)}")
     return known[name]
@@ -44,6 +47,8 @@ def read(config: str) -> ConfigDict:
     spec = importlib.util.spec_from_file_location(f"experiment_{file.stem}", file)
     if spec is None or spec.loader is None:
         raise UserError(f"{file} is not a Python file")
+    if (folder := str(file.resolve().parent)) not in (*sys.path, str(_experiments().resolve())):
+        sys.path.append(folder)  # The file may import others that lie beside it.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     if not hasattr(module, "get_config"):

@@ -58,7 +58,7 @@ def _require_room(program: jax.stages.Compiled, rows: int, mesh: Mesh) -> None:
     sizes = program.memory_analysis()
     if sizes and (needed := sizes.temp_size_in_bytes * mesh.size) > memory.most_bytes():
         raise UserError(
-            f"{rows} row(s) at a time need {needed / 1e9:,.0f} GB, and this machine has "
+            f"{rows} row(s) at a time need {needed / 1e9:,.0f} GB, and this job can take "
             f"{memory.most_bytes() / 1e9:,.0f} GB; use a smaller length or batch_size"
         )
 

@@ -1,15 +1,19 @@
 """The two ways in which a job ends early without a traceback."""
 
+INSTALL_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/cpu"
+"""The build for CPUs. The usual one for Linux would replace the CUDA libraries of JAX."""
+
 
 class UserError(ValueError):
     """Bad input or a missing resource. The command line prints it as one line, no traceback."""
 
 
-class Stopped(Exception):
-    """Training saved its state and stopped because of a signal."""
+class Stopped(BaseException):
+    """A job stopped because of a signal. `step` is where training saved its state, if it did."""
 
-    def __init__(self, step: int, number: int):
-        super().__init__(f"stopped and saved at step {step}; the same command resumes")
+    def __init__(self, step: int | None, number: int):
+        saved = "" if step is None else f" and saved at step {step}"
+        super().__init__(f"stopped{saved}; the same command resumes")
         self.exit_code = 128 + number
 
 

@@ -6,20 +6,46 @@ import json
 import os
 import re
 import shutil
+import signal
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.errors import Stopped, UserError, brief
 from fixedpoint_flow.options import Json
 
-# The files that mark a run and a token store, and all the names that either uses.
-_MARKS = (("manifest.json", "constants.npz"), ("store.json", "tokens.bin"))
+LOCK = ".lock"
+# The files that mark a run, a token store and a partial store, and all the names that they use.
+_MARKS = (
+    ("manifest.json", "constants.npz"),
+    ("store.json", "tokens.bin"),
+    ("progress.json", "tokens.bin"),
+)
 _KEPT = {
-    *("manifest.json", "constants.npz", "weights", "checkpoints", "sampler", ".lock"),
+    *("manifest.json", "constants.npz", "weights", "checkpoints", "sampler", LOCK),
+    *("source", "fingerprint.json"),
     *("metrics.jsonl", "events", "results.json", "samples.jsonl", "report.html"),
     *("figures", "tables", "wandb"),
     *("store.json", "tokens.bin", "tokenizer.json", "tokenizer_config.json"),
 }
+
+
+@contextlib.contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """Turns a SIGTERM that would kill the process into `Stopped`, so that drafts are removed."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise Stopped(None, number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    if takes_over := in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        if takes_over:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextlib.contextmanager
@@ -28,7 +54,8 @@ def staged(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
-        yield draft
+        with stopping_cleanly():
+            yield draft
         draft.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or brief(error)}") from error

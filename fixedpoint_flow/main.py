@@ -3,7 +3,7 @@
   python -m fixedpoint_flow.main --config=experiments/online.py[:PRESET] [--config.KEY=VALUE]
   ... --config=... --dry_run [--target=CARD:COUNT]
   ... --mode=sample   --run=sotu [--text_only]
-  ... --mode=sample   --run=DIR [--num_steps=N] [--num_samples=M] [--output=FILE.jsonl]
+  ... --mode=sample   --run=DIR [--num_steps=N] [--num_samples=M] [--output=FILE.jsonl|.txt]
   ... --mode=sample   --run=DIR [--prompt=TEXT | --prompts=FILE] [--suffix=TEXT] [--length=N]
   ... --mode=evaluate --run=DIR
   ... --mode=compare  --run=A --run=B ... | --workdir=DIR
@@ -26,6 +26,7 @@ import importlib
 import inspect
 import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 
@@ -50,11 +51,13 @@ _MODES = {
 }
 _REPEATED_RUN = ("compare", "run")
 _PATHS = ("config", "output", "run", "workdir")
+_NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|bad_alloc|allocate memory", re.IGNORECASE)
 _HELP = ("--help", "-h", "--helpfull")
 _STRING, _INTEGER, _FLOAT = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
 _STRINGS: Callable[..., object] = flags.DEFINE_multi_string
 _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "config": (_STRING, "An experiment, as FILE[:PRESET] or NAME[:PRESET]; or a run's code.", {}),
+    "trust_code": (flags.DEFINE_bool, "Run the copy of its author's code that a run keeps.", {}),
     "workdir": (_STRING, "Where runs and prepared text go. Default: runs.", {}),
     "dry_run": (flags.DEFINE_bool, "Print the stages to run and their cost; train nothing.", {}),
     "device_memory": (_FLOAT, "GB a device, for --dry_run.", {"lower_bound": 0.001}),
@@ -70,7 +73,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "length": (_INTEGER, "Tokens a sample.", {"lower_bound": 2, "upper_bound": 2**16}),
     "prompt": (_STRING, "Text to continue, or the source of a pair.", {}),
     "suffix": (_STRING, "Text to end with. The model fills the gap before it.", {}),
-    "prompts": (_STRING, "A file of prompts: one a line, or its column prompt.", {}),
+    "prompts": (_STRING, "A file of prompts: one a line, or its columns prompt and suffix.", {}),
     "batch_size": (_INTEGER, "Samples at a time on each device.", {"lower_bound": 1}),
     "seed": (_INTEGER, "The seed of the samples.", {"lower_bound": 0, "upper_bound": 2**31 - 1}),
     "output": (_STRING, "The file or folder to write.", {}),
@@ -83,7 +86,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "protocol": (flags.DEFINE_enum, "What gPPL charges.", {"enum_values": ["paper", "text"]}),
     "mauve": (flags.DEFINE_bool, "Also compute MAUVE (needs the mauve extra).", {}),
     "source": (_STRING, "Text: files, a folder, a glob, tfds:NAME or hf:NAME.", {}),
-    "column": (_STRING, "The field that holds the text. Default: text.", {}),
+    "column": (_STRING, "The field that holds the text. Default: text, or prompt.", {}),
     "target_column": (_STRING, "For pairs: the field of the target. --column has the source.", {}),
     "unit": (_STRING, "A text file's documents: line (default), paragraph or file.", {}),
     "separator": (_STRING, "The text between documents, such as <|endoftext|>.", {}),
@@ -177,7 +180,7 @@ def main(argv: Sequence[str]) -> int:
         sys.stderr.write(f"error: {' '.join(str(error).split())}\n")
         return 1
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
             raise
         sys.stderr.write(f"error: out of memory; use smaller sizes ({brief(error)})\n")
         return 1

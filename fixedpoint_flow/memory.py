@@ -3,11 +3,16 @@
 import ctypes
 import os
 import platform
+import resource
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
 _MOST_CORES_FOR_ONE_ARENA = 16
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # Versions 2 and 1.
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -32,6 +37,21 @@ def return_freed() -> None:
         _GLIBC.malloc_trim(0)
 
 
-def most_bytes() -> int:
-    """All the memory and swap of this machine."""
-    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+def _limits() -> Iterator[int]:
+    """What `ulimit` leaves to this process, and the limits of its control groups."""
+    used = psutil.Process().memory_info()
+    for kind, taken in [(resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.rss)]:
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield max(limit - taken, 0)
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else ():
+        _, controller, group = line.split(":", 2)
+        for folder in (Path(group), *Path(group).parents) if controller in _LIMIT_FILES else ():
+            file = _GROUPS / controller / folder.relative_to("/") / _LIMIT_FILES[controller]
+            if file.is_file() and (text := file.read_text().strip()).isdecimal():
+                yield int(text)
+
+
+def most_bytes(*, swap: bool = True) -> int:
+    """The memory that this process can take: the machine's, or less under Slurm or a container."""
+    machine = psutil.virtual_memory().total + (psutil.swap_memory().total if swap else 0)
+    return int(min([machine, *_limits()]))

@@ -53,12 +53,12 @@ class OneOf:
         return f"one of {', '.join(self.names)}"
 
 
-MOST = 2**16
+MOST, MOST_SAMPLES = 2**16, 10**6
 Count = Annotated[int, Range(1, MOST)]
 """A size: of a network, a batch or a row, or the steps and calls of a sampler."""
 
 Updates = Annotated[int, Range(1, 2**31 - 1)]
-Samples = Annotated[int, Range(1, 10**6)]
+Samples = Annotated[int, Range(1, MOST_SAMPLES)]
 Whole = Annotated[int, Range(0, 2**31 - 1)]
 Seed = Annotated[int, Range(0, 2**31 - 1)]
 Share = Annotated[float, Range(0, 1)]

@@ -39,6 +39,10 @@ TRAINED = {
     "contextual": ("teacher", (*CONTEXTUAL, "full_vocabulary=True")),
     "unfinished": ("online", ELF),
 }
+CHANGED = {
+    "online_fast:quick": ["online_fast.loss.student_start=True", "online_fast.loss.max_evals=2"]
+}
+"""The flags that CHANGELOG.md gives for each preset that has changed."""
 
 
 def overrides(name):
@@ -60,9 +64,9 @@ def outputs(run):
     }
 
 
-def run_ids(config):
+def run_ids(config, *settings):
     """Each stage's id. Names stand for the text and for the teacher's weights."""
-    stages, ids = pipeline(config, "unused"), {}
+    stages, ids = pipeline(config, "unused", *settings), {}
     data = stages.experiment.data
     text = {"digest": data.source, "length": data.length, "packing": data.packing}
     stages.corpus = types.SimpleNamespace(identity=lambda: text)

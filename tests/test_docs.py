@@ -14,7 +14,12 @@ from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.training.settings import Experiment
 
 CARD = "fixedpoint_flow/pretrained/README.md"
-PAGES = [ROOT / "README.md", ROOT / CARD, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / CARD,
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def commands(pages=PAGES):

@@ -49,7 +49,9 @@ def test_a_copy_learns_and_its_run_samples_without_it(name, options, smoke, tmp_
     expected = fpf.generate(key, fpf.load_run(folder, config=copy), 8, **options)
     copy.unlink()
     flags = (f"--{flag}={value}" for flag, value in options.items())
-    lines = finish(spawn("--mode=sample", f"--run={folder}", *flags)).out.splitlines()
+    lines = finish(
+        spawn("--mode=sample", f"--run={folder}", "--trust_code", *flags)
+    ).out.splitlines()
     assert [json.loads(line)["tokens"] for line in lines] == expected.tolist()
 
 

@@ -1,18 +1,26 @@
 """From files and records to documents, in parts, so that a document may be of any size."""
 
+import contextlib
 import dataclasses
-import itertools
+import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from fixedpoint_flow.data import formats
+from fixedpoint_flow.data import formats, tables
 from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
 from fixedpoint_flow.errors import UserError, brief
 
 UNITS = {"line": "\n", "paragraph": "\n\n", "file": ""}
-_LONG = 2**18
+RECORDS: dict[str, Callable[[Path, Sequence[formats.Column]], Iterator[formats.Record]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), formats.read_json),
+    **dict.fromkeys(tables.SUFFIXES, tables.read),
+    ".parquet": formats.read_parquet,
+}
+"""The reader of each suffix that is not plain text."""
+
+_LONG, _LONGEST_HEADER = 2**18, 500
 _log = logging.getLogger(__name__)
 
 Part = tuple[str, bool]
@@ -43,6 +51,13 @@ class Reading:
         """The column to read."""
         return self.columns or formats.Column((self.column,))
 
+    @property
+    def fields(self) -> list[formats.Column]:
+        """The columns to read from each record: that of the text, or those of a pair."""
+        if self.target_column:
+            return [self.field, formats.Column((self.target_column,))]
+        return [self.field]
+
     def for_another(self, column: str = "") -> Self:
         """For a second text, which has its own `column`, this one's, `text` or its only one."""
         guess = formats.Column((self.column, "text"), or_only=True)
@@ -71,10 +86,25 @@ def split(blocks: Iterable[str], mark: str) -> Iterator[Part]:
         starts = ends
 
 
-def of_records(texts: Iterable[str], separator: str) -> Iterator[Part]:
-    """Each record is a document, kept as it is unless it holds the separator."""
+def of_texts(texts: Iterable[str], separator: str) -> Iterator[Part]:
+    """Each text is a document, kept as it is unless it holds the separator."""
     for text in texts:
         yield from split([text], separator) if separator and separator in text else [(text, True)]
+
+
+def _in_pairs(found: Iterable[formats.Record]) -> Iterator[Part]:
+    for where, texts in found:
+        source, target = (text.strip() for text in texts)
+        if bool(source) != bool(target):
+            raise UserError(f"{where} has no {'target' if source else 'source'}")
+        yield from [(source, True), (target, True)] * bool(source)
+
+
+def of_records(found: Iterable[formats.Record], reading: Reading) -> Iterator[Part]:
+    """Each record's text; or its source and then its target, unless it has neither."""
+    if reading.target_column:
+        return _in_pairs(found)
+    return of_texts((record.texts[0] for record in found), reading.separator)
 
 
 def _holds(path: Path, mark: str) -> bool:
@@ -88,26 +118,54 @@ def _holds(path: Path, mark: str) -> bool:
 
 def is_plain(path: Path) -> bool:
     """Whether a file is read as text, and not as records."""
-    return formats.suffix(path) not in formats.RECORDS
+    return formats.suffix(path) not in RECORDS
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except formats.UNREADABLE as error:
+        raise UserError(f"cannot read {path}: {brief(error)}") from error
+
+
+def records(paths: Iterable[Path], columns: Sequence[formats.Column]) -> Iterator[formats.Record]:
+    """Streams the records of files that are not plain text."""
+    for path in paths:
+        with _reading(path):
+            yield from RECORDS[formats.suffix(path)](path, columns)
+
+
+def _require_prose(path: Path, column: formats.Column) -> None:
+    """Records under a name such as x.txt would be read as text, with their syntax."""
+    line, kind = next(formats.blocks(path)).lstrip().partition("\n")[0], ""
+    with contextlib.suppress(ValueError):
+        if line.startswith("{") and column.find(json.loads(line)) is not None:
+            kind = "JSON lines; rename it to end in .jsonl"
+    if len(line) < _LONGEST_HEADER and tables.looks_like_one(line, column):
+        kind = "a table; rename it to end in .csv or .tsv"
+    if kind:
+        raise UserError(f"{path} is read as plain text because of its name, but it holds {kind}")
+
+
+def _of_text(path: Path, reading: Reading) -> Iterator[Part]:
+    with _reading(path):
+        _require_prose(path, reading.field)
+        separated = reading.separator and _holds(path, reading.separator)
+        if reading.separator and not separated:
+            _log.warning("%s has no %s, so it is read by %s", path, reading.separator, reading.unit)
+        yield from split(
+            formats.blocks(path), reading.separator if separated else UNITS[reading.unit]
+        )
 
 
 def read(paths: Iterable[Path], reading: Reading) -> Iterator[Part]:
     """Streams the files' documents. A text file without the separator is cut by the unit."""
     for path in paths:
-        try:
-            if is_plain(path):
-                separated = reading.separator and _holds(path, reading.separator)
-                if reading.separator and not separated:
-                    _log.warning(
-                        "%s has no %s, so it is read by %s", path, reading.separator, reading.unit
-                    )
-                mark = reading.separator if separated else UNITS[reading.unit]
-                yield from split(formats.blocks(path), mark)
-            else:
-                texts = formats.RECORDS[formats.suffix(path)](path, reading.field)
-                yield from of_records(texts, reading.separator)
-        except formats.UNREADABLE as error:
-            raise UserError(f"cannot read {path}: {brief(error)}") from error
+        if is_plain(path):
+            yield from _of_text(path, reading)
+        else:
+            yield from of_records(records([path], reading.fields), reading)
 
 
 def whole(parts: Iterable[Part], where: str) -> Iterator[str]:
@@ -119,13 +177,3 @@ def whole(parts: Iterable[Part], where: str) -> Iterator[str]:
         if ends:
             yield held
             held = ""
-
-
-def in_pairs(sources: Iterable[Part], targets: Iterable[Part], where: str) -> Iterator[Part]:
-    """Each source and then its target, as documents. A record that has neither is left out."""
-    both = itertools.zip_longest(whole(sources, where), whole(targets, where), fillvalue="")
-    for number, pair in enumerate(both, 1):
-        source, target = (text.strip() for text in pair)
-        if bool(source) != bool(target):
-            raise UserError(f"{where}: pair {number} has no {'target' if source else 'source'}")
-        yield from [(source, True), (target, True)] * bool(source)

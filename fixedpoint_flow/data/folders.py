@@ -3,13 +3,14 @@
 import glob
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from fixedpoint_flow import files
-from fixedpoint_flow.data import formats
+from fixedpoint_flow.data import documents, formats, tables
 from fixedpoint_flow.errors import UserError
 
-_USUAL = (".txt", ".text", ".md", *formats.RECORDS)
+_USUAL = (".txt", ".text", ".md", *documents.RECORDS)
 _ABOUT_THE_DATA = re.compile(
     r"(read_?me|licen[cs]es?|copying|copyright|notice|citation|changelog|dataset_infos?)"
     r"([._-].*)?",
@@ -27,14 +28,15 @@ def _matches(path: Path) -> list[Path]:
     return sorted((file for file in found if file.is_file()), key=lambda f: (str(f).lower(), f))
 
 
-def _reads(file: Path, column: formats.Column) -> bool:
+def _reads(file: Path, columns: Sequence[formats.Column]) -> bool:
+    """A table that has the columns and some fault is read, so that the fault is named."""
     try:
-        if formats.suffix(file) in formats.TABLES:
-            formats.table_header(file, column)
+        if formats.suffix(file) in tables.SUFFIXES:
+            tables.header(file, columns)
         elif formats.suffix(file) not in _USUAL:
             next(formats.blocks(file))
-    except (UserError, *formats.UNREADABLE):
-        return False
+    except (UserError, *formats.UNREADABLE) as error:
+        return formats.suffix(file) in _USUAL and not isinstance(error, formats.MissingColumn)
     return True
 
 
@@ -43,7 +45,7 @@ def _listed(found: list[Path]) -> str:
     return ", ".join(file.name for file in found[:_LISTED]) + more
 
 
-def find_files(source: str, column: formats.Column) -> tuple[list[Path], list[Path]]:
+def find_files(source: str, columns: Sequence[formats.Column]) -> tuple[list[Path], list[Path]]:
     """The files to read, in order, and those that are skipped. A file named alone is always read.
 
     Of several, those with a usual suffix are read or, if there are none, all that are text.
@@ -54,12 +56,13 @@ def find_files(source: str, column: formats.Column) -> tuple[list[Path], list[Pa
     found = _matches(path)
     ours = {folder for folder in {file.parent for file in found} if files.stored_in(folder)}
     data = [f for f in found if f.parent not in ours and not _ABOUT_THE_DATA.fullmatch(f.name)]
-    usual = [file for file in data if formats.suffix(file) in _USUAL and _reads(file, column)]
-    chosen = usual or [file for file in data if _reads(file, column)]
+    usual = [file for file in data if formats.suffix(file) in _USUAL and _reads(file, columns)]
+    chosen = usual or [file for file in data if _reads(file, columns)]
     if not (found or path.is_dir()):
         raise UserError(f"no such file or folder: {source}")
     if not chosen:
-        held = f", or table with a column {column.names[0]!r}, among {_listed(found)}" * bool(found)
+        names = " and ".join(repr(column.names[0]) for column in columns)
+        held = f", or table with a column {names}, among {_listed(found)}" * bool(found)
         raise UserError(f"{source} holds no file of text{held}")
     return chosen, sorted(set(found) - set(chosen))
 

@@ -1,15 +1,14 @@
-"""Reading one file: plain text, JSON, a table or parquet, compressed or not."""
+"""Reading one file: plain text, JSON or parquet, compressed or not."""
 
 import bz2
 import codecs
-import csv
 import gzip
 import io
 import itertools
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
@@ -18,19 +17,25 @@ from fixedpoint_flow.errors import UserError, brief
 MAX_RECORD = 2**24
 """The most characters in one record, or in one text to score. Plain text has no limit."""
 
-_BLOCK, _TITLE_ROWS = 2**18, 20
-# The last never occurs in text. It leaves alone the commas in a table of one column.
-_DELIMITERS = ("\x1f", ",", ";", "\t")
+_BLOCK = 2**18
+
+
+class MissingColumn(UserError):
+    """A record or a table lacks a column that was asked for."""
 
 
 class Column(NamedTuple):
-    """The field that holds the text: the first of `names` that is there, in any letter case.
+    """A field that holds text: the first of `names` that is there, in any letter case.
 
-    With `or_only`, a record that has none of them may instead have just one field of text.
+    Attributes:
+      names: the name, then any others that may stand for it.
+      or_only: a record that has none of them may instead have just one field of text.
+      optional: without the field, the text is empty.
     """
 
     names: tuple[str, ...] = ("text",)
     or_only: bool = False
+    optional: bool = False
 
     def find(self, fields: Iterable[str]) -> str | None:
         """The field, if there is no doubt."""
@@ -39,23 +44,62 @@ class Column(NamedTuple):
             alike = [field for field in fields if field.strip().lower() == name.lower()]
             if matches := [field for field in alike if field == name] or alike:
                 return matches[0] if len(matches) == 1 else None
+            if any(name.lower() in field.lower() for field in fields):
+                return None  # A field such as "prompts" is likelier to be meant than another name.
         return None
 
-    def pick(self, record: Mapping[str, object], where: str) -> str:
-        """The field of a record."""
-        if (found := self.find(record)) is not None:
+    def pick(self, record: Mapping[str, object], where: str) -> str | None:
+        """The field of a record; None if it is optional and absent."""
+        if (found := self.find(record)) is not None or self.optional:
             return found
         texts = [name for name, value in record.items() if isinstance(value, str | bytes)]
         if self.or_only and len(texts) == 1:
             return texts[0]
         raise self.missing(record, where)
 
-    def missing(self, fields: Iterable[str], where: str) -> UserError:
+    def missing(self, fields: Iterable[str], where: str) -> MissingColumn:
         """The error for a record or header without it."""
         names, wanted = list(fields), self.names[0]
         count = "more than one" if wanted.lower() in map(str.lower, names) else "no"
         has = ", ".join(names)[:200] or "nothing"
-        return UserError(f"{where} has {count} column {wanted!r}; it has: {has}")
+        return MissingColumn(f"{where} has {count} column {wanted!r}; it has: {has}")
+
+
+class Record(NamedTuple):
+    """The texts of one row or object, one for each column. `where` names its file and line."""
+
+    where: str
+    texts: list[str]
+
+
+class Place(NamedTuple):
+    """A line of a file, counted from 1."""
+
+    path: Path
+    line: int
+
+
+def _picked(
+    record: Mapping[str, object], columns: Sequence[Column], where: str
+) -> list[str | None]:
+    names = [column.pick(record, where) for column in columns]
+    if names[0] in names[1:]:
+        raise columns[0].missing(record, where)
+    return names
+
+
+def of_objects(
+    objects: Iterable[tuple[str, object]], columns: Sequence[Column]
+) -> Iterator[Record]:
+    """The records of dicts, each given with its place. Any other value is itself the text."""
+    for where, value in objects:
+        if not isinstance(value, dict):
+            yield Record(where, [as_text(value, where), *[""] * len(columns[1:])])
+            continue
+        names = _picked(value, columns, where)
+        # A column that had to be guessed stays the same for the records that follow.
+        columns = [Column((names[0] or "",)), *columns[1:]]
+        yield Record(where, [as_text(name and value[name], where) for name in names])
 
 
 def too_long(where: str) -> UserError:
@@ -134,7 +178,8 @@ def blocks(path: Path) -> Iterator[str]:
     yield "\n"
 
 
-def _lines(path: Path, newline: str | None = None) -> Iterator[str]:
+def lines(path: Path, newline: str | None = None) -> Iterator[str]:
+    """The checked lines of a text file. `newline` is as for `open`."""
     with _open_text(path, newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 2), ""), 1):
             if len(line) > MAX_RECORD + 1:
@@ -142,69 +187,38 @@ def _lines(path: Path, newline: str | None = None) -> Iterator[str]:
             yield _checked(line, path, number)
 
 
-def _of_json(record: object, column: Column, where: str) -> str:
-    is_object = isinstance(record, dict)
-    return as_text(record[column.pick(record, where)] if is_object else record, where)  # type: ignore[index, arg-type]
-
-
-def _json_array(path: Path, column: Column) -> Iterator[str]:
+def _json_array(path: Path) -> Iterator[tuple[str, object]]:
     import ijson
 
     with _open(path) as file:
         file.read(3 * file.peek(3).startswith(codecs.BOM_UTF8))
         try:
-            for number, record in enumerate(ijson.items(file, "item"), 1):
-                yield _of_json(record, column, f"{path}, item {number}")
+            for number, value in enumerate(ijson.items(file, "item"), 1):
+                yield f"{path}, item {number}", value
         except (ijson.JSONError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not one JSON array in UTF-8: {brief(error)}") from error
 
 
-def _json(path: Path, column: Column) -> Iterator[str]:
-    if next(blocks(path)).lstrip().startswith("["):
-        yield from _json_array(path, column)
-        return
-    for number, line in enumerate(_lines(path), 1):
+def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
+    for number, line in enumerate(lines(path), 1):
         where = f"{path}, line {number}"
         try:
             if line.strip():
-                yield _of_json(json.loads(line), column, where)
+                yield where, json.loads(line)
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{where} is not one JSON object ({error.msg}); write one a line, or one array"
             ) from error
 
 
-def table_header(path: Path, column: Column) -> tuple[int, str, list[str]]:
-    """The line that names the column, below any title: its number, delimiter and fields."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD + 2))
-    top = [line.strip("\r\n") for line in itertools.islice(_lines(path, ""), _TITLE_ROWS)]
-    for number, line in enumerate(top, 1):
-        splits = [(number, d, next(csv.reader([line], delimiter=d))) for d in _DELIMITERS]
-        if named := [split for split in splits if column.find(split[2]) is not None]:
-            return max(named, key=lambda split: len(split[2]))
-    raise column.missing([line for line in top if line.strip()][:1], str(path))
+def read_json(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
+    """The records of a file that has one JSON value a line, or one array."""
+    is_array = next(blocks(path)).lstrip().startswith("[")
+    return of_objects(_json_array(path) if is_array else _json_lines(path), columns)
 
 
-def _table(path: Path, column: Column) -> Iterator[str]:
-    skipped, delimiter, header = table_header(path, column)
-    index = header.index(column.pick(dict.fromkeys(header), str(path)))
-    lines = itertools.islice(_lines(path, ""), skipped, None)
-    is_spaced = header[1:] and all(name.startswith(" ") for name in header[1:])
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=bool(is_spaced), strict=True)
-    try:
-        for row in (row for row in rows if "".join(row).strip()):
-            where = f"{path}, line {skipped + rows.line_num}"
-            if len(row) <= index or "".join(row[len(header) :]).strip():
-                raise UserError(
-                    f"{where} has {len(row)} field(s) and the header {len(header)}; put quotes "
-                    f"around a text that holds {delimiter!r} or a line break"
-                )
-            yield as_text(row[index], where)
-    except csv.Error as error:
-        raise UserError(f"{path}, line {skipped + rows.line_num}: bad quotes: {error}") from error
-
-
-def _parquet(path: Path, column: Column) -> Iterator[str]:
+def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
+    """The records of a parquet file, of which only these columns are read."""
     import pyarrow
     import pyarrow.parquet
 
@@ -212,21 +226,14 @@ def _parquet(path: Path, column: Column) -> Iterator[str]:
         with _open(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             fields = {f.name: "" if "string" in str(f.type) else None for f in table.schema_arrow}
-            name = column.pick(fields, str(path))
-            batches = table.iter_batches(256, columns=[name])
-            values = itertools.chain.from_iterable(batch[name].to_pylist() for batch in batches)
-            for number, value in enumerate(values, 1):
-                yield as_text(value, f"{path}, row {number}")
+            names = _picked(fields, columns, str(path))
+            batches = table.iter_batches(256, columns=list(filter(None, names)))
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            for number, row in enumerate(rows, 1):
+                where = f"{path}, row {number}"
+                yield Record(where, [as_text(row.get(name), where) for name in names])
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {path} as parquet: {brief(error)}") from error
 
-
-TABLES = (".csv", ".tsv")
-RECORDS: dict[str, Callable[[Path, Column], Iterator[str]]] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
-    **dict.fromkeys(TABLES, _table),
-    ".parquet": _parquet,
-}
-"""The reader of each suffix that is not plain text."""
 
 UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)

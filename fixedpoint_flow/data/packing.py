@@ -146,6 +146,12 @@ class Corpus:
                 f"{length} need about {round(length / stores.HELD_OUT_SHARE):,} or more"
             )
 
+    @property
+    def rows_an_epoch(self) -> int:
+        """The number of rows in one pass over the training text."""
+        overlap = isinstance(self.train, Windows)
+        return len(self.store.train) // self.length if overlap else self.train.count
+
     def identity(self) -> dict[str, str | int]:
         """Everything that decides which rows there are."""
         digest = self.store.index["digest"]
@@ -153,7 +159,7 @@ class Corpus:
 
     def vocabulary(self) -> np.ndarray:
         """The tokens that a row can hold, in increasing order."""
-        present = self.store.counts > 0
+        present = self.store.train_counts + self.store.held_out_counts > 0
         present[self.store.index["end_of_text"]] = self.train.has_end or self.held_out.has_end
         return np.flatnonzero(present).astype(np.int32)
 

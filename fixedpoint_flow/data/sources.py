@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from fixedpoint_flow.data import documents, folders, formats, markov, sotu
+from fixedpoint_flow.data import documents, folders, formats, markov, sotu, tables
 from fixedpoint_flow.data.documents import Part, Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError, brief
@@ -23,6 +23,10 @@ _SOTU: dict[str, Callable[[], Iterable[str]]] = {
     "sotu-common": sotu.common_passages,
     "sotu-3k": lambda: sotu.common_passages(3072),
 }
+_COLUMNS = {"column", "target_column"}
+_TABLE_RULES = 2
+"""Raised when a table may be read otherwise than before, so that its cached store is not used."""
+
 _TFDS_NEEDS = {"tensorflow": r"\btf\.\w", "apache_beam": r"(import |lazy_imports\.)apache_beam\b"}
 
 
@@ -31,16 +35,23 @@ class Source:
     """A corpus. `stamp` is a JSON value that changes whenever the corpus may have.
 
     `fetch` downloads what is missing. That changes the stamp, so resolve the name again after it.
+    `reads` are the fields of a `Reading` that make a difference to it.
     """
 
     name: str
     stamp: list[object]
     documents: Callable[[], Iterator[Part]]
     tokenizer: Callable[[], Tokenizer]
+    reads: set[str]
     fetch: Callable[[], None] = lambda: None
     is_remote: bool = False
-    has_columns: bool = False
     has_pairs: bool = False
+
+    def refuse_unused(self, chosen: Iterable[str], prefix: str) -> None:
+        """Raises a `UserError` if the user has chosen a field of `Reading` that is not read."""
+        for name in chosen:
+            if name not in self.reads:
+                raise UserError(f"{prefix}{name} would have no effect on {self.name}. Leave it out")
 
 
 def _file_stamps(files: Iterable[Path]) -> list[object]:
@@ -58,13 +69,10 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {brief(error)}") from error
 
 
-def _column_of(
-    records: Callable[[], Iterable[Json]], name: str, column: formats.Column
-) -> Iterator[str]:
+def _numbered(records: Callable[[], Iterable[Json]], name: str) -> Iterator[tuple[str, Json]]:
     with _reading(name):
         for number, record in enumerate(records(), 1):
-            value = record[column.pick(record, name)]
-            yield formats.as_text(value, f"{name}, record {number}")
+            yield f"{name}, record {number}", dict(record)
 
 
 def _tfds_folder() -> Path:
@@ -120,7 +128,8 @@ def _local_stamp(folder: Path) -> list[object]:
     return _file_stamps(sorted(f for f in folder.rglob("*") if f.is_file()))
 
 
-def _tokenizer(reading: Reading) -> Tokenizer:
+def tokenizer_of(reading: Reading) -> Tokenizer:
+    """The tokenizer that these settings name."""
     if isinstance(reading.tokenizer, Tokenizer):
         return reading.tokenizer
     if reading.tokenizer == markov.NAME:
@@ -128,46 +137,57 @@ def _tokenizer(reading: Reading) -> Tokenizer:
     return Tokenizer.load(reading.tokenizer, reading.end_token)
 
 
-def _pairs(name: str, reading: Reading) -> Source:
-    single = dataclasses.replace(reading, target_column="", separator="", columns=None)
-    columns = reading.column, reading.target_column
-    sources, targets = (resolve(name, dataclasses.replace(single, column=c)) for c in columns)
-    if not sources.has_columns or reading.column.lower() == reading.target_column.lower():
+def resolve(name: str, reading: Reading) -> Source:
+    """Finds a corpus without reading it. A missing file is an error here."""
+    found = _resolve(name, reading)
+    if reading.target_column and (
+        "target_column" not in found.reads
+        or reading.column.lower() == reading.target_column.lower()
+    ):
         raise UserError(
             f"pairs need two columns: {name} must be a table, JSON, parquet or a data set"
         )
-    return dataclasses.replace(
-        sources,
-        stamp=[*sources.stamp, {"target": reading.target_column}],
-        documents=lambda: documents.in_pairs(sources.documents(), targets.documents(), name),
-        has_pairs=True,
-    )
+    return found
 
 
-def resolve(name: str, reading: Reading) -> Source:
-    """Finds a corpus without reading it. A missing file is an error here."""
-    if reading.target_column:
-        return _pairs(name, reading)
+def fetched(name: str, reading: Reading) -> Source:
+    """The source, after any download."""
+    resolve(name, reading).fetch()
+    return resolve(name, reading)
 
-    def source(stamp: object, read: Callable[[], Iterator[Part]]) -> Source:
-        columns = reading.columns or reading.column
-        stamps = [stamp, columns, reading.unit, *filter(None, [reading.separator])]
-        tokenizer = functools.cache(lambda: _tokenizer(reading))
-        return Source(name, stamps, read, tokenizer)
+
+def _resolve(name: str, reading: Reading) -> Source:
+    def source(stamp: object, read: Callable[[], Iterator[Part]], reads: set[str]) -> Source:
+        stamps = [stamp, reading.columns or reading.column, reading.unit]
+        if reading.target_column:
+            stamps.append({"target": reading.target_column})
+        elif reading.separator:
+            stamps.append(reading.separator)
+        reads = (
+            reads | {"tokenizer", "end_token"} | (set() if reading.target_column else {"separator"})
+        )
+        tokenizer = functools.cache(lambda: tokenizer_of(reading))
+        return Source(name, stamps, read, tokenizer, reads, has_pairs=bool(reading.target_column))
 
     def of_texts(stamp: object, texts: Callable[[], Iterable[str]]) -> Source:
-        return source(stamp, lambda: documents.of_records(texts(), reading.separator))
+        return source(stamp, lambda: documents.of_texts(texts(), reading.separator), set())
 
     def data_set(records: Callable[[str], Iterable[Json]], path: str, folder: Path) -> Source:
-        stamp = [name, _local_stamp(folder)]
-        found = of_texts(stamp, lambda: _column_of(lambda: records(path), name, reading.field))
-        return dataclasses.replace(found, has_columns=True)
+        def read() -> Iterator[Part]:
+            numbered = _numbered(lambda: records(path), name)
+            return documents.of_records(formats.of_objects(numbered, reading.fields), reading)
+
+        return source([name, _local_stamp(folder)], read, _COLUMNS)
 
     if not name:
         raise UserError("name the text to train on: --config.data.source=PATH_OR_NAME")
     if name == markov.NAME:
         walks = of_texts(name, markov.documents)
-        return dataclasses.replace(walks, tokenizer=markov.tokenizer)
+        return dataclasses.replace(
+            walks,
+            tokenizer=markov.tokenizer,
+            reads={"tokenizer"} if reading.tokenizer == name else set(),
+        )
     if name in _SOTU:
         return of_texts([name, importlib.metadata.version("sotu")], _SOTU[name])
     if name.startswith("hf:"):
@@ -179,11 +199,15 @@ def resolve(name: str, reading: Reading) -> Source:
     if path != name or (not Path(name).exists() and prepared.is_dir()):
         found = data_set(_tfds_records, path, prepared)
         return dataclasses.replace(found, fetch=lambda: _fetch_tfds(path), is_remote=True)
-    chosen, skipped = folders.find_files(name, reading.field)
+    chosen, skipped = folders.find_files(name, reading.fields)
 
     def read() -> Iterator[Part]:
         folders.report(name, chosen, skipped)
         return documents.read(chosen, reading)
 
-    has_columns = not any(map(documents.is_plain, chosen))
-    return dataclasses.replace(source(_file_stamps(chosen), read), has_columns=has_columns)
+    plain = [documents.is_plain(file) for file in chosen]
+    reads = {"unit"} if all(plain) else {"unit", "column"} if any(plain) else _COLUMNS
+    stamp = _file_stamps(chosen)
+    if reading.target_column or any(formats.suffix(file) in tables.SUFFIXES for file in chosen):
+        stamp.append(_TABLE_RULES)
+    return source(stamp, read, reads)

@@ -1,27 +1,24 @@
 """The token store: a corpus tokenised once, then memory-mapped."""
 
+import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
-from tqdm import tqdm
 
 from fixedpoint_flow import files, hub
-from fixedpoint_flow.data import markov, sources, streaming
-from fixedpoint_flow.data.documents import Part, Reading
+from fixedpoint_flow.data import markov, sources
+from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, FILENAME, GPT2, Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
 
 FORMAT = 1
 INDEX, TOKENS = "store.json", "tokens.bin"
-HELD_OUT_DOCUMENTS, HELD_OUT_SHARE, FEWEST_TOKENS = 100_000, 0.1, 20
+HELD_OUT_DOCUMENTS, HELD_OUT_SHARE = 100_000, 0.1
 _FIELDS = {"source", "tokens", "train_tokens", "dtype", "end_of_text", "digest"}
 _log = logging.getLogger(__name__)
 
@@ -53,13 +50,21 @@ class Store:
             raise UserError(f"the token store {self.path} is damaged: its tokenizer is another")
         return tokenizer
 
-    @functools.cached_property
-    def counts(self) -> np.ndarray:
-        """How often each token occurs."""
+    def _count(self, tokens: np.ndarray) -> np.ndarray:
         counts = np.zeros(self.tokenizer.size, np.int64)
-        for _, block in blocks(self.tokens):
+        for _, block in blocks(tokens):
             counts += np.bincount(block, minlength=len(counts))
         return counts
+
+    @functools.cached_property
+    def train_counts(self) -> np.ndarray:
+        """How often each token occurs in the training text, as an array `[V]`."""
+        return self._count(self.train)
+
+    @functools.cached_property
+    def held_out_counts(self) -> np.ndarray:
+        """The same for the held-out text. No parameter of a model may depend on these counts."""
+        return self._count(self.held_out)
 
 
 def blocks(tokens: np.ndarray, size: int = 2**24) -> Iterator[tuple[int, np.ndarray]]:
@@ -96,7 +101,8 @@ def warn_of_marks(name: str, count: int, mark: str) -> None:
         )
 
 
-def _warn(store: Store) -> Store:
+def with_warnings(store: Store) -> Store:
+    """Returns the store, after warning of any separator or unknown tokens in its text."""
     name, unknown = store.index["source"], store.index.get("unknown")
     for mark, count in store.index.get("marks", {}).items():
         warn_of_marks(name, count, mark)
@@ -105,79 +111,8 @@ def _warn(store: Store) -> Store:
     return store
 
 
-def _counting(parts: Iterable[Part], marks: dict[str, int]) -> Iterator[Part]:
-    for part in parts:
-        for mark in marks:
-            marks[mark] += part[0].count(mark)
-        yield part
-
-
-def _split_point(total: int, last_ends: np.ndarray, has_pairs: bool) -> int:
-    """Holds out the last 100,000 documents or the last tenth of the tokens, whichever is less."""
-    cut = total - int(HELD_OUT_SHARE * total)
-    if len(last_ends) > HELD_OUT_DOCUMENTS:
-        cut = max(cut, int(last_ends[0]))
-    if has_pairs:
-        ends = last_ends[-3::-2]
-        return int(ends[np.argmin(np.abs(ends - cut))]) if len(ends) else cut
-    boundary = int(last_ends[np.searchsorted(last_ends, cut)])
-    return boundary if boundary - cut <= (total - cut) // 2 else cut
-
-
-def prepare(source: sources.Source, output: Path) -> Store:
-    """Tokenises a corpus into a new folder, in bounded memory."""
-    files.require_vacant(output)
-    tokenizer = source.tokenizer()
-    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
-    digest, total, count, last_ends = hashlib.sha256(), 0, 0, np.zeros(0, np.int64)
-    marks, unknown = dict.fromkeys({END_OF_TEXT, tokenizer.end_token}, 0), 0
-    stream = streaming.tokenise(_counting(source.documents(), marks), tokenizer, dtype)
-    bar = tqdm(desc="tokenising", unit=" tokens", unit_scale=True, delay=5, mininterval=1)
-    with files.staged(output) as draft, bar:
-        draft.mkdir()
-        with (draft / TOKENS).open("wb") as file:
-            for part, ended in stream:
-                file.write(part.data)
-                digest.update(part.data)
-                ends = total + 1 + np.flatnonzero(part == tokenizer.end)
-                last_ends = np.concatenate([last_ends, ends])[-HELD_OUT_DOCUMENTS - 1 :]
-                total, count = total + len(part), count + ended
-                if tokenizer.unknown is not None:
-                    is_end = tokenizer.unknown == tokenizer.end
-                    unknown += int(np.sum(part == tokenizer.unknown)) - is_end * ended
-                bar.update(len(part))
-        if total == 0:
-            raise UserError(f"{source.name} is empty: it holds no text")
-        if total < FEWEST_TOKENS:
-            raise UserError(
-                f"{source.name} is too short to split into training and held-out text: "
-                f"{total} tokens, of at least {FEWEST_TOKENS}"
-            )
-        if unknown > total / 2 or (unknown and tokenizer.unknown == tokenizer.end):
-            raise UserError(
-                f"{unknown:,} of the {total:,} tokens of {source.name} are outside its "
-                "tokenizer's vocabulary; choose another tokenizer"
-            )
-        tokenizer.save(draft)
-        index: Json = {
-            "format": FORMAT,
-            "source": source.name,
-            "documents": count,
-            "tokens": total,
-            "train_tokens": _split_point(total, last_ends, source.has_pairs),
-            "dtype": dtype,
-            "end_of_text": tokenizer.end,
-            "end_token": tokenizer.end_token,
-            "unknown": unknown,
-            "marks": {mark: times for mark, times in sorted(marks.items()) if times},
-            "digest": digest.hexdigest(),
-            **({"pairs": True} if source.has_pairs else {}),
-        }
-        files.write_json(draft / INDEX, index)
-    return _warn(Store(output, index, np.memmap(output / TOKENS, dtype, "r")))
-
-
-def _place(source: sources.Source, cache: Path) -> Path:
+def place(source: sources.Source, cache: Path) -> Path:
+    """The folder under `cache` for the store of this source, as it is now."""
     return cache / files.fingerprint([FORMAT, source.stamp, source.tokenizer().content])
 
 
@@ -185,6 +120,13 @@ def at(name: str) -> Store | None:
     """The store that `name` is, if it is one."""
     path = Path(name).expanduser()
     return open_store(path) if name and (path / INDEX).is_file() else None
+
+
+def digest_at(path: Path) -> str | None:
+    """The digest of the tokens in the store at `path`; None if no readable store is there."""
+    with contextlib.suppress(OSError, UserError):
+        return files.read_json(path / INDEX).get("digest")
+    return None
 
 
 def find(name: str, cache: Path, reading: Reading) -> Store | None:
@@ -195,26 +137,8 @@ def find(name: str, cache: Path, reading: Reading) -> Store | None:
     # Release 1 named a store after its tokenizer's name, and the Markov chain's after nothing.
     tokenizer = reading.tokenizer if isinstance(reading.tokenizer, str) else GPT2
     named = name if name == markov.NAME else [*source.stamp, tokenizer]
-    for path in (_place(source, cache), cache / files.fingerprint([FORMAT, named])):
+    for path in (place(source, cache), cache / files.fingerprint([FORMAT, named])):
         store = open_store(path) if (path / INDEX).is_file() else None
         if store and store.tokenizer.content == source.tokenizer().content:
-            return _warn(store)
+            return with_warnings(store)
     return None
-
-
-def fetched(name: str, reading: Reading) -> sources.Source:
-    """The source, after any download."""
-    sources.resolve(name, reading).fetch()
-    return sources.resolve(name, reading)
-
-
-def obtain(name: str, cache: Path, reading: Reading) -> Store:
-    """As `find`, but prepares the text where that has not been done."""
-    if store := find(name, cache, reading):
-        return store
-    cache.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(cache / ".lock"):
-        for abandoned in cache.glob(".*.draft"):
-            shutil.rmtree(abandoned)
-        source = fetched(name, reading)
-        return find(name, cache, reading) or prepare(source, _place(source, cache))

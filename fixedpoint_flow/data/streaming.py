@@ -17,7 +17,7 @@ _BATCH_BYTES, _PIECE, _CONTEXT, _TRIES = 2**19, 2**15, 256, 64
 _PLACES = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\w)\W"), re.compile(r".", re.DOTALL))
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """`text` starts with the end of the piece before, whose `skip` tokens are dropped."""
 
     text: str
@@ -37,45 +37,53 @@ def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
     return cut, len(before)
 
 
-def _pieces(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[_Piece]:
+def _pieces(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[Piece]:
     held, skip, is_cut = "", 0, False
     for text, ends in parts:
         held, start = held + text, 0
         while len(held) - start > 2 * _PIECE:
             cut, context = _find_cut(held, start + _PIECE, tokenizer)
-            yield _Piece(held[start:cut], skip, False)
+            yield Piece(held[start:cut], skip, False)
             start, skip, is_cut = cut - _CONTEXT, context, True
         held = held[start:]
         if ends:
             if is_cut or held.strip():
-                yield _Piece(held, skip, True)
+                yield Piece(held, skip, True)
             held, skip, is_cut = "", 0, False
 
 
-def tokenise(
-    parts: Iterable[Part], tokenizer: Tokenizer, dtype: str
-) -> Iterator[tuple[np.ndarray, int]]:
-    """The token stream in parts, each with its count of ended documents. Blank ones are dropped.
+def batches(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[list[Piece]]:
+    """The text in batches of about one size. Blank documents are dropped."""
+    batch, size = list[Piece](), 0
+    for piece in _pieces(parts, tokenizer):
+        batch.append(piece)
+        if (size := size + len(piece.text.encode()) + 64) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
-    Reading goes on while earlier parts are being tokenised.
-    """
 
-    def encode(batch: list[_Piece]) -> tuple[np.ndarray, int]:
+def content(batch: list[Piece]) -> bytes:
+    """Bytes that differ for any two batches."""
+    return "".join(f"{piece.skip},{piece.ends},{piece.text}\0" for piece in batch).encode()
+
+
+def encoded(
+    batches: Iterable[list[Piece]], tokenizer: Tokenizer, dtype: str
+) -> Iterator[tuple[list[Piece], np.ndarray]]:
+    """Each batch with its tokens. Reading goes on while earlier batches are being tokenised."""
+
+    def encode(batch: list[Piece]) -> tuple[list[Piece], np.ndarray]:
         rows = tokenizer.encode([piece.text for piece in batch])
         for row, piece in zip(rows, batch, strict=True):
             del row[: piece.skip]
             row += [tokenizer.end] * piece.ends
-        return np.fromiter(itertools.chain.from_iterable(rows), dtype), sum(p.ends for p in batch)
+        return batch, np.fromiter(itertools.chain.from_iterable(rows), dtype)
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        pending: collections.deque[concurrent.futures.Future[tuple[np.ndarray, int]]]
-        pending, batch, size = collections.deque(), [], 0
-        for piece in _pieces(parts, tokenizer):
-            batch.append(piece)
-            if (size := size + len(piece.text.encode()) + 64) >= _BATCH_BYTES:
-                pending.append(pool.submit(encode, batch))
-                batch, size = [], 0
+        pending = collections.deque[concurrent.futures.Future[tuple[list[Piece], np.ndarray]]]()
+        for batch in batches:
+            pending.append(pool.submit(encode, batch))
             if len(pending) > 2:
                 yield pending.popleft().result()
-        pending.append(pool.submit(encode, batch))
         yield from (future.result() for future in pending)

@@ -107,6 +107,11 @@ class Tokenizer:
         """The tokens of each text, worked out on all cores."""
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds after another token, with any space that parts them."""
+        once, twice = (self._backend.decode_batch([[t] * n for t in tokens]) for n in (1, 2))
+        return [both[len(first) :] for first, both in zip(once, twice, strict=True)]
+
     def _without_cut(self, tokens: list[int], text: str, real: bool, at_start: bool) -> str:
         """Drops the marks of a character that this edge cuts. A U+FFFD that was spelt stays."""
         count = len(text) - len(text.lstrip(BROKEN) if at_start else text.rstrip(BROKEN))

@@ -9,7 +9,7 @@ import numpy as np
 from fixedpoint_flow import hub
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.errors import INSTALL_TORCH, UserError, brief
 from fixedpoint_flow.networks import gpt2
 
 
@@ -26,7 +26,7 @@ class CausalModel:
         ):
             raise UserError(f"the judge {name} is no causal language model")
         if importlib.util.find_spec("torch") is None:
-            raise UserError(f"the judge {name} needs the torch extra: pip install '.[torch]'")
+            raise UserError(f"the judge {name} needs PyTorch: {INSTALL_TORCH}")
         self.name, self.tokenizer = name, Tokenizer.load(name)
         self._start = self.tokenizer.start
         positions = settings.get("max_position_embeddings") or settings.get("n_positions") or 2**31

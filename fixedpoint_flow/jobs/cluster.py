@@ -1,10 +1,13 @@
 """Joining the other processes of a job, and sharing out each host's GPUs among them."""
 
+import contextlib
 import json
 import logging
 import os
 import shutil
+import socket
 import subprocess
+from pathlib import Path
 
 import jax
 
@@ -12,22 +15,40 @@ from fixedpoint_flow.errors import UserError
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _PATIENCE_MS = 300_000
+_DEVICES = Path("/dev")
 _log = logging.getLogger(__name__)
+
+
+def _listed_by_driver() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=False)
+    return listed.stdout.split() if listed.returncode == 0 else []
+
+
+def _device_files() -> list[str]:
+    """Those that can be opened. A control group leaves the others in sight."""
+    names = []
+    for file in sorted(_DEVICES.glob("nvidia[0-9]*")):
+        with contextlib.suppress(OSError):
+            os.close(os.open(file, os.O_RDONLY))
+            names.append(f"{socket.gethostname()}/{file.name}")
+    return names
 
 
 def visible_gpus() -> list[str]:
     """A name for each NVIDIA GPU that this process may use, the same in every process.
 
-    It cannot ask JAX, which would take them all.
+    It cannot ask JAX, which would take them all. Many containers lack `nvidia-smi`.
     """
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    listed = subprocess.run(query, capture_output=True, text=True, check=False)
-    names = listed.stdout.split() if listed.returncode == 0 else []
+    names = _listed_by_driver() or _device_files()
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return names
-    return [f"{names[0]}/{entry.strip()}" for entry in chosen.split(",") if names and entry.strip()]
+    if not names and "SLURM_JOB_ID" in os.environ:
+        names = [f"{socket.gethostname()}/{os.environ.get('SLURM_STEP_GPUS', '')}"]
+    entries = (entry.strip() for entry in chosen.split(","))
+    return [f"{names[0]}/{e}" for e in entries if names and e not in ("", "-1", "NoDevFiles")]
 
 
 def share_of(process: int, views: list[list[str]]) -> range:

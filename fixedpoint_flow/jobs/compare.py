@@ -12,7 +12,7 @@ from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import evaluate, runtime
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import code, generation, manifest, places
+from fixedpoint_flow.runs import code, generation, history, manifest, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs import workdir as workdirs
 from fixedpoint_flow.runs.places import Place
@@ -40,7 +40,11 @@ def _all_in(workdir: Path) -> list[Path]:
     """Students first, and first of all the one that is nearest to its preset."""
     order = {}
     for folder in workdirs.find(workdir):
-        known = manifest.read(folder)
+        try:
+            known = manifest.read(folder)
+        except UserError as error:
+            _log.warning("%s is left out: %s", folder.name, error)
+            continue
         if not (known.digest and known.config):
             _log.warning(
                 "%s is left out: it is %s",
@@ -49,7 +53,7 @@ def _all_in(workdir: Path) -> list[Path]:
             )
             continue
         changed = [key for key in listing.changes(known)[1] if key.split(".")[-1] != "seed"]
-        order[folder] = not known.teacher, len(workdirs.lineage(folder)), len(changed)
+        order[folder] = not known.teacher, len(history.lineage(folder)), len(changed)
     return sorted(order, key=order.__getitem__)
 
 
@@ -96,11 +100,13 @@ def evaluator_for(
     return Evaluator(settings, corpus, workdir / workdirs.SCORES)
 
 
-def _open(run: Run | Place, offered: Sequence[Code]) -> Run:
+def _open(run: Run | Place, offered: Sequence[Code], trust_code: bool) -> Run:
     if not isinstance(run, Run):
-        return runs.open_run(places.locate(run), offered)
+        run = runs.open_run(places.locate(run), offered, trust_code)
+        code.warn_of_edits(run.metadata, offered)
     if run.path is None:
         raise UserError(f"{run.metadata.id} is not stored; import it by --mode=import")
+    generation.sampler_of(run)
     return run
 
 
@@ -115,6 +121,7 @@ def compare(
     protocol: str | None = None,
     source: str = "",
     config: str = "",
+    trust_code: bool = False,
 ) -> Comparison:
     """Ranks runs at the data's entropy, each setting against the first, and writes one report.
 
@@ -126,6 +133,7 @@ def compare(
       num_steps: one count of steps, in place of each run's `eval_steps`.
       source: the text, where the runs' token store is not at hand.
       config: the experiment file with a user's code, as for `load_run`.
+      trust_code: run each run's own copy of such code, where `config` does not have it.
 
     Raises:
       ValueError: for runs with different data or judges.
@@ -135,7 +143,7 @@ def compare(
     options.check("num_steps", num_steps, options.Count | None)
     runtime.start(0)
     root, offered = Path(workdir or "runs").expanduser(), code.in_file(config)
-    found = [_open(run, offered) for run in runs or _all_in(root)]
+    found = [_open(run, offered, trust_code) for run in runs or _all_in(root)]
     if len(found) < 2:
         raise UserError(f"a comparison needs two finished runs or more, and has {len(found)}")
     if runs and not workdir and found[0].path and not places.is_borrowed(found[0].path):
@@ -161,9 +169,11 @@ def print_comparison(
     protocol: str | None = None,
     source: str = "",
     config: str = "",
+    trust_code: bool = False,
 ) -> None:
     """Prints the table and what was found, and the report's folder last."""
     scoring: Json = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
+    scoring["trust_code"] = trust_code
     print(
         compare(run, workdir=workdir, num_steps=num_steps, source=source, config=config, **scoring)
     )

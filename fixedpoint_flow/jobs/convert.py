@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 from fixedpoint_flow import files
-from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data import preparing, sources
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import GPT2
+from fixedpoint_flow.errors import UserError
 
 
 def prepare(
@@ -29,7 +30,11 @@ def prepare(
         end_token=end_token,
         target_column=target_column,
     )
-    print(json.dumps(stores.prepare(stores.fetched(source, reading), Path(output)).index))
+    chosen = [
+        name for name in ("column", "unit") if getattr(reading, name) != getattr(Reading, name)
+    ]
+    sources.resolve(source, reading).refuse_unused(chosen, "--")
+    print(json.dumps(preparing.prepare(sources.fetched(source, reading), Path(output)).index))
 
 
 def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:
@@ -52,14 +57,25 @@ def export_run(run: str, output: str) -> None:
     print(output)
 
 
-def share(run: str, output: str, config: str = "", rounded: bool = False) -> None:
+def share(
+    run: str, output: str, config: str = "", trust_code: bool = False, rounded: bool = False
+) -> None:
     """Writes a run for inference alone, with a model card, and prints the new folder."""
+    from fixedpoint_flow import configs
     from fixedpoint_flow.jobs import runtime
+    from fixedpoint_flow.runs import own_source
     from fixedpoint_flow.runs.run import load_run
     from fixedpoint_flow.studies import sharing
 
     files.require_vacant(Path(output))
     runtime.start()
-    loaded = load_run(run, config=config)
-    sharing.share(sharing.rounded(loaded) if rounded else loaded, Path(output))
+    loaded, source = load_run(run, config=config, trust_code=trust_code), None
+    assert loaded.path
+    if loaded.metadata.code and config:
+        source = own_source.collect(configs.read(config).to_dict(), config)
+    elif loaded.metadata.code and not (source := own_source.read(loaded.path)):
+        raise UserError(
+            f"{run} keeps no copy of its code; pass {loaded.metadata.code['file']} as --config"
+        )
+    sharing.share(sharing.rounded(loaded) if rounded else loaded, Path(output), source)
     print(output)

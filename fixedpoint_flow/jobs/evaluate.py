@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from fixedpoint_flow import options, presets
-from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.data import preparing
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
@@ -12,7 +12,7 @@ from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.judge import suited_to
 from fixedpoint_flow.jobs import runtime
 from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import code, manifest, places
+from fixedpoint_flow.runs import code, generation, history, manifest, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs import workdir as workdirs
 from fixedpoint_flow.studies import report, summary
@@ -36,7 +36,7 @@ def corpus_for(run: runs.Run, source: str, workdir: Path, **given: str) -> Corpu
         separator=given.get("separator") or trained.get("separator", ""),
         tokenizer=run.tokenizer if run.has_tokenizer else GPT2,
     )
-    store = stores.obtain(
+    store = preparing.obtain(
         source, workdir / workdirs.DATA, reading.for_another(given.get("column", ""))
     )
     if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
@@ -61,6 +61,7 @@ def scoring_for(run: runs.Run, **given: object) -> Scoring:
 def evaluate(
     run: str,
     config: str = "",
+    trust_code: bool = False,
     num_steps: int | None = None,
     num_samples: int | None = None,
     seed: int | None = None,
@@ -74,11 +75,20 @@ def evaluate(
     workdir: str = "runs",
 ) -> None:
     """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
+    if not source and (column or unit or separator):
+        raise UserError("--column, --unit and --separator say how to read --source; give that too")
     folder = places.locate(run)
     runtime.start(stored_config(manifest.read(folder))["compute"]["cpu_devices"])
-    goal, offered = runs.load_run(folder, config=config), code.in_file(config)
-    teachers = [runs.open_run(path, offered) for path in list(workdirs.lineage(folder))[:-1]]
+    goal, offered = (
+        runs.load_run(folder, config=config, trust_code=trust_code),
+        code.in_file(config),
+    )
+    teachers = [
+        runs.open_run(path, offered, trust_code) for path in list(history.lineage(folder))[:-1]
+    ]
     chain = {link.metadata.name: link for link in [*teachers, goal]}
+    for link in reversed(chain.values()):
+        generation.sampler_of(link)
     settings = scoring_for(
         goal, num_samples=num_samples, seed=seed, judge=judge, protocol=protocol, mauve=mauve
     )

@@ -1,5 +1,6 @@
 """From `--config`, its overrides and `--sweep` to plain dictionaries."""
 
+import copy
 import difflib
 import itertools
 import re
@@ -38,9 +39,11 @@ def _override(config: ConfigDict, overrides: Sequence[str]) -> Json:
 
 def load(config: str | ConfigDict, overrides: Sequence[str] = ()) -> Json:
     """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`, after `--config.key=value` overrides."""
-    return _override(
-        configs.read(config) if isinstance(config, str) else ConfigDict(config.to_dict()), overrides
-    )
+    if isinstance(config, str):
+        return _override(configs.read(config), overrides)
+    # The copy keeps the types of unset keys. Its values, such as a method, stay the same objects.
+    values = {id(value): value for _, value in configs.flatten(config.to_dict())}
+    return _override(copy.deepcopy(config, values), overrides)
 
 
 def grid(sweep: Sequence[str]) -> list[dict[str, str]]:

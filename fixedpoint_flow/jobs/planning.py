@@ -17,7 +17,7 @@ from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.targets import cards, roofline
-from fixedpoint_flow.training import building, cost, fitting, rehearsal
+from fixedpoint_flow.training import building, cost, epochs, fitting, rehearsal
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
@@ -39,7 +39,9 @@ class Machine(NamedTuple):
 
     @property
     def chip(self) -> chips.Chip:
-        return chips.Chip("cuda", self.card.capability) if self.card else chips.current()
+        if self.card:
+            return chips.Chip("cuda", self.card.capability, is_absent=True)
+        return chips.current()
 
 
 def machine(target: str, device_memory: float | None) -> Machine:
@@ -154,7 +156,9 @@ def plan(pipeline: Pipeline, where: Machine, scratch: Path) -> Iterator[str]:
         elif given := experiment.stages[name].run:
             yield f"{name}: done, {Path(given)}"
         elif store:
-            yield from _estimate(experiment, name, variant.vocab_size(name), where)
+            yield from _estimate(variant.sized(name), name, variant.vocab_size(name), where)
         else:
             rehearsal.rehearse(experiment, name, size := preflight.tokenizer_of(pipeline).size)
             yield from _estimate(experiment, name, size, where)
+            if passes := experiment.stages[name].epochs or epochs.limit_of(experiment, name):
+                yield f"  {'epochs':<11} at most {passes:g}, so the text may change those updates"

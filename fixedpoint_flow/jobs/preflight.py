@@ -4,17 +4,18 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from fixedpoint_flow import files
-from fixedpoint_flow.data import sources
+from fixedpoint_flow import files, options
+from fixedpoint_flow.data import preparing, sources
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.data.documents import Part
+from fixedpoint_flow.data.documents import Part, Reading
 from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation import judge, scoring
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.studies import catalogue
-from fixedpoint_flow.training import dashboards, rehearsal, spaces
+from fixedpoint_flow.training import dashboards, effects, rehearsal, spaces
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _TRIED_CHARACTERS = 2**24
@@ -28,9 +29,28 @@ def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
     return sources.resolve(name, pipeline.reading).tokenizer()
 
 
+def _refuse_unused_reading(pipeline: Pipeline) -> None:
+    name, flagged = pipeline.experiment.data.source, pipeline.experiment.flagged
+    reading = [key for key in options.of(Reading) if f"data.{key}" in flagged]
+    if (store := stores.at(name)) is None:
+        sources.resolve(name, pipeline.reading).refuse_unused(reading, "data.")
+        return
+    if (
+        "tokenizer" in reading
+        and store.tokenizer.digest() == sources.tokenizer_of(pipeline.reading).digest()
+    ):
+        reading.remove("tokenizer")
+    if reading:
+        raise UserError(
+            f"data.{reading[0]} would have no effect: {name} is already tokenised. Give it to "
+            "--mode=prepare"
+        )
+
+
 def check_settings(pipeline: Pipeline) -> None:
     """What can be refused before the text is read."""
     whole = pipeline.experiment
+    whole.refuse_unknown_keys()
     tokenizer = tokenizer_of(pipeline) if whole.order else None
     dashboards.require_wandb(whole.compute.watch.wandb)
     files.require_writable(pipeline.workdir / DATA)
@@ -39,6 +59,9 @@ def check_settings(pipeline: Pipeline) -> None:
         assert tokenizer
         spaces.check_encoder(experiment.stages[name], tokenizer, whole.data.length)
         rehearsal.check_networks(experiment, name)
+    if whole.order:
+        _refuse_unused_reading(pipeline)
+        effects.refuse_unused(whole, whole.needed)
     if whole.eval.judge:
         scoring.Scorer(judge.open_judge(whole.eval.judge), mauve=whole.eval.mauve)
 
@@ -73,5 +96,5 @@ def trial_store(pipeline: Pipeline, scratch: Path) -> stores.Store | None:
 
     if source.is_remote:
         return None
-    store = stores.prepare(dataclasses.replace(source, documents=start), scratch)
+    store = preparing.prepare(dataclasses.replace(source, documents=start), scratch)
     return store if is_whole else None

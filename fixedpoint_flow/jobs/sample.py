@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -47,28 +48,47 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> Json:
     return values.flag_values_dict()
 
 
-def _read_prompts(file: Path) -> list[str]:
-    reading = documents.Reading(columns=formats.Column(("prompt", "text", "source"), or_only=True))
-    texts = documents.whole(documents.read([file], reading), str(file))
-    if not (prompts := [text for text in texts if text.strip()]):
+class _Request(NamedTuple):
+    prompt: str
+    suffix: str
+
+
+def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Request]:
+    """A row with an empty prompt keeps its place, so that the samples line up with the file."""
+    data = (run.metadata.config or {}).get("data", {})
+    own = [data.get("column", "source")] if "source" in prompting.masks_of(run) else []
+    usual = formats.Column(("prompt", *own, "text"), or_only=True)
+    columns = (
+        formats.Column((column,)) if column else usual,
+        formats.Column(("suffix",), optional=True),
+    )
+    if not documents.is_plain(file):
+        found = [_Request(*record.texts) for record in documents.records([file], columns)]
+    elif column:
+        raise UserError(f"--column would have no effect: {file} is read as one prompt a line")
+    else:
+        lines = documents.read([file], documents.Reading(columns=usual))
+        found = [_Request(text, "") for text in documents.whole(lines, str(file))]
+    if not any("".join(request).strip() for request in found):
         raise UserError(f"{file} holds no prompt")
-    return prompts
+    if suffix and any(request.suffix for request in found):
+        raise UserError(f"{file} has suffixes of its own, so leave --suffix out")
+    return [request._replace(suffix=request.suffix or suffix) for request in found]
 
 
-def _record(run: Run, tokens: np.ndarray, prompt: str, suffix: str) -> Json:
+def _records(run: Run, tokens: np.ndarray, requests: Sequence[_Request]) -> Iterator[Json]:
     """The known parts of `text` are those that were typed, whatever the tokenizer makes of them."""
-    if not (prompt or suffix):
-        return {"text": run.texts([tokens])[0]}
-    written = prompting.written(run, tokens, prompt, suffix)
+    broken, is_prompted = 0, any(map(any, requests))
+    ends = {request: prompting.known_ends(run, *request) for request in set(requests)}
     between = "\n" * ("source" in prompting.masks_of(run))
-    return {"text": prompt + between + written + suffix, "prompt": prompt, "written": written}
-
-
-def _records(run: Run, tokens: np.ndarray, prompts: Sequence[str], suffix: str) -> Iterator[Json]:
-    broken = 0
-    for row, prompt in zip(tokens, prompts, strict=True):
-        record = _record(run, row, prompt, suffix)
-        broken += BROKEN in record["text"]
+    for row, request in zip(tokens, requests, strict=True):
+        written = prompting.written(run, row, *request, ends[request])
+        record: Json = {"text": request.prompt + between + written + request.suffix}
+        if is_prompted:
+            record |= {"prompt": request.prompt, "written": written}
+        if lost := ends[request].lost:
+            record["unread"] = lost
+        broken += BROKEN in written
         yield record | {"tokens": row.tolist()}
     if broken:
         _log.warning("%d of the samples have broken bytes, which show as U+FFFD", broken)
@@ -78,15 +98,29 @@ def _line(record: Json, text_only: bool) -> str:
     return (" ".join(record["text"].split()) if text_only else json.dumps(record)) + "\n"
 
 
+def _is_for_text(output: Path, text_only: bool) -> bool:
+    """A file is written as `--mode=score` will read it, which goes by its name."""
+    if output.is_dir():
+        raise UserError(f"{output} is a folder; --output names a file")
+    reader = documents.RECORDS.get(formats.suffix(output))
+    if formats.suffix(output) != output.suffix.lower() or reader not in (None, formats.read_json):
+        raise UserError(f"{output} cannot be written; name a .jsonl file, or a .txt file for text")
+    if reader and text_only:
+        raise UserError(f"--text_only writes no JSON, so name a .txt file in place of {output}")
+    return reader is None
+
+
 def sample(
     run: str,
     config: str = "",
+    trust_code: bool = False,
     num_samples: int | None = None,
     seed: int = 0,
     output: str = "",
     batch_size: int | None = None,
     prompt: str = "",
     prompts: str = "",
+    column: str = "",
     suffix: str = "",
     text_only: bool = False,
     sampler_flags: Sequence[str] = (),
@@ -94,24 +128,27 @@ def sample(
     """Prints the samples, or writes them to `output`: 8, or one for each prompt of a file."""
     if prompt and prompts:
         raise UserError("give --prompt or --prompts, and not both")
-    starts = _read_prompts(Path(prompts).expanduser()) if prompts else [prompt]
-    count = num_samples or (1 if prompts else 8)
-    options.check("the count of samples", count * len(starts), options.Samples)
-    starts = [start for start in starts for _ in range(count)]
-    if output and Path(output).is_dir():
-        raise UserError(f"{output} is a folder; --output names a file")
+    if column and not prompts:
+        raise UserError("--column names the column of --prompts; give that too")
     runtime.start()
-    loaded = load_run(run, config=config)
+    loaded = load_run(run, config=config, trust_code=trust_code)
     if output:
         text = (loaded.metadata.config or {}).get("data", {}).get("source", "")
         files.require_writable(Path(output), text, prompts, config, config.rpartition(":")[0])
+        text_only = _is_for_text(Path(output), text_only)
     if "--help" in sampler_flags:
         print(_flags(loaded).get_help(include_special_flags=False).split(":\n", 1)[1])
         return
     key, given = jax.random.key(seed), _parse(_flags(loaded), sampler_flags)
-    given |= {"prompt": starts, "suffix": suffix, "batch_size": batch_size}
-    tokens = generation.generate(key, loaded, len(starts), **given)
-    lines = (_line(record, text_only) for record in _records(loaded, tokens, starts, suffix))
+    requests = [_Request(prompt, suffix)]
+    if prompts:
+        requests = _read_prompts(Path(prompts).expanduser(), column, suffix, loaded)
+    count = num_samples or (1 if prompts else 8)
+    options.check("the count of samples", count * len(requests), options.Samples)
+    requests = [request for request in requests for _ in range(count)]
+    given["prompt"], given["suffix"] = zip(*requests, strict=True)
+    tokens = generation.generate(key, loaded, len(requests), batch_size=batch_size, **given)
+    lines = (_line(record, text_only) for record in _records(loaded, tokens, requests))
     if output:
         files.write_text(Path(output).resolve(), lines)
     else:

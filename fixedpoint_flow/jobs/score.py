@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 
 from fixedpoint_flow import options
-from fixedpoint_flow.data import documents, folders
+from fixedpoint_flow.data import documents, folders, preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
@@ -28,7 +28,7 @@ def _unmarked(text: str) -> str:
 
 
 def _texts(name: str, reading: Reading) -> list[str]:
-    chosen, skipped = folders.find_files(name, reading.field)
+    chosen, skipped = folders.find_files(name, reading.fields)
     folders.report(name, chosen, skipped)
     texts, between = [], 0
     for file in chosen:
@@ -44,7 +44,7 @@ def _texts(name: str, reading: Reading) -> list[str]:
 
 def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray]:
     with tempfile.TemporaryDirectory() as cache:
-        store = stores.obtain(name, Path(cache), reading)
+        store = preparing.obtain(name, Path(cache), reading)
         # A store knows which of its tokens were trained on. Of plain files, all may have been.
         stream = store.tokens if store.path.is_relative_to(cache) else store.train
         return store.tokenizer, np.array(stream[: metrics.INDEXED_TOKENS])

@@ -1,6 +1,5 @@
 """The default mode: train what an experiment lacks, then score it or run its study."""
 
-import dataclasses
 import logging
 import os
 import tempfile
@@ -22,6 +21,7 @@ from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
 from fixedpoint_flow.studies.groups import spell
 from fixedpoint_flow.targets import cards
+from fixedpoint_flow.training import sampler_defaults
 from fixedpoint_flow.training.identity import as_json
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
@@ -36,8 +36,8 @@ def _experiment(
         if any(override.partition("=")[0] == f"--config.{key}" for override in overrides):
             raise UserError(f"{key} is given twice: by --config.{key} and by --sweep")
     flags = [*overrides, *(f"--config.{key}={value}" for key, value in point.items())]
-    experiment = Experiment.parse(settings.load(config, flags))
-    return dataclasses.replace(experiment, origin=provenance.origin(config, flags, workdir))
+    given, origin = settings.load(config, flags), provenance.origin(config, flags, workdir)
+    return Experiment.parse(given, origin, config if isinstance(config, str) else "")
 
 
 def _evaluator(pipeline: Pipeline) -> Evaluator:
@@ -59,6 +59,8 @@ def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path
         runs = {name: pipeline.run(name) for name in experiment.needed}
         findings, goal = summary.summarise(runs, evaluator), runs[experiment.order[-1]]
         assert goal.path
+        if not experiment.stages[experiment.order[-1]].run:
+            sampler_defaults.store(goal, experiment.origin)
         folder = places.report_folder(goal.path, goal.identity, pipeline.workdir)
     report.write(findings, folder)
     return findings, folder
@@ -80,6 +82,8 @@ def train_and_score(
     """Runs an experiment, or each point of a sweep, and prints the result's folder last."""
     if target and not dry_run:
         raise UserError("--target plans for another machine, so it needs --dry_run")
+    if device_memory and not dry_run:
+        raise UserError("--device_memory plans for another machine, so it needs --dry_run")
     if target:
         cards.parse(target)
         # Only then does the CUDA plugin load without a GPU, and it leaves real ones alone.
@@ -92,7 +96,6 @@ def train_and_score(
     cluster.join(distributed, coordinator, num_processes, process_id)
     for pipeline in pipelines:
         preflight.check_settings(pipeline)
-    pipelines[0].experiment.warn_of_unread_keys()
     if dry_run:
         machine = planning.machine(target, device_memory)
         for point, pipeline in zip(points, pipelines, strict=True):
@@ -142,6 +145,5 @@ def train(
         raise UserError("this experiment has no stage to train")
     runtime.start(experiment.compute.cpu_devices)
     preflight.check_settings(pipeline)
-    experiment.warn_of_unread_keys()
     preflight.check_text(pipeline)
     return [pipeline.run(name) for name in experiment.needed][-1]

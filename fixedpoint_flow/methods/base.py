@@ -169,6 +169,8 @@ class Method:
       likelihood: gives its runs a held-out perplexity.
       pins: its losses pass a batch's prompt on in `cond`, so it can be trained with prompts.
       fewest_rows: the smallest group that its loss can split.
+      unused_options: the options that its loss does not read, each with the reason. It is given
+        the loss's name, its options, and the teacher or else the model itself.
     """
 
     kind: str
@@ -188,6 +190,7 @@ class Method:
     likelihood: Likelihood | None = None
     fewest_rows: int = 3
     pins: bool = False
+    unused_options: Callable[[str, Json, Model], Mapping[str, str]] | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w+", self.kind):

@@ -9,10 +9,11 @@ from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Likelihood, Method
 from fixedpoint_flow.methods.dit_samplers import UNIFORM_SAMPLER
+from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.dit import DIT, DiTModel
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.uniform import duo_loss
-from fixedpoint_flow.options import Positive, Share
+from fixedpoint_flow.options import Json, Positive, Share
 
 
 def duo_objective(
@@ -38,6 +39,10 @@ def _bound(key: Array, model: DiTModel, batch: Batch) -> Array:
     return duo_loss(key, model.classify, model.embedding, batch)[0]
 
 
+def _unused_options(objective: str, loss: Json, model: Model) -> dict[str, str]:
+    return {} if loss["curriculum_share"] else {"temperature": "loss.curriculum_share is 0"}
+
+
 def duo(preset: str) -> ConfigDict:
     """Duo, trained on the text."""
     settings = dict(
@@ -57,4 +62,5 @@ DUO = Method(
     likelihood=Likelihood(_bound, is_bound=True),
     passes=lambda objective, loss: 3.0,
     stage=duo,
+    unused_options=_unused_options,
 )

@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from fixedpoint_flow import options
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Method, same_options_as
@@ -22,7 +23,7 @@ def cdeq(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tr
 
 @same_options_as(cdeq_loss, regression_loss)
 def regression(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tree) -> Loss:
-    """Plain regression. It ignores CDEQ's own options, so that one flag switches between them."""
+    """Plain regression. It drops the preset's options for CDEQ, so that one flag chooses it."""
     flow = student.flow.loss_options()
     read = {k: v for k, v in options.items() if k in (*flow, "max_evals", "solver", "tol")}
     return regression_loss(key, student.denoise, teacher.denoise, batch, **flow | read)
@@ -30,6 +31,11 @@ def regression(key: Array, student: Model, teacher: Model, batch: Batch, **optio
 
 def _passes(objective: str, loss: Json) -> float:
     return float(loss["max_evals"] + (9 if objective == "cdeq" else 3))
+
+
+def _unused_options(objective: str, loss: Json, teacher: Model) -> dict[str, str]:
+    unread = loss.keys() - options.of(regression_loss).keys() if objective == "regression" else ()
+    return dict.fromkeys(sorted(unread), "only the objective cdeq reads it")
 
 
 def elf_star(preset: str) -> ConfigDict:
@@ -62,4 +68,5 @@ ELF_STAR = Method(
     passes=_passes,
     teacher_samplers={"cold": {"warm_start": False}},
     stage=elf_star,
+    unused_options=_unused_options,
 )

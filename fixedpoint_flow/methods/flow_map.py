@@ -50,7 +50,7 @@ def _settings(preset: str, **loss: object) -> Json:
         ),
         eval_steps=(1, 2, 4),
     )
-    plain = dict(guidance=3.0, renoise=0.0, renoise_two_steps=0.0)
+    plain = dict(guidance=3.0, renoise=0.0, renoise_two_steps=placeholder(float))
     return stages.choose(
         preset,
         paper,

@@ -13,7 +13,6 @@ from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.shortlist import Shortlist
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
 from fixedpoint_flow.methods.samplers import jumps_from_noise
@@ -87,8 +86,6 @@ def dmd(
     sharper = {"temperature": jnp.asarray(temperature), "rarity": jnp.asarray(rarity)}
     if isinstance(teacher, PosteriorModel):
         teacher = teacher.replace(frequency_penalty=frequency_penalty)
-    elif frequency_penalty:
-        raise UserError("loss.frequency_penalty needs a teacher with network.decoder=posterior")
     loss, metrics = dmd_loss(
         keys[1],
         lambda x, t, z, cond: teacher.denoise(x, t, z, {**(cond or {}), **sharper}),
@@ -139,6 +136,16 @@ def _passes(objective: str, loss: Json) -> float:
     return float(8 + loss["max_evals"] + 1.5 * bool(loss["mmd_weight"]))
 
 
+def _unused_options(objective: str, loss: Json, teacher: Model) -> dict[str, str]:
+    unused = {} if loss["mmd_weight"] else {"bandwidth": "loss.mmd_weight is 0"}
+    if isinstance(teacher, PosteriorModel):
+        return unused
+    names = {"temperature", "rarity", "frequency_penalty"} - {teacher.control}
+    return unused | dict.fromkeys(
+        sorted(names), "it needs a teacher with network.decoder=posterior"
+    )
+
+
 def matching(preset: str, *, parent: str = "online") -> ConfigDict:
     """Distribution matching, from the flow map `parent` and towards that map's teacher."""
     loss = dict(max_evals=2, temperature=1.0, rarity=1.0, min_scale=0.1, mmd_weight=0.0)
@@ -176,4 +183,5 @@ MATCHING = Method(
     passes=_passes,
     listed_passes=lambda loss: (_passes("dmd", loss) - 2, 2.0),
     stage=matching,
+    unused_options=_unused_options,
 )

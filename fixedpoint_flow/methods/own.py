@@ -52,7 +52,8 @@ def _use_family(config: ConfigDict, family: Family) -> None:
         for name in {"latents", "flow"} & set(config):
             del config[name]
     elif "latents" in config and config.latents.kind == "contextual":
-        config.update(stages.latent_space("quick"))
+        for name, section in stages.latent_space("quick").items():
+            config[name] = section
     if not family.model.control and "guidance" in config.sample:
         del config.sample["guidance"]
 

@@ -22,7 +22,7 @@ from fixedpoint_flow.methods import (
     sources,
     teacher,
 )
-from fixedpoint_flow.methods.base import Method, Sampler
+from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.family import Family
 
 Code = Method | Family
@@ -81,21 +81,21 @@ def _parts(code: Code) -> Iterator[object]:
         yield from _parts(family)
 
 
-def _own(parts: Iterable[object]) -> list[object]:
+def users(parts: Iterable[object]) -> list[object]:
+    """Those of these functions and classes that are defined outside this package."""
     return [part for part in parts if part and not sources.file_of(part).is_relative_to(_PACKAGE)]
 
 
-def own_files(code: Code) -> list[Path]:
-    """The user's files that define it."""
-    sampler = [code.sampler.sample] if isinstance(code, Method) else []
-    return [sources.file_of(part) for part in _own([*_parts(code), *sampler])]
+def own_parts(code: Code) -> list[object]:
+    """The user's functions and classes in a method or family, its sampler included."""
+    return users([*_parts(code), isinstance(code, Method) and code.sampler.sample])
+
+
+def own_file(code: Code) -> str:
+    """The name of the first of the user's files that define a method or family."""
+    return next((sources.file_of(part).name for part in own_parts(code)), "its file")
 
 
 def stamp(code: Code) -> str:
     """Its name, and a hash of the user's source that shapes its training."""
-    return f"{name_of(code)}@{files.fingerprint([*map(sources.source_of, _own(_parts(code)))])}"
-
-
-def sampler_stamp(sampler: Sampler) -> str:
-    """A hash of the user's source in it."""
-    return files.fingerprint([*map(sources.source_of, _own([sampler.sample])), sampler.diversity])
+    return f"{name_of(code)}@{files.fingerprint([*map(sources.source_of, users(_parts(code)))])}"

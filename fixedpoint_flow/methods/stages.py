@@ -12,6 +12,9 @@ from fixedpoint_flow.options import Json
 
 PRESETS = ("smoke", "quick", "gpu", "paper")
 PAPER_STEPS = 5 * (9_737_184 // 512)
+"""The most updates of a stage in `paper`. As in the authors' code, five epochs end it sooner."""
+
+_PAPER_EPOCHS, _GPU_EPOCHS = 5.0, 30.0
 
 
 def merged(old: Json, new: Json) -> Json:
@@ -73,10 +76,20 @@ def _training(preset: str, is_student: bool) -> Json:
     return paper | batch | optimiser | (student if is_student else {})
 
 
+def epoch_limit(epochs: float, steps: int) -> Json:
+    """The setting that ends a stage after so many epochs, as long as its `steps` are these."""
+    return {"epoch_limit": {"epochs": epochs, "if_steps": steps}}
+
+
 def stage(preset: str, kind: str, parent: str, objective: object, settings: Json) -> ConfigDict:
     """A stage's section: the preset's batch and optimiser, then `settings`."""
     common = dict(kind=kind, parent=parent, objective=objective, run="", init="")
-    common |= dict(seed=placeholder(int), **_training(preset, bool(parent)))
+    common |= dict(seed=placeholder(int), epochs=placeholder(float))
+    common |= _training(preset, bool(parent))
+    if preset == "gpu" and "steps" in settings:
+        common |= epoch_limit(_GPU_EPOCHS, settings["steps"])
+    if preset == "paper" and settings.get("steps") == PAPER_STEPS:
+        common |= epoch_limit(_PAPER_EPOCHS, PAPER_STEPS)
     if parent:
         common["network"] = dict(size=placeholder(str), **sizes("mlp_width"))
     else:

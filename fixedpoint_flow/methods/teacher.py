@@ -39,6 +39,10 @@ def _passes(objective: str, loss: Json) -> float:
     return 6.0 if loss["plain"] else 3.0 + 2 * loss["self_cond_share"]
 
 
+def _unused_options(objective: str, loss: Json, model: Model) -> dict[str, str]:
+    return {"self_cond_share": "loss.plain is set"} if loss["plain"] else {}
+
+
 def teacher(preset: str) -> ConfigDict:
     """ELF, trained on the text."""
     paper = dict(
@@ -68,4 +72,5 @@ TEACHER = Method(
     passes=_passes,
     listed_passes=lambda loss: (_conditioned(loss), 3.0),
     stage=teacher,
+    unused_options=_unused_options,
 )

@@ -25,7 +25,10 @@ class AbsentModel(Model):
 
 def needs(file: str) -> str:
     """How to supply the code of a run."""
-    return f"pass {file}, or the experiment that uses it, as --config (config= in load_run)"
+    return (
+        f"pass {file}, or the experiment that uses it, as --config; or pass --trust_code to run "
+        "the copy in the run's folder (in Python, config= or trust_code=True)"
+    )
 
 
 def absent_family(name: str) -> Family:

@@ -102,6 +102,9 @@ class Model(struct.PyTreeNode):
     inner_latents = ""
     """Empty where a stage's settings choose the latents; else "learned" or "none"."""
 
+    has_random_grid = True
+    """Whether `plan_flow` can draw its times at random."""
+
     unsaid_at_zero: ClassVar[tuple[str, ...]] = ()
     """Fields of the network that came after a release. At 0 they are left out of `describe`."""
 
@@ -231,6 +234,10 @@ class Model(struct.PyTreeNode):
         """Refuses settings of the network that cannot work, together or with these latents."""
         if contextual:
             raise UserError(f"a {self.family.name} network needs {stage}.latents.kind=table")
+
+    def unused_settings(self) -> dict[str, str]:
+        """The keys of its stage that this kind of network does not read, each with the reason."""
+        return {}
 
     def resized(self, **settings: object) -> Self:
         """The model with these settings of its network changed."""

@@ -93,6 +93,14 @@ class ElfModel(Model):
         if self.network.shortlist and self.network.decoder != "posterior":
             raise UserError(f"{stage}.network.shortlist needs {stage}.network.decoder=posterior")
 
+    def unused_settings(self) -> dict[str, str]:
+        decoder, unused = self.network.decoder, []
+        if decoder != "nearest":
+            unused += ["network.prior_weight"]
+        if decoder == "posterior":
+            unused += ["flow.guidance_min", "flow.guidance_max"]
+        return dict.fromkeys(unused, f"network.decoder is {decoder}")
+
     def resized(self, **settings: Tree) -> Self:
         """The MLP keeps its ratio to the width, unless it is set too."""
         width = settings.get("width", self.network.width)

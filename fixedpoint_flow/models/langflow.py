@@ -26,6 +26,7 @@ class LangFlowModel(Model):
 
     control = "temperature"
     inner_latents = "learned"
+    has_random_grid = False
 
     @property
     def latent_dim(self) -> int:

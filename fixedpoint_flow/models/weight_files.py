@@ -4,7 +4,7 @@ import json
 import pickle
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from fixedpoint_flow import files, hub
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.errors import INSTALL_TORCH, UserError, brief
 from fixedpoint_flow.options import Json
 
 _OURS = "fixedpoint_flow"
@@ -23,7 +23,6 @@ _SETTINGS = (
     "transformers.",
     "tokenizers.",
     "typing.Any",
-    "collections.defaultdict",
     "builtins.dict",
     "builtins.list",
     "builtins.int",
@@ -38,6 +37,11 @@ class _Ignored:
 
     def __setstate__(self, _: object) -> None:
         pass
+
+
+def _plain_dict(*_: object) -> dict[object, object]:
+    """Stands for a `defaultdict`. The safe loader stores items only in a plain dict."""
+    return {}
 
 
 class WeightFile(NamedTuple):
@@ -61,14 +65,18 @@ def locate(name: str) -> Path:
     local = not name.startswith("hf:") and Path(path.parts[0] if path.parts else ".").exists()
     if local or len(parts) < 2 + names_file:
         raise UserError(f"no such file: {name}")
-    return hub.model_file("/".join(parts[:2]), parts[2] if parts[2:] else "model.safetensors")
+    model, file = "/".join(parts[:2]), parts[2] if parts[2:] else "model.safetensors"
+    weights = hub.model_file(model, file)
+    if weights.suffix == ".safetensors":  # An importer looks for the settings beside the weights.
+        hub.optional_file(model, str(PurePosixPath(file).with_name("config.json")))
+    return weights
 
 
 def _torch() -> ModuleType:
     try:
         import torch
     except ImportError as error:
-        raise UserError(".ckpt files need the torch extra: pip install '.[torch]'") from error
+        raise UserError(f".ckpt files need PyTorch: {INSTALL_TORCH}") from error
     return torch
 
 
@@ -88,7 +96,10 @@ def _read_lightning(path: Path, live: bool) -> WeightFile:
     torch = _torch()
     try:
         objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        ignored = [(_Ignored, name) for name in objects if name.startswith(_SETTINGS)]
+        ignored: list[tuple[object, str]] = [
+            (_Ignored, name) for name in objects if name.startswith(_SETTINGS)
+        ]
+        ignored += [(_plain_dict, "collections.defaultdict")]
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(ignored):
             # Mapped, so the encoder and the optimiser's state are never read from disk.
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -14,6 +14,7 @@ import numpy as np
 from fixedpoint_flow import chips
 from fixedpoint_flow.core.types import Array, Tree
 
+STAND_IN = "fused_attention"
 _LONG, _TILE, _WIDEST_FUSED_HEAD = 256, 128, 128
 
 Kernel = Callable[[Array, Array, Array, bool], Array]
@@ -83,6 +84,31 @@ def cudnn(q: Array, k: Array, v: Array, causal: bool) -> Array:
     return mixed[..., :n]
 
 
+def _opaque(name: str, causal: bool, results: Tree, *arrays: Array) -> Tree:
+    target = f"{STAND_IN}_{name}{'_causal' * causal}"
+    return jax.ffi.ffi_call(target, results, vmap_method="broadcast_all")(*arrays)
+
+
+def _stand_in_forward(q: Array, k: Array, v: Array, causal: bool) -> tuple[Array, Tree]:
+    shapes = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)
+    mixed, normalisers = _opaque("forward", causal, shapes, q, k, v)
+    return mixed, (q, k, v, mixed, normalisers)
+
+
+def _stand_in_backward(causal: bool, kept: Tree, gradient: Array) -> Tree:
+    shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in kept[:3]]
+    return tuple(_opaque("backward", causal, shapes, *kept, gradient))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def stand_in(q: Array, k: Array, v: Array, causal: bool) -> Array:
+    """Reads and keeps the arrays that `cudnn` does, which cannot be compiled without its card."""
+    return _stand_in_forward(q, k, v, causal)[0]
+
+
+stand_in.defvjp(_stand_in_forward, _stand_in_backward)
+
+
 def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = False) -> Array:
     """The TPU's fused kernel, on rows padded to whole tiles.
 
@@ -117,7 +143,9 @@ def choose(length: int, n: int, dtype: np.dtype) -> Kernel:
     if chip.platform == "tpu":
         return splash
     suits = chip.platform == "cuda" and length % 2 == 0 and n <= _WIDEST_FUSED_HEAD
-    return cudnn if suits else reference
+    if not suits:
+        return reference
+    return stand_in if chip.is_absent else cudnn
 
 
 def attend(q: Array, k: Array, v: Array, *, causal: bool = False) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fixedpoint_flow import configs
 from fixedpoint_flow.errors import UserError
@@ -21,15 +21,20 @@ def describe(method: Method, family: Family) -> Json | None:
     """A manifest's `code`: the stamp of each part that is a user's, and the name of a file."""
     parts: dict[str, Code] = {"method": method, "family": family}
     own = {role: part for role, part in parts.items() if not registry.is_ours(part)}
-    names = (file.name for part in own.values() for file in registry.own_files(part))
+    names = (registry.own_file(part) for part in own.values() if registry.own_parts(part))
     stamps = {role: registry.stamp(part) for role, part in own.items()}
     return {**stamps, "file": next(names, "its file")} if own else None
 
 
+def among(values: Iterable[object]) -> list[Code]:
+    """The methods and families among these values, and the families of those methods."""
+    found = [value for value in values if isinstance(value, Method | Family)]
+    return [*found, *(m.family for m in found if isinstance(m, Method) and m.family)]
+
+
 def in_settings(settings: Json) -> list[Code]:
     """The methods and families that an experiment's settings hold."""
-    found = [value for _, value in configs.flatten(settings) if isinstance(value, Method | Family)]
-    return [*found, *(m.family for m in found if isinstance(m, Method) and m.family)]
+    return among(value for _, value in configs.flatten(settings))
 
 
 def in_file(config: str) -> list[Code]:
@@ -37,17 +42,22 @@ def in_file(config: str) -> list[Code]:
     return in_settings(configs.read(config).to_dict()) if config else []
 
 
+def _match(stamp: str, offered: Sequence[Code]) -> Code | None:
+    name = stamp.rpartition("@")[0]
+    return next((code for code in offered if registry.name_of(code) == name), None)
+
+
 @functools.cache
 def _warn_once(name: str, file: str) -> None:
     _log.warning("%s has changed in %s: its new code now runs the older run's weights", name, file)
 
 
-def _match(stamp: str, offered: Sequence[Code]) -> Code | None:
-    name = stamp.rpartition("@")[0]
-    found = next((code for code in offered if registry.name_of(code) == name), None)
-    if found and registry.stamp(found) != stamp:
-        _warn_once(name, next((file.name for file in registry.own_files(found)), "its file"))
-    return found
+def warn_of_edits(manifest: Manifest, offered: Sequence[Code]) -> None:
+    """Says where the offered code is not the text that trained the run."""
+    for stamp in filter(None, map((manifest.code or {}).get, ("method", "family"))):
+        namesakes = [code for code in offered if _match(stamp, [code])]
+        if namesakes and stamp not in map(registry.stamp, namesakes):
+            _warn_once(registry.name_of(namesakes[0]), registry.own_file(namesakes[0]))
 
 
 def find_method(manifest: Manifest, offered: Sequence[Code]) -> Method | None:

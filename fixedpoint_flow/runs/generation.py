@@ -1,30 +1,38 @@
 """From a run to tokens."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Hashable
+import logging
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from fixedpoint_flow import chips, devices, options
+from fixedpoint_flow import chips, devices, fingerprints, options
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods.base import FREQUENCY_PENALTY, PROMPT_GUIDANCE, TWO_STEPS, Sampler
+from fixedpoint_flow.models.absent import needs
 from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.options import Json, Option, Samples
-from fixedpoint_flow.runs import programs, prompting
+from fixedpoint_flow.runs import prompting, samplers
 from fixedpoint_flow.runs.prompting import Canvas, Texts
 from fixedpoint_flow.runs.run import Run
 
-_MOST_TOKENS = 2**27
+_MOST_TOKENS, _MOST_DRAWS = 2**27, 8
+_log = logging.getLogger(__name__)
 
 
-def _stored(run: Run) -> programs.Stored:
-    return programs.open_stored(run.path, (run.metadata.code or {})["file"])
+def sampler_of(run: Run) -> Sampler:
+    """The run's sampler. Raises a `UserError` if that needs its author's code."""
+    if run.sampler is None:
+        file = (run.metadata.code or {})["file"]
+        raise UserError(f"{run.metadata.id} samples by code of its own: {needs(file)}")
+    return run.sampler
 
 
 def _takes_penalty(run: Run) -> bool:
@@ -34,33 +42,24 @@ def _takes_penalty(run: Run) -> bool:
 
 def sampler_options(run: Run) -> dict[str, Option]:
     """What `generate` takes for this run, but for `batch_size`."""
-    if run.sampler is None:
-        return _stored(run).options
-    known = programs.options_of(run.sampler, run.model)
+    known = samplers.options_of(sampler_of(run), run.model)
     if (run.metadata.prompts or {}).get("drop") and not run.metadata.teacher:
         known |= PROMPT_GUIDANCE
+    if not run.model.has_random_grid:
+        known.pop("random_grid", None)
     if _takes_penalty(run):
         known |= FREQUENCY_PENALTY
     return known
 
 
-def control_of(run: Run) -> str:
-    """The option that trades the run's entropy for likelihood; or empty."""
-    return run.model.control if run.sampler else _stored(run).control
-
-
-def diversity_of(run: Run) -> str:
-    """The option that raises the entropy of the run's text; or empty."""
-    return programs.diversity_of(run.sampler, run.model) if run.sampler else _stored(run).diversity
-
-
 def diversities_of(run: Run) -> tuple[str, ...]:
-    """`diversity_of`, after any option that is cheaper in gPPL and may fall short.
+    """The options that raise the entropy of the run's text, the cheapest in gPPL first.
 
     Along a flow, more noise gives other words that fit. A decoder's rarity gives ones that do not.
     """
-    usual, sampler = diversity_of(run), run.sampler
-    if sampler and sampler.one_time and sampler.diversity and usual == "rarity":
+    sampler = sampler_of(run)
+    usual = samplers.diversity_of(sampler, run.model)
+    if sampler.one_time and sampler.diversity and usual == "rarity":
         return sampler.diversity, usual
     return (usual,)
 
@@ -82,7 +81,8 @@ def sampler_settings(run: Run, **given: object) -> Json:
         raise UserError(f"{unknown[0]} does not apply to this run, which takes {', '.join(known)}")
     settings = options.defaults(known) | stored
     if (settings | given)["num_steps"] == 2:
-        settings |= {k.removesuffix(TWO_STEPS): v for k, v in stored.items() if TWO_STEPS in k}
+        special = {k: v for k, v in stored.items() if k.endswith(TWO_STEPS) and v is not None}
+        settings |= {name.removesuffix(TWO_STEPS): value for name, value in special.items()}
     settings = {k: _plain(v, known[k]) for k, v in (settings | given).items() if k in known}
     options.check_all("", settings, known)
     if run.sampler and run.sampler.by_token:
@@ -99,17 +99,12 @@ def _sample(
     key, model, numbers = shared
     indices, prompts = rows if isinstance(rows, tuple) else (rows, None)
     keys = jax.vmap(lambda index: jax.random.fold_in(key, index))(indices)
-    return programs.sample_ids(sampler, model, keys, dict(static) | numbers, prompts)
+    return samplers.sample_ids(sampler, model, keys, dict(static) | numbers, prompts)
 
 
 def _call(key: Array, run: Run, given: Json) -> tuple[Callable[..., Tree], Tree, Json]:
     """A function of the samples' numbers, with its arrays and its static settings."""
     settings = sampler_settings(run, **given)
-    if run.sampler is None:
-        stored = _stored(run)
-        numbers = {name: np.float32(settings[name]) for name in stored.ranges}
-        program = {"program": stored.program(settings), "num_steps": settings["num_steps"]}
-        return programs.replay, (key, run.model, numbers), program
     model = run.model.replace(prompt_guidance=settings.pop("prompt_guidance", 1.0))
     if _takes_penalty(run):
         model = model.replace(frequency_penalty=settings.pop("frequency_penalty"))
@@ -120,11 +115,18 @@ def _call(key: Array, run: Run, given: Json) -> tuple[Callable[..., Tree], Tree,
     return _sample, (key, model, numbers), {"sampler": run.sampler, "static": static}
 
 
-def trace_sampler(run: Run, mesh: Mesh, rows: int) -> jax.stages.Traced:
+def trace_sampler(run: Run, mesh: Mesh, rows: int, **given: object) -> jax.stages.Traced:
     """The program that writes `rows` samples on each device. The run's weights may be shapes."""
-    function, shared, static = _call(jax.random.key(0), run, {})
+    function, shared, static = _call(jax.random.key(0), run, given)
     indices = jax.ShapeDtypeStruct((rows * mesh.size,), jnp.int32, sharding=devices.along(mesh, 0))
     return devices.over_rows(function, mesh, **static).trace(devices.copied(shared, mesh), indices)
+
+
+def sampler_fingerprint(run: Run, **given: object) -> str:
+    """A hash of the program that samples with these options. Any edit to that code changes it."""
+    with chips.assume(fingerprints.ANY_CHIP):
+        mesh = devices.make_mesh(jax.local_devices()[:1])
+        return fingerprints.of_program(trace_sampler(run, mesh, 1, **given))
 
 
 def require_few_enough(num_samples: int, length: int) -> None:
@@ -138,11 +140,12 @@ def require_few_enough(num_samples: int, length: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Writer:
-    """Writes rows of the model's ids, and counts the passes of each."""
+    """Writes rows of the model's ids, and counts the passes of each. `numbers` seed the rows."""
 
     run: Run
     batch_size: int | None
     given: Json
+    numbers: np.ndarray
 
     def rows(self, key: Array, rows: Tree, length: int) -> tuple[np.ndarray, np.ndarray]:
         run, size = self.run, self.batch_size or devices.rows_at_a_time(length)
@@ -161,7 +164,7 @@ class _Writer:
         if self.run.model.inner_latents != "none":
             clean = self.run.latents(ids)
         prompts = pinning.prompt_of(jnp.asarray(clean), jnp.asarray(canvas.known))
-        rows = np.arange(len(ids)), jax.device_get(prompts)
+        rows = self.numbers, jax.device_get(prompts)
         found, passes = self.rows(key, rows, ids.shape[1])
         return np.where(canvas.known, ids, found), passes
 
@@ -189,7 +192,11 @@ def fill(
     key: Array, run: Run, canvas: Canvas, *, batch_size: int | None = None, **given: object
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tokens of rows whose unknown positions the run has written, and each one's passes."""
-    writer, masks = _Writer(run, batch_size, given), prompting.masks_of(run)
+    return _fill(key, _Writer(run, batch_size, given, np.arange(len(canvas.ids))), canvas)
+
+
+def _fill(key: Array, writer: _Writer, canvas: Canvas) -> tuple[np.ndarray, np.ndarray]:
+    run, masks = writer.run, prompting.masks_of(writer.run)
     if canvas.ids.shape[1] > run.metadata.length and "prefix" in masks:
         ids, passes = writer.onwards(key, canvas)
     else:
@@ -198,6 +205,42 @@ def fill(
         end = prompting.end_of(run)
         ids = np.where(np.cumsum((ids == end) & ~canvas.known, axis=1), end, ids)
     return run.constants["vocabulary"][ids], passes
+
+
+def _after_prompts(
+    key: Array, writer: _Writer, prompts: Sequence[str], suffixes: Sequence[str], length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A text that runs on in its prompt's last word is drawn again, which keeps the model's law."""
+    run, typed = writer.run, list(zip(prompts, suffixes, strict=True))
+    ends = {pair: prompting.known_ends(run, *pair) for pair in dict.fromkeys(typed)}
+    if lost := "".join(dict.fromkeys("".join(own.lost for own in ends.values()))):
+        _log.warning(
+            "the run has no token for any of %r, so it reads its prompts without them", lost[:60]
+        )
+    seen = whole = [ends[pair] for pair in typed]
+    if writer.given.get("length") is None:
+        seen = [prompting.within_a_row(run, own) for own in whole]
+    require_few_enough(
+        len(typed), length + max(len(e.before) + len(e.after) for e in whole) * (seen != whole)
+    )
+    canvas, size = (
+        prompting.lay_out(run, seen, length),
+        writer.batch_size or devices.rows_at_a_time(length),
+    )
+    tokens, passes = _fill(key, writer, canvas)
+    for attempt in range(1, _MOST_DRAWS):
+        first = (int(row[len(own.before)]) for row, own in zip(tokens, seen, strict=True))
+        again = np.flatnonzero(
+            list(map(functools.partial(prompting.is_glued, run), prompts, first))
+        )
+        if not len(again):
+            break
+        # Whole batches of the size that was compiled.
+        rows = np.resize(again, min(len(typed), -(-len(again) // size) * size))
+        fresh = dataclasses.replace(writer, numbers=attempt * options.MOST_SAMPLES + rows)
+        found, more = _fill(key, fresh, Canvas(canvas.ids[rows], canvas.known[rows]))
+        tokens[again], passes[again] = found[: len(again)], passes[again] + more[: len(again)]
+    return prompting.restored(run, tokens, whole, seen), passes
 
 
 def sample_tokens(
@@ -218,10 +261,10 @@ def sample_tokens(
     prompts = prompting.each_of(prompt, num_samples, "prompt")
     suffixes = prompting.each_of(suffix, num_samples, "suffix")
     is_long = length > run.metadata.length and "prefix" in masks
+    writer = _Writer(run, batch_size, given, np.arange(num_samples))
     if any(prompts) or any(suffixes) or is_long or "source" in masks:
-        canvas = prompting.lay_out(run, prompts, suffixes, length)
-        return fill(key, run, canvas, batch_size=batch_size, **given)
-    ids, passes = _Writer(run, batch_size, given).rows(key, np.arange(num_samples), length)
+        return _after_prompts(key, writer, prompts, suffixes, length)
+    ids, passes = writer.rows(key, writer.numbers, length)
     return run.constants["vocabulary"][ids], passes
 
 
@@ -239,6 +282,7 @@ def generate(
     """Writes `[num_samples, length]` tokens; `run.texts` turns them into text.
 
     Sample i depends on the key and on i alone. What is not given comes from the run's manifest.
+    Without a `length`, a prompt that fills a row makes the rows longer, and end-of-text pads them.
 
     Args:
       key: a JAX random key.

@@ -2,16 +2,15 @@
 
 import dataclasses
 import importlib.metadata
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from fixedpoint_flow import files, options
+from fixedpoint_flow import __version__, files, options
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Count, Json, Whole
 
 FORMAT, FILENAME = 1, "manifest.json"
-_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "fixedpoint_flow")
+_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 _WRITTEN_WHEN_NULL = ("digest", "teacher", "init")
 
 
@@ -40,6 +39,7 @@ class Manifest:
     end_token: str | None = None
     encoder_content: str | None = None
     imported: str | None = None
+    rounded: bool | None = None
     data: Json | None = None
     config: Json | None = None
     versions: Json | None = None
@@ -91,12 +91,6 @@ def read(folder: Path) -> Manifest:
         raise UserError(f"{folder} is damaged: {error}") from error
 
 
-def train_seconds(chain: Iterable[Manifest]) -> float | None:
-    """Of all these runs; None if that of one is unknown, as an imported run's is."""
-    times = [link.train_seconds for link in chain]
-    return None if None in times else sum(filter(None, times))
-
-
 def is_finished(folder: Path) -> bool:
     """Whether the folder holds a run whose training has ended."""
     return (folder / FILENAME).is_file() and bool(read(folder).digest)
@@ -104,10 +98,5 @@ def is_finished(folder: Path) -> bool:
 
 def versions() -> dict[str, str]:
     """The installed versions of the libraries that shape a run."""
-    found = {}
-    for name in _LIBRARIES:
-        try:
-            found[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            found[name] = "not installed"
-    return found
+    found = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return found | {"fixedpoint_flow": __version__}

@@ -1,4 +1,4 @@
-"""Runs as they lie in a workdir: their teachers, their text and their settings."""
+"""Runs as they lie in a workdir: their text and their settings."""
 
 import logging
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from fixedpoint_flow import configs
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import manifest as manifests
@@ -27,26 +28,22 @@ def find(workdir: Path) -> list[Path]:
     )
 
 
-def lineage(folder: Path) -> dict[Path, Manifest]:
-    """The run, after those of its teachers that still lie beside it."""
-    chain = [(folder, manifests.read(folder))]
-    while teacher := chain[0][1].teacher:
-        beside = folder.resolve().parent / teacher["id"]
-        if not (beside / manifests.FILENAME).is_file() or beside in dict(chain):
-            break
-        if (manifest := manifests.read(beside)).digest != teacher["digest"]:
-            _log.warning("%s has changed since it taught this run, and is left out", beside)
-            break
-        chain.insert(0, (beside, manifest))
-    return dict(chain)
-
-
 def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
-    """The text that a run was trained on, if its token store is still at hand."""
+    """The text that a run was trained on, if a token store with those very tokens is at hand."""
     data = manifest.data or {}
-    if "store" not in data or not (folder / data["store"] / stores.INDEX).is_file():
+    if "store" not in data:
         return None
-    return Corpus(stores.open_store(folder / data["store"]), manifest.length, data["packing"])
+    for path in (folder / data["store"], *sorted((folder.resolve().parent / DATA).glob("*"))):
+        if stores.digest_at(path) == data["digest"]:
+            store = stores.open_store(path)
+            if (
+                store.tokenizer.digest()
+                == Tokenizer.load(folder, manifest.end_token or "").digest()
+            ):
+                return Corpus(store, manifest.length, data["packing"])
+    if stores.digest_at(folder / data["store"]):
+        _log.warning("%s now holds another text than %s was trained on", data["store"], manifest.id)
+    return None
 
 
 def settings_of(manifest: Manifest) -> Json:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fixedpoint_flow.runs import manifest
+from fixedpoint_flow.runs import history
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import (
     HELD_OUT_COLUMNS,
@@ -43,7 +43,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findi
     runs = {link: pipeline.run(link) for chain in chains.values() for link in chain}
     rows = []
     for name, chain in chains.items():
-        run, seconds = runs[name], manifest.train_seconds(runs[link].metadata for link in chain)
+        run, seconds = runs[name], history.train_seconds([runs[link] for link in chain])
         known = evaluator.held_out(run) | {"train_seconds": seconds}
         for steps in run.metadata.eval_steps:
             timed = {"seconds": evaluator.seconds(run, num_steps=steps)}

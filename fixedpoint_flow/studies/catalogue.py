@@ -20,7 +20,7 @@ from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings
 from fixedpoint_flow.studies.study import Goal, OfModels, Settings, Study
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.settings import Experiment, refuse_unknown
 
 STUDIES = {
     "convergence": Study(convergence.Convergence, convergence.study),
@@ -40,6 +40,7 @@ STUDIES = {
 def _settings(experiment: Experiment) -> Settings:
     section = experiment.study or {}
     options.check("study.name", section.get("name"), Annotated[str, options.OneOf(tuple(STUDIES))])
+    refuse_unknown("study.", section, options.of(STUDIES[section["name"]].settings))
     return options.record(STUDIES[section["name"]].settings, section, "study.")
 
 

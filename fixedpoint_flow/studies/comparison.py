@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fixedpoint_flow.runs import manifest, workdir
-from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs import history
 from fixedpoint_flow.studies import sentences, verdicts
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table, curves_of
@@ -16,14 +15,9 @@ from fixedpoint_flow.studies.verdicts import Estimate
 BASELINE = "baseline"
 _COLUMNS = ("model", "setting", "steps", "seeds", "matched_gppl", "matched_interval", "entropy")
 _COLUMNS_AFTER = ("distinct", "self_bleu", "passes", "train_seconds", "ratio", "verdict")
+_OF_A_SEED = ("run", "weights", "defaults", "sampler_code", "text", "gppl", "entropy")
+_OF_A_SEED_MATCHED = ("matched", "matched_gppl", "matched_entropy")
 _ENOUGH_SEEDS, _EQUAL_TIME, _TOLD = 3, 1.15, 3
-
-
-def _seconds(run: Run) -> float | None:
-    """Of the whole chain; None if part of it is unknown."""
-    assert run.path
-    chain = list(workdir.lineage(run.path).values())
-    return None if chain[0].teacher else manifest.train_seconds(chain)
 
 
 def _pooled(rows: Sequence[Result]) -> Result:
@@ -60,6 +54,9 @@ def over_seeds(rows: Sequence[Result]) -> tuple[Result, Estimate | None]:
     row = _pooled(rows) | {
         "seeds": len(rows),
         "runs": {s["run"]: [s.get("matched_gppl"), s.get("matched_entropy")] for s in rows},
+        "each_seed": [
+            {key: seed.get(key) for key in _OF_A_SEED + _OF_A_SEED_MATCHED} for seed in rows
+        ],
     }
     if not row["gppl"]:
         return row, None
@@ -71,7 +68,7 @@ def over_seeds(rows: Sequence[Result]) -> tuple[Result, Estimate | None]:
 def _measured(
     group: Group, evaluator: Evaluator, num_steps: int | None
 ) -> Iterator[tuple[Result, Estimate | None]]:
-    times = [_seconds(run) for run in group.runs]
+    times = [history.train_seconds([run]) for run in group.runs]
     seconds = None if None in times else round(sum(filter(None, times)) / len(times), 1)
     known = {"name": group.name, "setting": group.setting or None, "train_seconds": seconds}
     for steps in [num_steps] if num_steps else group.runs[0].metadata.eval_steps:
@@ -128,7 +125,7 @@ def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None
     real = {"matched_gppl": data["gppl"], "matched_interval": data["gppl_interval"]}
     controls = [data | real, *(_pooled([row]) for row in ngrams)]
     everything, matched = [*controls, *rows], [row for row in rows if row.get("matched")]
-    title = f"At the data's entropy, judged by {evaluator.scorer.judge.name}"
+    title = f"At the data's entropy, judged by {evaluator.judge_name}"
     by_steps = Plot(
         "steps", "gPPL at the data's entropy", matched, "steps", "matched_gppl", ("name",)
     )
@@ -143,7 +140,7 @@ def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None
         ],
         [run for group in groups for run in group.runs],
         note="Intervals are 95%, over samples and, where there are several, training seeds. The "
-        "ratio is to the baseline's gPPL. Training seconds include a run's teachers.",
+        "ratio is to the baseline's gPPL. Training seconds include a run's teachers and its init.",
         summary=[*_summary(groups, rows), *sentences.of_scores(everything)],
         featured=[own[-1][0] for own in measured],
     )

@@ -1,5 +1,6 @@
 """Scores for runs and controls, each worked out once."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -12,21 +13,28 @@ from typing import Self, TypeVar, cast
 import jax
 import numpy as np
 
-from fixedpoint_flow import files
+from fixedpoint_flow import files, fingerprints, privacy
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.packing import PAIRS, Corpus
 from fixedpoint_flow.evaluation import controls, curves, scoring
 from fixedpoint_flow.evaluation.judge import load_judge, suited_to
-from fixedpoint_flow.methods import registry
 from fixedpoint_flow.options import Json, Range
 from fixedpoint_flow.runs import generation, perplexity
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import stored_scores
 from fixedpoint_flow.studies.findings import Result, describe
 from fixedpoint_flow.training.settings import Scoring
 
+# An edit to any other code may change a score. An edit to these can do so only through samples.
+_TRAINS_OR_SAMPLES = ("experiments/", "jobs/", "methods/", "models/", "objectives/", "training/")
 _log = logging.getLogger(__name__)
 Found = TypeVar("Found")
+
+
+def _with_code(run: Run) -> list[object]:
+    """The run's identity, with that of all the code which may call its network."""
+    return [run.identity, generation.sampler_fingerprint(run), fingerprints.of_package()]
 
 
 class Evaluator:
@@ -53,7 +61,24 @@ class Evaluator:
     def _content(self) -> list[object]:
         corpus = self.corpus
         text = corpus and [corpus.identity(), corpus.store.tokenizer.content]
-        return [self.scorer.judge.content, text]
+        return [
+            self.scorer.judge.content,
+            text,
+            fingerprints.of_package(without=_TRAINS_OR_SAMPLES),
+        ]
+
+    @property
+    def judge_name(self) -> str:
+        """The judge as a report names it."""
+        return str(privacy.without_folders(self.scorer.judge.name))
+
+    @property
+    def _measured_by(self) -> Result:
+        if not self.corpus:
+            return {"judge": self.judge_name}
+        source = privacy.without_folders(self.corpus.store.index["source"])
+        text = stored_scores.text_key(self.corpus.identity())
+        return {"judge": self.judge_name, "source": source, "text": text}
 
     def fetched(self) -> Self:
         """With its judge at hand, so that no download can fail later. Pairs need none."""
@@ -69,9 +94,10 @@ class Evaluator:
         key = files.fingerprint([context, repr(identity)])
         if key not in self._known:
             file = self._cache / f"{key}.json" if self._cache else None
-            if file and file.is_file():
-                self._known[key] = json.loads(file.read_text(encoding="utf-8"))
-            else:
+            with contextlib.suppress(OSError, ValueError):  # A damaged entry is worked out again.
+                if file and (found := json.loads(file.read_text(encoding="utf-8"))) is not None:
+                    self._known[key] = found
+            if key not in self._known:
                 self._known[key] = work()
                 if file and jax.process_index() == 0:
                     files.write_json(file, self._known[key])
@@ -85,7 +111,8 @@ class Evaluator:
             except scoring.NothingToScore as error:
                 return {"gppl": None, "entropy": 0.0, "warnings": [str(error)]}
 
-        return {**row, **self.once((scoring.EACH, texts), work), "texts": texts}
+        scores = self.once((scoring.EACH, texts), work)
+        return {**row, **scores, **self._measured_by, "texts": texts}
 
     @functools.cached_property
     def _ngrams(self) -> controls.NGrams:
@@ -123,10 +150,10 @@ class Evaluator:
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
     def _samples(self, run: Run, sampler: Json) -> Json:
-        source = run.sampler and registry.sampler_stamp(run.sampler)
+        code = generation.sampler_fingerprint(run, **sampler)
         model = run.identity, run.tokenizer.content, run.metadata.precision
-        identity = model, source, sorted(sampler.items())
-        return dict(self.once(identity, lambda: self._sample(run, sampler)))
+        identity = model, code, sorted(sampler.items())
+        return self.once(identity, lambda: self._sample(run, sampler)) | {"sampler_code": code}
 
     def score(self, name: str, run: Run, **options: Tree) -> Result:
         """Samples and scores a run. `options` are those of `generate`."""
@@ -140,8 +167,12 @@ class Evaluator:
             "iterations": sampler.get("max_evals", 1),
             "passes": samples["passes"],
             "sampler": plain,
+            "sampler_code": samples["sampler_code"],
             "run": run.metadata.id,
+            "weights": run.metadata.digest,
         }
+        if sampler == self._sampler(run, {"num_steps": sampler["num_steps"]}):
+            row["defaults"] = stored_scores.defaults_key(run.metadata)
         return self._scored(row, samples["texts"])
 
     def seconds(self, run: Run, **options: Tree) -> float:
@@ -155,7 +186,7 @@ class Evaluator:
             return float((time.perf_counter() - start) / self.settings.num_samples)
 
         hardware = jax.devices()[0].device_kind, jax.device_count()
-        return float(self.once((hardware, run.identity, sorted(sampler.items())), work))
+        return float(self.once((hardware, _with_code(run), sorted(sampler.items())), work))
 
     def decoded(self, run: Run) -> float:
         """The share of held-out tokens that the run reads back from their clean latents."""
@@ -168,7 +199,7 @@ class Evaluator:
                 self._latents = {space: run.latents(ids)}
             return float(np.mean(run.read(self._latents[space]) == ids))
 
-        return float(self.once(("decoded", run.identity), work))
+        return float(self.once(("decoded", _with_code(run)), work))
 
     def is_read_by(self, run: Run) -> bool:
         """Whether there are held-out rows, with no token outside the run's vocabulary."""
@@ -190,7 +221,7 @@ class Evaluator:
             self.corpus.held_out_rows(self.settings.num_samples),
         )
         return self.once(
-            ("perplexity", run.identity), lambda: perplexity.perplexity(key, run, rows)
+            ("perplexity", _with_code(run)), lambda: perplexity.perplexity(key, run, rows)
         )
 
     def on_frontier(self, frontier: list[Result]) -> Result:

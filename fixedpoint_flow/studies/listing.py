@@ -1,27 +1,34 @@
 """A line on each run of a workdir."""
 
-import contextlib
 import functools
 import json
 from pathlib import Path
 
-from fixedpoint_flow import configs, presets
+from fixedpoint_flow import configs, presets, privacy
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry, stages
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.runs.manifest import Manifest
-from fixedpoint_flow.studies import sentences
+from fixedpoint_flow.studies import sentences, stored_scores
 from fixedpoint_flow.studies.findings import Result, Table
 from fixedpoint_flow.studies.groups import spell
-from fixedpoint_flow.studies.report import RESULTS
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.identity import as_json
 from fixedpoint_flow.training.progress import read_metrics
 
 _BEST = "best gPPL / entropy"
-_COLUMNS = ("run", "experiment", "parent", "progress", _BEST, "MB", "differs from the preset")
+_COLUMNS = (
+    "run",
+    "experiment",
+    "parent",
+    "progress",
+    _BEST,
+    "judge",
+    "MB",
+    "differs from the preset",
+)
 
 
 @functools.cache
@@ -56,27 +63,13 @@ def changes(manifest: Manifest) -> tuple[str, Json]:
     return min(found.items(), key=lambda item: len(item[1]))
 
 
-def stored_scores(folder: Path) -> dict[str, list[Result]]:
-    """The results of each run, from every report in a workdir. A teacher's are in its student's."""
-    found: dict[str, list[Result]] = {}
-    for file in (inner / RESULTS for inner in sorted(folder.iterdir())):
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # Not one of ours.
-            for row in json.loads(file.read_text(encoding="utf-8")):
-                for run, (gppl, entropy) in row.get("runs", {}).items():
-                    own = dict(
-                        gppl=gppl, matched_gppl=gppl, entropy=entropy, matched_entropy=entropy
-                    )
-                    found.setdefault(run, []).append(row | own)
-                if "run" in row:
-                    found.setdefault(row["run"], []).append(row)
-    return found
-
-
 def _under_own_judge(manifest: Manifest, rows: list[Result]) -> list[Result]:
     """Scores by two judges cannot be ranked."""
-    named = (manifest.config or {}).get("eval", {}).get("judge")
-    judges = [row.get("judge") for row in rows]
-    return [r for r in rows if r.get("judge") == (named if named in judges else judges[0])]
+    settings = privacy.without_folders((manifest.config or {}).get("eval", {}))
+    named = settings.get("judge"), settings.get("protocol")
+    judges = [(row.get("judge"), row.get("protocol")) for row in rows]
+    chosen = named if named in judges else next(iter(judges), None)
+    return [row for row, judge in zip(rows, judges, strict=True) if judge == chosen]
 
 
 def _progress(folder: Path, manifest: Manifest) -> str:
@@ -88,7 +81,7 @@ def _progress(folder: Path, manifest: Manifest) -> str:
     return state + ", overfits" * bool(watching.overfitting(lines))
 
 
-def _line(folder: Path, scores: dict[str, list[Result]]) -> Result:
+def _line(folder: Path, scores: list[Result]) -> Result:
     manifest = manifests.read(folder)
     line = {"parent": (manifest.teacher or manifest.init or {}).get("id")}
     line["progress"] = _progress(folder, manifest)
@@ -96,15 +89,16 @@ def _line(folder: Path, scores: dict[str, list[Result]]) -> Result:
         preset, changed = changes(manifest)
         line["experiment"] = f"{(manifest.experiment or manifest.name).partition(':')[0]}:{preset}"
         line[_COLUMNS[-1]] = spell(changed) or "-"
-    if top := sentences.best(_under_own_judge(manifest, scores.get(manifest.id, []))):
+    if top := sentences.best(_under_own_judge(manifest, stored_scores.of_run(manifest, scores))):
         line[_BEST] = f"{sentences.score(top)} in {sentences.steps_of([top])}"
+        line["judge"] = top["judge"]
     return line
 
 
 def table(folder: Path) -> Table:
     """A run that cannot be read is listed as damaged."""
     runs, rows = workdir.find(folder), []
-    scores = stored_scores(folder)
+    scores = [row for inner in sorted(folder.iterdir()) for row in stored_scores.read(inner)]
     for run in runs:
         try:
             line = _line(run, scores)

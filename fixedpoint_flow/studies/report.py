@@ -11,11 +11,11 @@ from fixedpoint_flow import files
 from fixedpoint_flow.evaluation import controls, curves, scoring
 from fixedpoint_flow.studies import figures, published, sentences, tables
 from fixedpoint_flow.studies.findings import Findings, Plot, Result, describe
+from fixedpoint_flow.studies.stored_scores import RESULTS
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.progress import read_metrics
 
-RESULTS, SAMPLES, REPORT, FIGURES = "results.json", "samples.jsonl", "report.html", "figures"
-TABLES = "tables"
+SAMPLES, REPORT, FIGURES, TABLES = "samples.jsonl", "report.html", "figures", "tables"
 _SHOWN_SAMPLES, _SAMPLES_BESIDE, _MOST_FEATURED = 4, 2, 3
 _WATCHED = {watching.TRAINED: "training text", watching.HELD_OUT: "held-out text"}
 _NOT_STORED = ("texts", scoring.EACH, curves.INFLUENCE)

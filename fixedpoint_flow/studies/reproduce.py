@@ -92,7 +92,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Reproduce) -> Find
     return Findings(
         "The paper's Table 1, measured again",
         everything,
-        [score_table(f"Judged by {evaluator.scorer.judge.name}", everything, "steps", after=after)],
+        [score_table(f"Judged by {evaluator.judge_name}", everything, "steps", after=after)],
         [Plot("gppl", "gPPL by steps", rows, "steps", "gppl", log="xy")],
         list(models.values()),
         summary=summary,

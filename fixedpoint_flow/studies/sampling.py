@@ -5,7 +5,6 @@ import dataclasses
 from fixedpoint_flow.core.solvers import picard
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.options import Count, Decay, Positive
-from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings, Plot, Result, score_table
@@ -52,7 +51,7 @@ def _frontier(
     settings: _Controls, evaluator: Evaluator, name: str, run: Run, **options: Tree
 ) -> list[Result]:
     """A result for each value of the model's control, with their gPPL at the data's entropy."""
-    control = generation.control_of(run)
+    control = run.model.control
     changes = [{control: value} for value in getattr(settings, control)] if control else [{}]
     rows = [evaluator.score(name, run, **options, **change) for change in changes]
     return [row | evaluator.on_frontier(rows) for row in rows]

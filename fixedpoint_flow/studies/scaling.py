@@ -4,24 +4,25 @@ import dataclasses
 from collections.abc import Sequence
 
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.methods import stages
 from fixedpoint_flow.options import Json, Positive
-from fixedpoint_flow.runs import manifest
+from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
 from fixedpoint_flow.studies.study import Goal, OfModels
-from fixedpoint_flow.training import building, cost
+from fixedpoint_flow.training import building, cost, epochs
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 
 
 def _shortened(stage: Stage, share: float) -> Json:
-    """A critic's head start takes at most half of the steps."""
-    steps, auxiliaries = max(1, round(share * stage.steps)), stage.auxiliaries.items()
-    return {"steps": steps} | {
-        k: {"head_start": min(a.head_start, steps // 2)} for k, a in auxiliaries
-    }
+    changes = epochs.with_steps(stage, max(1, round(share * stage.steps)))
+    if limit := stage.epoch_limit:
+        if_steps = max(1, round(share * limit.if_steps))
+        changes |= stages.epoch_limit(share * limit.epochs, if_steps)
+    return changes | {"epochs": stage.epochs and share * stage.epochs}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,10 +33,10 @@ class Scaling(OfModels):
 
     def budgets(self, experiment: Experiment) -> list[Experiment]:
         """The experiment at each share."""
-        stages = experiment.stages.items()
-        if given := [name for name, stage in stages if stage.run]:
+        named = experiment.stages.items()
+        if given := [name for name, stage in named if stage.run]:
             raise UserError(f"this study trains every stage itself, so leave {given[0]}.run out")
-        changes = ({name: _shortened(s, share) for name, s in stages} for share in self.shares)
+        changes = ({name: _shortened(s, share) for name, s in named} for share in self.shares)
         return [experiment.variant(**change) for change in changes]
 
     def goals(self, experiment: Experiment) -> Sequence[Goal]:
@@ -44,16 +45,16 @@ class Scaling(OfModels):
 
 
 def _cost(budget: Experiment, chain: Sequence[Run]) -> Result:
-    """Of a whole chain. Its FLOPs are None if a stage has no formula for them."""
+    """Of a whole chain. Its FLOPs are None if a stage has no formula for them, or has an `init`."""
     flops: list[float | None] = []
     for run in chain:
         stage = budget.stages[run.metadata.name]
         networks = building.networks(stage, run, None, run.encoder())
         update = cost.update_flops(stage, networks, budget.data.length)
-        flops.append(update and update * stage.steps)
+        flops.append(update * run.metadata.step if update and not stage.init else None)
     return {
         "petaflops": None if None in flops else sum(filter(None, flops)) / 1e15,
-        "train_seconds": manifest.train_seconds(run.metadata for run in chain),
+        "train_seconds": history.train_seconds(chain),
     }
 
 

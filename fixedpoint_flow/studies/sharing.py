@@ -1,9 +1,8 @@
 """A run as one folder for inference, with a model card."""
 
 import dataclasses
-import json
+import logging
 import re
-import shutil
 import textwrap
 from pathlib import Path
 
@@ -12,17 +11,20 @@ import jax.numpy as jnp
 import jinja2
 import numpy as np
 
-from fixedpoint_flow import files
+from fixedpoint_flow import files, privacy
 from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.evaluation.controls import NAMES
 from fixedpoint_flow.models.base import count_params
-from fixedpoint_flow.runs import checkpoints, generation, programs
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import checkpoints, generation, own_source
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.studies import stored_scores
 from fixedpoint_flow.studies.findings import Result, score_table
-from fixedpoint_flow.studies.report import RESULTS
+from fixedpoint_flow.studies.groups import spell
 
 CARD, _SAMPLES = "README.md", 2
+_log = logging.getLogger(__name__)
 
 
 def _code(value: object) -> str:
@@ -33,17 +35,37 @@ def _code(value: object) -> str:
 
 
 def _scores(run: Run) -> list[Result]:
-    """The run's rows and the controls, from its own report or else from a student's."""
+    """The controls and the run's rows, from the first report that scored it as it samples now."""
     assert run.path
     for folder in (run.path, *sorted(run.path.resolve().parent.iterdir())):
-        if (folder / RESULTS).is_file() and files.stored_in(folder):
-            rows = json.loads((folder / RESULTS).read_text(encoding="utf-8"))
-            if own := [row for row in rows if row.get("run") == run.metadata.id]:
-                return [*(row for row in rows if row["model"] in NAMES), *own]
+        rows = stored_scores.read(folder) if files.stored_in(folder) else []
+        own = [
+            row
+            for row in stored_scores.of_run(run.metadata, rows)
+            if row["sampler_code"] == generation.sampler_fingerprint(run, **row["sampler"])
+        ]
+        if own:
+            return [*(row for row in rows if row["model"] in NAMES), *own]
     return []
 
 
-def _card(run: Run, rows: list[Result]) -> str:
+def _public(run: Run) -> Run:
+    """The run with no folder of this machine in its manifest."""
+    known, fields = run.metadata, privacy.without_folders(run.manifest)
+    fields |= {name: run.manifest.get(name) for name in ("network", "sample", "end_token")}
+    if known.command:
+        fields["command"] = privacy.command_without_folders(known.command)
+    if known.data:
+        fields["data"] = {name: value for name, value in known.data.items() if name != "store"}
+    return run.amended(**fields)
+
+
+def _usual_settings(run: Run) -> Json:
+    settings = generation.sampler_settings(run)
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
     known = run.metadata
     machine = known.hardware and "{devices} x {device}, {cores} cores".format(**known.hardware)
     facts = {
@@ -70,9 +92,8 @@ def _card(run: Run, rows: list[Result]) -> str:
         facts=facts,
         rows=[row for row in rows if "judge" in row],
         cells=score_table("", rows, "steps").cells(),
-        samples=[]
-        if known.packing == PAIRS
-        else run.texts(generation.generate(jax.random.key(0), run, _SAMPLES)),
+        sampler=run.sampler and spell(_usual_settings(run)),
+        samples=samples,
     )
 
 
@@ -91,23 +112,32 @@ def rounded(run: Run) -> Run:
     model = runs.with_weights(run.model.replace(table=constants.get("table")), params, run.method)
     digest = runs.digest(params)
     run = dataclasses.replace(run, model=model, constants=constants)
-    return run.amended(id=f"{run.metadata.name}-{files.fingerprint(digest)}", digest=digest)
+    return run.amended(
+        id=f"{run.metadata.name}-{files.fingerprint(digest)}", digest=digest, rounded=True
+    )
 
 
-def share(run: Run, folder: Path) -> None:
-    """Writes the weights and all that sampling needs to a new folder, whole or not at all."""
-    rows = _scores(run)
-    card = _card(run, rows)
-    if data := run.metadata.data:
-        run = run.amended(data={name: value for name, value in data.items() if name != "store"})
-    assert run.path
+def share(run: Run, folder: Path, source: own_source.OwnSource | None = None) -> None:
+    """Writes the weights and all that sampling needs to a new folder, whole or not at all.
+
+    `source` is the user's code that the run samples by, if it has any.
+    """
+    rows, samples = _scores(run) if run.sampler else [], []
+    if run.sampler is None:
+        _log.warning("the card has no samples or scores, which need --config or --trust_code")
+    elif run.metadata.packing != PAIRS:
+        samples = run.texts(generation.generate(jax.random.key(0), run, _SAMPLES))
+        if not (rows or run.metadata.rounded):
+            _log.warning("no stored score is of this run as it samples now; run --mode=evaluate")
+    run = _public(run)
     with files.staged(folder) as draft:
         runs.save_without_weights(run, draft)
         checkpoints.save_weights(draft / runs.WEIGHTS, run.model.params)
         for mark in (draft / runs.WEIGHTS).glob("commit_success.txt"):
             mark.write_bytes(b"")  # Orbax writes the folder's full path in it.
-        if (run.path / programs.FOLDER).is_dir():
-            shutil.copytree(run.path / programs.FOLDER, draft / programs.FOLDER)
+        if source:
+            texts = {path: privacy.source_without_folders(t) for path, t in source.texts.items()}
+            own_source.write(draft, source._replace(texts=texts))
         if rows:
-            files.write_json(draft / RESULTS, rows)
-        files.write_text(draft / CARD, card)
+            files.write_json(draft / stored_scores.RESULTS, rows)
+        files.write_text(draft / CARD, _card(run, rows, samples))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from fixedpoint_flow import privacy
 from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
@@ -17,6 +18,7 @@ from fixedpoint_flow.studies.findings import (
     score_table,
 )
 from fixedpoint_flow.studies.groups import spell
+from fixedpoint_flow.studies.stored_scores import text_key
 
 
 def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
@@ -56,7 +58,9 @@ def summarise(
             marks=evaluator.controls[:1],
         ),
     ]
-    title = f"Judged by {evaluator.scorer.judge.name}"
+    title = f"Judged by {evaluator.judge_name}"
+    if (data := runs[goal].metadata.data) and rows[-1].get("text") not in (None, text_key(data)):
+        title += f", beside {rows[-1]['source']}, which is not the training text"
     tables = [score_table(title, everything, "steps", after=HELD_OUT_COLUMNS)]
     if runs[goal].metadata.prompts and evaluator.is_read_by(runs[goal]):
         counts = sorted({shown[0]["steps"], shown[-1]["steps"]})
@@ -72,11 +76,23 @@ def summarise(
     )
 
 
+def _without_folders(points: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Paths of one axis that end in the same name are told apart by a number."""
+
+    def shown(key: str, value: str) -> str:
+        name: str = privacy.without_folders(value)
+        axis = dict.fromkeys(point[key] for point in points)
+        namesakes = [other for other in axis if privacy.without_folders(other) == name]
+        return f"{name} ({namesakes.index(value) + 1})" if namesakes[1:] else name
+
+    return [{key: shown(key, value) for key, value in point.items()} for point in points]
+
+
 def sweep(
     points: Sequence[Mapping[str, str]], outcomes: Sequence[tuple[Findings, Path]]
 ) -> Findings:
     """One table and plot for a sweep: of each point's last model, or of its whole study."""
-    rows, tabled = [], []
+    rows, tabled, points = [], [], _without_folders(points)
     runs: dict[str, Run] = {}
     for point, (findings, folder) in zip(points, outcomes, strict=True):
         runs |= {run.metadata.id: run for run in findings.runs}

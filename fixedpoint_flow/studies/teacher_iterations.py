@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.options import Count, Json
-from fixedpoint_flow.runs import manifest
+from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.studies.findings import Findings, Plot, score_table
@@ -68,7 +68,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: TeacherIterations)
         variant = Pipeline(experiment, pipeline.workdir)
         chain = [variant.run(link) for link in experiment.chain(stage)]
         runs |= {run.metadata.id: run for run in chain}
-        seconds = manifest.train_seconds(run.metadata for run in chain[1:])
+        seconds = history.train_seconds(chain[1:], without=chain[:1])
         training = {"teacher_calls": calls, "train_seconds": seconds}
         for steps in chain[-1].metadata.eval_steps:
             rows.append(evaluator.measure(name, chain[-1], num_steps=steps) | training)

@@ -9,6 +9,7 @@ import math
 import re
 from typing import NamedTuple
 
+from fixedpoint_flow.networks.attention import STAND_IN
 from fixedpoint_flow.targets.cards import Card
 from fixedpoint_flow.targets.hlo import Instruction, Program
 
@@ -46,10 +47,10 @@ def _product_seconds(product: Instruction, card: Card) -> float:
 
 def _attention_seconds(call: Instruction, card: Card) -> float:
     queries, keys = (operand.shapes[0] for operand in call.operands[:2])
-    flops = 4.0 * queries.size * keys.dims[1]
-    if call.attribute(r"mask_type\W+(CAUSAL)"):
+    flops = 4.0 * queries.size * keys.dims[-3]
+    if call.attribute(r'custom_call_target="\S*(causal)'):
         flops /= 2
-    if call.attribute(r'custom_call_target="\S*(Backward)'):
+    if call.attribute(r'custom_call_target="\S*(backward)'):
         flops *= _ATTENTION_BACKWARD
     return flops / (card.attention_tflops * 1e12)
 
@@ -85,7 +86,7 @@ def charge(program: Program, instruction: Instruction, card: Card) -> tuple[str,
     if instruction.opcode in _FREE or instruction.opcode.endswith("-done"):
         return "memory_bound", 0.0
     library = instruction.attribute(r'custom_call_target="([^"]+)"')
-    if library.startswith("__cudnn$fmha"):
+    if library.startswith(STAND_IN):
         return "attention", _attention_seconds(instruction, card)
     body = program.fused(instruction) if instruction.opcode == "fusion" else [instruction]
     products = [i for i in body if i.opcode == "dot" or i.attribute(r'target="(__cublas)')]

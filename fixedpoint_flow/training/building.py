@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fixedpoint_flow import chips, options
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.models.absent import AbsentModel
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.networks import gpt2
@@ -181,7 +182,7 @@ def with_abstract_weights(run: Run) -> Run:
     if run.metadata.latents["kind"] == "unknown":
         shape = model.network.vocab_size, model.latent_dim
         model = model.replace(table=jax.ShapeDtypeStruct(shape, jnp.float32))
-    if run.sampler:
+    if not isinstance(model, AbsentModel):
         model = runs.with_weights(model, model.abstract_params(run.metadata.length), run.method)
     return Run(model, run.manifest, run.constants, path=run.path, own_method=run.own_method)
 

@@ -1,10 +1,12 @@
 """Where a run's log goes besides metrics.jsonl: TensorBoard, and Weights & Biases if asked."""
 
 import importlib.util
+import secrets
 import textwrap
 
 import tensorboardX
 
+from fixedpoint_flow import files
 from fixedpoint_flow.errors import UserError, brief
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.run import Run
@@ -14,6 +16,15 @@ def require_wandb(project: str) -> None:
     """Refuses a project where the library is missing."""
     if project and importlib.util.find_spec("wandb") is None:
         raise UserError("compute.watch.wandb needs the extra: pip install '.[wandb]'")
+
+
+def _wandb_id(run: Run, step: int) -> str:
+    """A run that resumes keeps its id. One that is trained again gets a new one."""
+    assert run.path
+    file = run.path / "wandb" / "id"
+    if step == 0:
+        files.write_text(file, f"{run.metadata.id}-{secrets.token_hex(4)}")
+    return file.read_text(encoding="utf-8") if file.is_file() else run.metadata.id
 
 
 class Dashboards:
@@ -26,7 +37,8 @@ class Dashboards:
             import wandb
 
             known, quiet = run.metadata, wandb.Settings(silent=True, console="off")
-            names: Json = dict(project=project, id=known.id, name=known.id, job_type=known.name)
+            names: Json = dict(project=project, name=known.id, job_type=known.name)
+            names["id"] = _wandb_id(run, step)
             try:
                 self._wandb = wandb.init(
                     **names, config=known.config, dir=run.path, resume="allow", settings=quiet

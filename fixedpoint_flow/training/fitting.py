@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
@@ -54,7 +53,7 @@ def free_bytes() -> float:
     if statistics := jax.local_devices()[0].memory_stats():
         free = statistics["bytes_limit"] - statistics["bytes_in_use"]
     else:
-        free = psutil.virtual_memory().total / jax.local_device_count()
+        free = most_bytes(swap=False) / jax.local_device_count()
     return float(multihost_utils.process_allgather(np.float32(free)).min())
 
 

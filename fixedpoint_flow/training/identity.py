@@ -1,5 +1,6 @@
 """Settings as JSON, and the hashes that name runs and seed them."""
 
+import re
 from collections.abc import Mapping
 
 from fixedpoint_flow import files
@@ -10,7 +11,7 @@ from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.options import Json
 
-_NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent")
+_NOT_HASHED = ("sample", "eval_steps", "run", "init", "parent", "epochs", "epoch_limit")
 # A setting that is added later goes here with the value that changes nothing. It is then left out
 # of the hash, and stored runs keep their names.
 _NEUTRAL = {"reuse": 1, "student_start": False, "window": 0, "shortlist": 0, "rarity": 1.0}
@@ -53,6 +54,13 @@ def without_neutral(settings: Json) -> Json:
         for name, value in settings.items()
         if (name, value) not in _NEUTRAL.items()
     }
+
+
+def without_stamps(value: Tree) -> Tree:
+    """JSON settings in which a user's code stands by its name alone."""
+    if isinstance(value, dict):
+        return {name: without_stamps(item) for name, item in value.items()}
+    return re.sub(r"@[0-9a-f]{10}$", "", value) if isinstance(value, str) else value
 
 
 def run_id(name: str, stage: Json, seed: int, precision: str, text: Json, parents: Tree) -> str:

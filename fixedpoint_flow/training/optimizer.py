@@ -90,13 +90,21 @@ def _orthogonalise(mesh: Mesh, dtype: DTypeLike) -> optax.GradientTransformation
     return optax.stateless(lambda updates, params: everywhere(updates))
 
 
-def schedule(stage: Stage, peak: float, updates: int = 1) -> optax.Schedule:
-    """A linear rise over `warmup_share` of the steps, and a linear fall over `decay_share`."""
+def schedule(stage: Stage, peak: float, updates: int = 1, wait: int = 0) -> optax.Schedule:
+    """The learning rate: a linear rise over `warmup_share` of the steps, then a linear fall.
+
+    Args:
+      stage: gives the number of steps, and the shares of them that rise and fall.
+      peak: the rate between the rise and the fall.
+      updates: how many updates this network makes in each step.
+      wait: the number of first updates with a rate of zero. The rise begins after them.
+    """
     steps = stage.steps * updates
     warmup, decay = int(stage.warmup_share * steps), int(stage.decay_share * steps)
 
     def rate(step: ArrayLike) -> Array:
-        rise = jnp.minimum(step / warmup, 1.0) if warmup else 1.0
+        moving = jnp.asarray(step) - wait
+        rise = jnp.clip(moving / warmup, 0.0, 1.0) if warmup else moving >= 0
         fall = jnp.minimum((steps - step) / decay, 1.0) if decay else 1.0
         return jnp.asarray(peak * rise * fall)
 
@@ -113,12 +121,13 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
     """The student's optimiser, or an auxiliary's. Its state is float32 whatever `dtype`."""
     rates, updates = auxiliary or stage, auxiliary.updates if auxiliary else 1
+    wait = 0 if auxiliary else stage.head_start
     muon = optax.chain(
         optax.trace(0.95, nesterov=True),
         _orthogonalise(mesh, dtype),
-        optax.scale_by_learning_rate(schedule(stage, rates.muon_rate, updates)),
+        optax.scale_by_learning_rate(schedule(stage, rates.muon_rate, updates, wait)),
     )
-    adam = optax.adam(schedule(stage, rates.adam_rate, updates), b1=0.9, b2=stage.adam_b2)
+    adam = optax.adam(schedule(stage, rates.adam_rate, updates, wait), b1=0.9, b2=stage.adam_b2)
     return optax.chain(
         optax.clip_by_global_norm(stage.clip_norm),
         adam if stage.optimizer == "adam" else optax.partition({"muon": muon, "adam": adam}, route),

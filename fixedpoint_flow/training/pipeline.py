@@ -4,22 +4,32 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Collection
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from fixedpoint_flow import files, hub
+from fixedpoint_flow.data import preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.runs import code, manifest, places, provenance
+from fixedpoint_flow.runs import code, manifest, own_source, places, provenance
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import DATA
-from fixedpoint_flow.training import building, growth, identity, spaces, trainer
+from fixedpoint_flow.training import (
+    building,
+    epochs,
+    growth,
+    identity,
+    reuse,
+    sampler_defaults,
+    spaces,
+    trainer,
+)
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
 
@@ -50,7 +60,7 @@ class Pipeline:
     def corpus(self) -> Corpus:
         """The experiment's text, prepared if it has not been."""
         data = self.experiment.data
-        store = self._store or stores.obtain(data.source, self.workdir / DATA, self.reading)
+        store = self._store or preparing.obtain(data.source, self.workdir / DATA, self.reading)
         return Corpus(store, data.length, data.packing)
 
     def variant(self, **changes: object) -> "Pipeline":
@@ -64,6 +74,7 @@ class Pipeline:
 
     def _given(self, path: str, stage: Stage) -> Run:
         run = building.require_kind(runs.open_run(places.locate(path), self._code), stage)
+        code.warn_of_edits(run.metadata, self._code)
         run = spaces.adopt(run, stage, self.corpus)
         return run if stage.run else growth.grown(run, self.corpus)
 
@@ -94,31 +105,59 @@ class Pipeline:
             return self._obtained[name]
         stage = self.experiment.stages[name]
         if stage.run:
-            flagged = self.experiment.origin.get("overridden", ())
-            run = _with_flagged_sampler(self._given(stage.run, stage), stage, flagged)
+            run = self._given(stage.run, stage)
         else:
             parent = self.obtain(stage.parent, train=train) if stage.parent else None
             if stage.parent and parent is None:
                 return None
-            init = self._given(stage.init, stage) if stage.init else None
-            if parent and init:
-                _require_same_space(stage, parent.constants, init)
-            folder = self._folder(stage, parent, init)
-            if manifest.is_finished(folder):
-                _log.info("%s is already trained", folder.name)
-            elif not train:
+            if (folder := self._trained(name, parent, train)) is None:
                 return None
-            else:
-                teacher = self._teacher_of(stage, parent)
-                untrained = self._untrained(stage, folder, parent, init)
-                job = trainer.Job(stage, self._seed(stage), untrained, teacher, parent, init)
-                trainer.train(job, self.corpus, self.experiment)
             run = runs.open_run(folder, self._code)
+        self._obtained[name] = sampler_defaults.applied(run, stage, self.experiment.flagged)
+        return self._obtained[name]
+
+    def _trained(self, name: str, parent: Run | None, train: bool) -> Path | None:
+        """The folder of a stage's finished run; None if it needs training, and `train` is False."""
+        stage = self.experiment.stages[name]
+        init = self._given(stage.init, stage) if stage.init else None
+        if parent and init:
+            _require_same_space(stage, parent.constants, init)
+        is_old = self._predates_epochs(stage, parent, init)
+        experiment = self.experiment if is_old else self.sized(name)
+        stage = experiment.stages[name]
+        settings = self._settings_key(stage, parent, init)
+        search = reuse.Search(experiment, name, settings, self.vocab_size(name))
+        folder = search.folder(self._folder(stage, parent, init))
+
+        def keep_code() -> None:
+            search.record(folder)
+            if jax.process_index() == 0 and experiment.has_own_code(name):
+                own_source.write(folder, experiment.source)
+
+        if manifest.is_finished(folder):
+            _log.info("%s is already trained", folder.name)
             if train:
-                trainer.store_sampler(run, folder)
-            run = _with_sampler(run, stage)
-        self._obtained[name] = run
-        return run
+                keep_code()
+        elif train:
+            teacher = self._teacher_of(stage, parent)
+            untrained = self._untrained(experiment, stage, folder, parent, init)
+            job = trainer.Job(stage, self._seed(stage), untrained, teacher, parent, init)
+            trainer.train(job, self.corpus, experiment, keep_code)
+        else:
+            return None
+        return folder
+
+    def sized(self, name: str) -> Experiment:
+        """The experiment, with the steps that a stage takes on this text."""
+        return epochs.resolved(self.experiment, name, self.corpus)
+
+    def _predates_epochs(self, stage: Stage, parent: Run | None, init: Run | None) -> bool:
+        """A run that was started before presets had limits on epochs goes on to all its steps."""
+        if epochs.limit_of(self.experiment, stage.name) is None:
+            return False
+        folder = self._folder(stage, parent, init)
+        stored = manifest.read(folder).config if (folder / manifest.FILENAME).is_file() else None
+        return stored is not None and "epoch_limit" not in stored[stage.name]
 
     def _teacher_of(self, stage: Stage, parent: Run | None) -> Run | None:
         """A run's name holds only its parent's weights, so this must be that parent's own."""
@@ -147,6 +186,12 @@ class Pipeline:
         settings = stage.given, self._seed(stage), self.experiment.precision
         return identity.run_id(stage.name, *settings, self.corpus.identity(), parents)
 
+    def _settings_key(self, stage: Stage, teacher: Run | None, init: Run | None) -> str:
+        """As `run_id`, but the same after any edit to a user's code."""
+        given = identity.without_stamps(identity.as_json(stage.given))
+        named = self.run_id(dataclasses.replace(stage, given=given), teacher, init)
+        return files.fingerprint([named, self.corpus.store.tokenizer.digest()])
+
     def _folder(self, stage: Stage, teacher: Run | None, init: Run | None) -> Path:
         """An id knows a text by its tokens alone, and two tokenizers can give the same ones."""
         folder = self.workdir / self.run_id(stage, teacher, init)
@@ -159,11 +204,18 @@ class Pipeline:
         other = files.fingerprint([folder.name, tokenizer.digest()])
         return folder.with_name(f"{stage.name}-{other}")
 
-    def _untrained(self, stage: Stage, folder: Path, teacher: Run | None, init: Run | None) -> Run:
+    def _untrained(
+        self,
+        experiment: Experiment,
+        stage: Stage,
+        folder: Path,
+        teacher: Run | None,
+        init: Run | None,
+    ) -> Run:
         if (folder / manifest.FILENAME).is_file():
             return runs.open_without_weights(folder, self._code)
         corpus, source = self.corpus, init or teacher
-        run = building.build(self.experiment, stage, teacher, init, self.vocab_size(stage.name))
+        run = building.build(experiment, stage, teacher, init, self.vocab_size(stage.name))
         if source is None:
             constants = {"vocabulary": (vocabulary := spaces.vocabulary_of(stage, corpus))}
             if stage.latents and not run.model.inner_latents:
@@ -171,7 +223,7 @@ class Pipeline:
             model = run.model.replace(table=constants.get("table"))
             run = dataclasses.replace(run, model=model, constants=constants)
         tokenizer, space = (source or corpus.store).tokenizer, run.metadata.latents
-        config = {key: self.experiment.given[key] for key in (*_SHARED, stage.name)}
+        config = {key: experiment.given[key] for key in _SHARED} | {stage.name: stage.given}
         return dataclasses.replace(run, tokenizer_json=tokenizer.definition, path=folder).amended(
             id=folder.name,
             end_token=tokenizer.end_token,
@@ -192,16 +244,3 @@ def _require_same_space(stage: Stage, teachers: dict[str, np.ndarray], init: Run
             f"{stage.name}.init has another vocabulary or other latents than {stage.parent}; give "
             f"the run that taught it as {stage.parent}.run, or on new text as {stage.parent}.init"
         )
-
-
-def _with_sampler(run: Run, stage: Stage) -> Run:
-    """Sampler settings are no part of a run's identity, so each job brings its own."""
-    return run.amended(sample=identity.as_json(stage.sample), eval_steps=stage.eval_steps)
-
-
-def _with_flagged_sampler(run: Run, stage: Stage, flagged: Collection[str]) -> Run:
-    """A run that is given keeps its own settings, but for those whose keys the job has set."""
-    known, sample = run.metadata, identity.as_json(stage.sample)
-    asked = {k: v for k, v in sample.items() if f"{stage.name}.sample.{k}" in flagged}
-    steps = stage.eval_steps if f"{stage.name}.eval_steps" in flagged else known.eval_steps
-    return run.amended(sample=known.sample | asked, eval_steps=steps)

@@ -10,7 +10,6 @@ import jax
 
 from fixedpoint_flow import devices
 from fixedpoint_flow.errors import UserError, brief
-from fixedpoint_flow.methods import registry
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.training import building
 from fixedpoint_flow.training.settings import Experiment
@@ -41,14 +40,13 @@ def check_networks(experiment: Experiment, name: str) -> None:
 
 def rehearse(experiment: Experiment, name: str, vocab_size: int) -> None:
     """Traces a stage's update and sampler, if a user's code has any part in them."""
-    stages = [experiment.stages[link] for link in experiment.chain(name)]
-    is_own = [s.family or callable(s.objective) or not registry.is_ours(s.method) for s in stages]
-    if stages[-1].run or not any(is_own):
+    stage = experiment.stages[name]
+    if stage.run or not experiment.has_own_code(name):
         return
     mesh = devices.make_mesh(jax.local_devices()[:1])
     with _blamed(f"{name}.network"):
         run, networks = building.abstract(experiment, name, vocab_size)
-        step = TrainStep(stages[-1], networks, experiment.data.length, mesh)
+        step = TrainStep(stage, networks, experiment.data.length, mesh)
     with _blamed(f"{name}.objective"):
         step.trace()
     with _blamed(f"{name}.sample"):

@@ -11,9 +11,12 @@ from fixedpoint_flow.data import documents, packing
 from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.evaluation.scoring import PROTOCOLS
+from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.stages import merged
 from fixedpoint_flow.options import Count, Json, OneOf, Range, Seed, Updates, Whole
-from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.runs import own_source
+from fixedpoint_flow.training import sampler_defaults
+from fixedpoint_flow.training.stage import SECTIONS, AuxiliarySettings, Stage
 
 _log = logging.getLogger(__name__)
 
@@ -86,6 +89,7 @@ class Experiment:
       study: the section of that name, or None.
       given: the config as it came.
       origin: the fields of a manifest that say how the job was started.
+      source: the user's files behind any code in the config, as they were when it was read.
     """
 
     seed: Seed
@@ -97,11 +101,13 @@ class Experiment:
     stages: Mapping[str, Stage]
     study: Json | None = None
     given: Json
-    origin: Json = dataclasses.field(default_factory=dict)
+    origin: Json
+    source: own_source.OwnSource
 
     @classmethod
-    def parse(cls, given: Json) -> Self:
-        """Raises a `UserError` that names the first bad setting."""
+    def parse(cls, given: Json, origin: Json | None = None, config: str = "") -> Self:
+        """Raises a `UserError` that names the first bad setting. `config` names `given`'s file."""
+        origin = origin or {}
         for _, value in configs.flatten(given):
             if isinstance(value, str):
                 files.require_local(value)
@@ -117,11 +123,16 @@ class Experiment:
             for name, record in [("data", Data), ("compute", Compute), ("eval", Scoring)]
         }
         stages = {
-            name: Stage.parse(name, section, records["data"].length)
+            name: Stage.parse(
+                name,
+                sampler_defaults.with_choices(name, section, origin.get("overridden", ())),
+                records["data"].length,
+            )
             for name, section in sections.items()
         }
         parts = dict(records, order=tuple(given["stages"]), stages=stages, given=given)
-        return options.record(cls, given | parts | {"origin": {}})
+        parts |= dict(origin=origin, source=own_source.collect(given, config))
+        return options.record(cls, given | parts)
 
     def __post_init__(self) -> None:
         for place, name in enumerate(self.order):
@@ -166,25 +177,42 @@ class Experiment:
 
     def variant(self, **changes: object) -> Self:
         """The same experiment with some settings, or some of a section's, changed."""
-        return dataclasses.replace(self.parse(merged(self.given, changes)), origin=self.origin)
+        changed = self.parse(merged(self.given, changes), self.origin)
+        return dataclasses.replace(changed, source=self.source)
 
-    def warn_of_unread_keys(self) -> None:
+    @property
+    def flagged(self) -> Sequence[str]:
+        """The dotted keys that the job's flags have set."""
+        return list(self.origin.get("overridden", ()))
+
+    def has_own_code(self, name: str) -> bool:
+        """Whether a user's code has a part in this stage, or in one that leads to it."""
+        return any(
+            stage.family or callable(stage.objective) or not registry.is_ours(stage.method)
+            for stage in map(self.stages.__getitem__, self.chain(name))
+        )
+
+    def refuse_unknown_keys(self) -> None:
         """A file can add any key to a config, and a misspelt one would do nothing."""
-        top = {"stages", *options.of(type(self)), *self.stages}
-        warn_of_unread("", self.given, top)
-        for name in ("data", "compute", "eval"):
-            warn_of_unread(f"{name}.", self.given[name], options.of(type(getattr(self, name))))
+        records = {"data": Data, "compute": Compute, "eval": Scoring}
+        top = ["seed", "precision", "stages", "study", *records, *self.stages]
+        refuse_unknown("", self.given, top)
+        for name, record in records.items():
+            refuse_unknown(f"{name}.", self.given[name], options.of(record))
         watch = self.given["compute"].get("watch", {})
-        warn_of_unread("compute.watch.", watch, options.of(Watching))
+        refuse_unknown("compute.watch.", watch, options.of(Watching))
         for name, stage in self.stages.items():
-            warn_of_unread(f"{name}.", stage.given, [*options.of(Stage), *stage.auxiliaries])
-            warn_of_unread(f"{name}.sample.", stage.sample, stage.sample_keys)
+            refuse_unknown(f"{name}.", stage.given, [*options.of(Stage), *stage.auxiliaries])
+            refuse_unknown(f"{name}.sample.", stage.sample, stage.sample_keys)
+            sections = SECTIONS | dict.fromkeys(stage.auxiliaries, AuxiliarySettings)
+            for key, record in sections.items():
+                refuse_unknown(f"{name}.{key}.", stage.given.get(key, {}), options.of(record))
             if name not in (*self.order, *(self.study or {}).get("models", ())):
                 _log.warning("warning: %s is not in stages, so it is not trained", name)
 
 
-def warn_of_unread(prefix: str, section: Json, known: Collection[str]) -> None:
-    """A line for each key of the section that is not known."""
+def refuse_unknown(prefix: str, section: Json, known: Collection[str]) -> None:
+    """Raises a `UserError` for the first key of a section that is not among the known ones."""
     for key in (key for key in section if key not in known):
         near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(key, known, 1))
-        _log.warning("warning: nothing reads the setting %s%s%s", prefix, key, near)
+        raise UserError(f"nothing reads the setting {prefix}{key}{near}")

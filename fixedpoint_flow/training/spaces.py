@@ -50,7 +50,7 @@ def latent_constants(
         return {"table": latents.random_table(len(vocabulary), settings.dim)}
     if settings.kind == "table":
         embeddings = gpt2.input_embeddings(settings.encoder)[vocabulary]
-        counts = corpus.store.counts[vocabulary]
+        counts = corpus.store.train_counts[vocabulary]
         return {"table": latents.whitened_table(embeddings, counts, settings.dim)}
     if settings.std is not None:
         return {name: np.asarray(getattr(settings, name), np.float32) for name in ("mean", "std")}

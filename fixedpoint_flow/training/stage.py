@@ -49,6 +49,14 @@ class Latents:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class EpochLimit:
+    """A preset's limit on passes over the data. It holds while the stage has `if_steps` steps."""
+
+    epochs: Positive
+    if_steps: Updates
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class AuxiliarySettings:
     """`updates` are made in each step, and in the first `head_start` steps the student waits."""
 
@@ -58,6 +66,11 @@ class AuxiliarySettings:
     head_start: Whole
     loss: Json
     network: Json
+
+
+SECTIONS: dict[str, type] = dict(
+    latents=Latents, flow=Flow, prompts=Prompts, epoch_limit=EpochLimit
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +87,8 @@ class Stage:
     init: str
     seed: Seed | None
     steps: Updates
+    epochs: Positive | None = None
+    epoch_limit: EpochLimit | None = None
     rounds: Count = 1
     batch_size: Count
     group_size: int
@@ -108,7 +123,7 @@ class Stage:
         method = given.get("method") or registry.find(given["kind"], f"{name}.kind")
         parts: Json = {
             key: options.record(record, given[key], f"{name}.{key}.")
-            for key, record in [("latents", Latents), ("flow", Flow), ("prompts", Prompts)]
+            for key, record in SECTIONS.items()
             if key in given
         }
         parts["auxiliaries"] = {
@@ -196,5 +211,10 @@ class Stage:
 
     @property
     def groups(self) -> int:
-        """In a batch."""
+        """The number of groups in a batch: `batch_size // group_size`."""
         return self.batch_size // self.group_size
+
+    @property
+    def head_start(self) -> int:
+        """The number of first steps in which only the auxiliary networks learn."""
+        return max((settings.head_start for settings in self.auxiliaries.values()), default=0)

@@ -141,6 +141,10 @@ class TrainStep:
         stop = jax.ShapeDtypeStruct((self.mesh.size,), bool, sharding=self.batch_sharding)
         return self._jitted.trace(self.state_shapes, self._networks, 0, 0, ids, stop)
 
+    def trace_start(self) -> jax.stages.Traced:
+        """The initialisation of the state, traced without any data."""
+        return jax.jit(self._first_state).trace(0, self._networks, {})
+
     def compile(self) -> jax.stages.Compiled:
         """That update as a program."""
         program = self.trace().lower().compile()
@@ -299,8 +303,6 @@ class TrainStep:
         params, optimizer, grads, found = self._descend(
             _STUDENT, networks, state.optimizer, step, key, ids
         )
-        if wait := max((a.head_start for a in stage.auxiliaries.values()), default=0):
-            params = optax.tree.where(step >= wait, params, state.params)
         ema = optax.incremental_update(params, state.ema, 1 - ema_decay(stage, step))
         metrics |= {**found, "grad_norm": optax.tree.norm(grads)}
         prefixes = ("", *(f"{name}_" for name in auxiliaries))

@@ -16,7 +16,7 @@ from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import count_params
-from fixedpoint_flow.runs import checkpoints, generation, manifest, programs
+from fixedpoint_flow.runs import checkpoints, manifest
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.training import building, fitting, identity, loop
@@ -45,29 +45,20 @@ def _exclusive(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if jax.process_index() == 0:
             try:
-                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                stack.enter_context(filelock.FileLock(folder / files.LOCK, timeout=0))
             except filelock.Timeout as error:
                 raise UserError(f"another process is already training {folder}") from error
         multihost_utils.sync_global_devices("run locked")
         yield
 
 
-def store_sampler(run: Run, folder: Path) -> None:
-    """Keeps a run of a user's code able to sample without it."""
-    if run.sampler and run.metadata.code and jax.process_index() == 0:
-        settings = generation.sampler_settings(run)
-        model = building.with_abstract_weights(run).model
-        steps = {settings["num_steps"], *run.metadata.eval_steps}
-        programs.store(folder, run.sampler, model, settings, steps)
-
-
 def _first_weights(job: Job, corpus: Corpus) -> Tree:
-    """Those that do not start at random."""
+    """The parameters that are initialised from `init`, the parent or the token counts."""
     if job.init:
         return job.init.model.params
     if job.parent is None:
         return job.run.model.params_from_counts(
-            corpus.store.counts[job.run.constants["vocabulary"]]
+            corpus.store.train_counts[job.run.constants["vocabulary"]]
         )
     parent = job.parent.model
     afresh = building.starts_afresh(job.stage, parent)
@@ -84,8 +75,11 @@ def _batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[
     return load
 
 
-def train(job: Job, corpus: Corpus, experiment: Experiment) -> None:
-    """Starts or resumes the job's run, and stores its weights and finished manifest."""
+def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[[], None]) -> None:
+    """Starts or resumes the job's run, and stores its weights and finished manifest.
+
+    `keep_code` records which code trains the run, and is called once its folder is locked.
+    """
     stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
     assert folder
     dtype, mesh = chips.compute_dtype(run.metadata.precision), share_devices(stage, jax.devices())
@@ -95,8 +89,8 @@ def train(job: Job, corpus: Corpus, experiment: Experiment) -> None:
     with _exclusive(folder):
         if manifest.is_finished(folder):
             return
+        keep_code()
         if jax.process_index() == 0:
-            store_sampler(run, folder)
             runs.save_without_weights(run, folder)
         networks = building.networks(stage, run, job.teacher, run.encoder(dtype))
         _log.info(

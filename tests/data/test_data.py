@@ -12,7 +12,7 @@ from conftest import cli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixedpoint_flow.data import documents, formats, latents, packing, sotu
+from fixedpoint_flow.data import documents, formats, latents, packing, preparing, sotu
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
@@ -109,7 +109,7 @@ def test_a_tensorflow_dataset_is_prepared_and_tokenised_once(clean, tmp_path):
         patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
         patch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
         first, again = (
-            stores.obtain("tfds:harbour", tmp_path / "by_name", Reading()) for _ in range(2)
+            preparing.obtain("tfds:harbour", tmp_path / "by_name", Reading()) for _ in range(2)
         )
         assert first.index["digest"] == clean.index["digest"] and again.path == first.path
         assert digest(tmp_path / "tfds/harbour/1.0.0", tmp_path) == clean.index["digest"]
@@ -124,7 +124,7 @@ def test_a_builder_that_lacks_a_package_says_so_before_its_download(name, tmp_pa
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     with pytest.raises(UserError, match="pip install (tensorflow|apache_beam)"):
-        stores.obtain(f"tfds:{name}", tmp_path / "stores", Reading())
+        preparing.obtain(f"tfds:{name}", tmp_path / "stores", Reading())
 
 
 def test_a_hugging_face_dataset_in_a_folder(clean, tmp_path, monkeypatch):
@@ -189,7 +189,7 @@ def test_a_changed_file_is_prepared_again(tmp_path):
     (abandoned := tmp_path / "cache" / ".killed.1.draft").mkdir(parents=True)
     for text in (LINES, LINES, LINES + "More."):
         (tmp_path / "a.txt").write_bytes(text.encode())
-        store = stores.obtain(
+        store = preparing.obtain(
             str(tmp_path / "a.txt"), tmp_path / "cache", Reading(tokenizer=DEFAULT)
         )
         digests.append(store.index["digest"])

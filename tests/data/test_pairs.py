@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from conftest import cli
 
-from fixedpoint_flow.data import markov, store
+from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.evaluation import pairs
@@ -32,7 +32,7 @@ def test_every_kind_of_file_gives_a_row_for_each_pair(tmp_path):
     lines = (json.dumps({"source": source, "target": target}) for source, target in PAIRS)
     (file := tmp_path / "pairs.jsonl").write_text("\n\n".join(lines))
     one, other = (
-        store.obtain(n, tmp_path, READING) for n in (str(file), as_table(tmp_path / "a.csv"))
+        preparing.obtain(n, tmp_path, READING) for n in (str(file), as_table(tmp_path / "a.csv"))
     )
     assert one.index["digest"] == other.index["digest"]
     corpus = Corpus(one, 8, "pairs")
@@ -45,12 +45,12 @@ def test_every_kind_of_file_gives_a_row_for_each_pair(tmp_path):
 
 
 def test_half_a_pair_and_a_plain_file_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="pair 2 has no target"):
-        store.obtain(
+    with pytest.raises(ValueError, match="line 3 has no target"):
+        preparing.obtain(
             as_table(tmp_path / "a.csv", [PAIRS[0], ("ba", ""), *PAIRS]), tmp_path, READING
         )
     with pytest.raises(ValueError, match="pairs need two columns"):
-        store.obtain(as_table(tmp_path / "a.txt"), tmp_path, READING)
+        preparing.obtain(as_table(tmp_path / "a.txt"), tmp_path, READING)
 
 
 @pytest.mark.slow

@@ -65,6 +65,11 @@ def gpt2():
     return Tokenizer.load(DEFAULT)
 
 
+def tokenised(parts, tokenizer):
+    batches = streaming.encoded(streaming.batches(parts, tokenizer), tokenizer, "<u4")
+    return np.concatenate([tokens for _, tokens in batches])
+
+
 def read(file, **reading):
     return list(documents.whole(documents.read([file], Reading(**reading)), ""))
 
@@ -77,13 +82,15 @@ def test_any_documents_come_back_from_any_format(name, texts, compression, block
     with tempfile.TemporaryDirectory() as folder, small[0], small[1]:
         file = Path(folder, name + compression)
         file.write_bytes(COMPRESSIONS[compression](WRITERS.get(name, parquet)(texts)))
-        assert read(file, separator=MARK) == texts
+        try:
+            assert read(file, separator=MARK) == texts
+        except ValueError as error:  # Each line of such a cell could be a row.
+            assert "quotation marks" in str(error) and any("\n" in text for text in texts)
 
 
 @given(texts=DOCUMENTS, length=st.integers(4, 9))
 def test_any_documents_decode_to_the_same_text_and_no_row_shows_a_cut(gpt2, texts, length):
-    parts = streaming.tokenise(((text, True) for text in texts), gpt2, "<u2")
-    tokens = np.concatenate([part for part, _ in parts])
+    tokens = tokenised([(text, True) for text in texts], gpt2)
     assert gpt2.decode([tokens]) == [whole := "\n".join(texts)]
     for kind in (packing.Wrapped, packing.Windows):
         rows = kind(tokens, length, gpt2.end)
@@ -158,7 +165,7 @@ def test_a_long_text_is_cut_where_its_tokens_do_not_change(name, monkeypatch):
         *("".join(random.choice(verse + more, 9000)) for more in ([], ["。"])),
     ):
         parts = [(text[:5000], False), (text[5000:], True)]
-        found = np.concatenate([part for part, _ in streaming.tokenise(parts, tokenizer, "<u4")])
+        found = tokenised(parts, tokenizer)
         assert found.tolist() == [*tokenizer.encode([text])[0], tokenizer.end]
 
 

@@ -9,7 +9,7 @@ import tokenizers
 from conftest import cli
 from train_only import pipeline
 
-from fixedpoint_flow.data import markov
+from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
@@ -32,7 +32,7 @@ def assert_comes_back(texts, tokenizer, folder, *flags, end):
     store = stores.open_store(folder / "store")
     assert store.tokenizer.decode([store.tokens]) == ["\n".join(texts)]
     assert store.tokenizer.end_token == Tokenizer.load(store.path).end_token == end
-    assert store.counts[store.tokenizer.end] == len(texts)
+    assert (store.tokens == store.tokenizer.end).sum() == len(texts)
     return store
 
 
@@ -84,7 +84,9 @@ def test_a_tokenizer_that_is_changed_in_place_prepares_the_text_again(tmp_path):
     for words in (NAMES[:3], NAMES[2::-1], NAMES[:3]):
         Tokenizer.of_words(words).save(tmp_path)
         reading = Reading(tokenizer=str(tmp_path))
-        firsts.append(stores.obtain(str(tmp_path / "a.txt"), tmp_path / "data", reading).tokens[0])
+        firsts.append(
+            preparing.obtain(str(tmp_path / "a.txt"), tmp_path / "data", reading).tokens[0]
+        )
     assert firsts == [0, 2, 0] and len(list((tmp_path / "data").glob("*/tokens.bin"))) == 2
 
 

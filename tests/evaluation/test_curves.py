@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.data import markov, store
+from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.evaluation import controls, curves
@@ -24,7 +24,7 @@ from fixedpoint_flow.studies.evaluator import Evaluator
 def ngrams(folder, words):
     markov.tokenizer().save(folder / "words")
     (file := folder / "a.txt").write_text(" ".join(markov.WORDS[i] for i in words))
-    prepared = store.obtain(str(file), folder, Reading(tokenizer=str(folder / "words")))
+    prepared = preparing.obtain(str(file), folder, Reading(tokenizer=str(folder / "words")))
     return controls.NGrams(Corpus(prepared, 8, "windows"))
 
 

@@ -1,10 +1,13 @@
 """Sharing out a node's GPUs, and installing for them."""
 
+import importlib.metadata
 import os
+import shutil
 import subprocess
 
 import pytest
 from conftest import ROOT, finish, free_address, spawn
+from packaging.requirements import Requirement
 
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.jobs import cluster
@@ -82,3 +85,59 @@ def test_run_sh_alone_runs_the_best_chain_and_with_flags_the_papers(flags, expec
     environment = {"PATH": path, "VENV": str(tmp_path), "EXTRAS": ""}
     ran = subprocess.run([ROOT / "run.sh", *flags], env=environment, capture_output=True, text=True)
     assert ran.stdout == f"-m fixedpoint_flow.main {expected}\n"
+
+
+def run_sh(folder, scripts, **environment):
+    (tools := folder / "bin").mkdir(exist_ok=True)
+    for name, script in scripts.items():
+        environment["PATH"] = program(tools, name, script)
+    for name in ("run.sh", "setup.py"):
+        shutil.copy(ROOT / name, folder)
+    return subprocess.run([folder / "run.sh"], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "extras, installed", [("hf", "[hf,cuda]"), ("hf,cpu", "[hf]"), ("tpu", "[tpu]")]
+)
+def test_run_sh_adds_cuda_to_other_extras(extras, installed, tmp_path):
+    scripts = {"pip": 'echo "$@"', "python": "", "nvidia-smi": "echo 580.65.06, 9.0"}
+    assert run_sh(tmp_path, scripts, VENV=str(tmp_path), EXTRAS=extras).stderr.endswith(
+        installed + "\n"
+    )
+
+
+def test_run_sh_takes_the_build_of_torch_without_cuda(tmp_path):
+    scripts = {"pip": 'echo "$@"', "python": "", "uname": "echo Linux"}
+    _, first, last = run_sh(
+        tmp_path, scripts, VENV=str(tmp_path), EXTRAS="torch"
+    ).stderr.splitlines()
+    assert "torch" in first and first.endswith("/cpu") and "--editable" in last
+
+
+def test_run_sh_gets_over_a_python_that_is_too_old(tmp_path):
+    makes = 'mkdir -p "$3/bin"; for name in pip python; do cp "$0" "$3/bin/$name"; done'
+    scripts = {"old": "exit 1", "new": f'if [ "$2" = venv ]; then {makes}; fi'}
+    refused = run_sh(tmp_path, scripts, PYTHON="old")
+    assert "3.11 or later" in refused.stderr and not (tmp_path / ".venv").exists()
+    (stuck := tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in ("pip", "python"):
+        program(stuck, name, "exit 1")
+    assert run_sh(tmp_path, scripts, PYTHON="new").returncode == 0
+
+
+def test_gpus_are_found_without_nvidia_smi(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(cluster, "_DEVICES", tmp_path, raising=False)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    assert len(set(cluster.visible_gpus())) == 8
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    for name in ("nvidia0", "nvidia1", "nvidiactl"):
+        (tmp_path / name).touch()
+    assert len(set(cluster.visible_gpus())) == 2
+
+
+def test_a_mac_gets_array_record():
+    mac = {"sys_platform": "darwin", "platform_machine": "arm64", "extra": ""}
+    needs = map(Requirement, importlib.metadata.requires("fixedpoint_flow"))
+    assert any(need.name == "array-record" and need.marker.evaluate(mac) for need in needs)

@@ -105,18 +105,21 @@ def test_the_list_tells_runs_apart(online, teacher, tmp_path):
     def longer(manifest):
         manifest["config"]["teacher"]["steps"] = 800
 
-    unfinish(edited(teacher, tmp_path, longer))
+    unfinish(edited(teacher, tmp_path, longer)).rename(tmp_path / "teacher-longer")
+    shutil.copytree(teacher, tmp_path / teacher.name)
     shutil.copytree(online, tmp_path / online.name)
     (tmp_path / "torn").mkdir()
     (tmp_path / "torn/manifest.json").write_text("{")
     title, _, *lines = cli("--mode=list", f"--workdir={tmp_path}").out.splitlines()
-    student, taught, torn = (re.split(r"  +", line) for line in lines)
-    assert title.startswith("3 runs") and "damaged" in torn
+    student, taught, stopped, torn = (re.split(r"  +", line) for line in lines)
+    assert title.startswith("4 runs") and "damaged" in torn
     assert [student[0], *student[2:4], student[-1]] == [online.name, teacher.name, "done, 200", "-"]
-    assert (taught[3], taught[-1]) == ("500 of 800", "teacher.steps=800")
+    assert (*stopped[3:5], stopped[-1]) == ("500 of 800", "-", "teacher.steps=800")
     rows = json.loads((online / "results.json").read_text())
     best = min(r["matched_gppl"] for r in rows if r.get("run") == teacher.name and r["matched"])
-    assert taught[4].startswith(f"{best:.3g} / ") and float(taught[5]) > 0.1
+    assert (
+        taught[4].startswith(f"{best:.3g} / ") and taught[5] == "markov" and float(taught[6]) > 0.1
+    )
 
 
 def test_release_1s_runs_are_listed():

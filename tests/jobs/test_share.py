@@ -42,7 +42,7 @@ def test_a_shared_run_is_small_and_writes_the_same(shared, online):
     assert (
         run.texts(tokens(online))[1] in card and "| bigram |" in card and "| online | 4 |" in card
     )
-    assert run.manifest["command"] in card and "| teacher |" not in card
+    assert "--config=online:smoke" in card and "| teacher |" not in card
     assert cli("--mode=share", f"--run={online}", f"--output={shared}").is_refusal("exists")
 
 
@@ -119,6 +119,7 @@ def test_a_run_like_the_papers_is_set_beside_table_1(tmp_path, monkeypatch):
         scorer=types.SimpleNamespace(judge=types.SimpleNamespace(name=PAPER_ENCODER)),
         settings=types.SimpleNamespace(protocol="paper"),
         controls=[],
+        judge_name=PAPER_ENCODER,
         measure=lambda name, run, num_steps: dict(
             model=name, steps=num_steps, gppl=100.0, entropy=5.0
         ),

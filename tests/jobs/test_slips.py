@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT, cli, finish, spawn
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow import memory
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.runs import checkpoints
 
@@ -169,3 +170,13 @@ def test_a_run_that_diverges_is_not_finished(tmp_path):
     # The warm-up's first rate is zero, so the state after one step is still good.
     assert checkpoints.saved_steps(folder) == [1] and not (folder / "weights").exists()
     assert fpf.load_run(folder).manifest["unfinished"]
+
+
+def test_a_control_groups_limit_counts_as_the_memory(tmp_path, monkeypatch):
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / "job/memory.max").write_text("1000000\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own", raising=False)
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path, raising=False)
+    assert memory.most_bytes() == 1_000_000

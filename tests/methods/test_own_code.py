@@ -31,7 +31,7 @@ def runs(folder):
 
 def test_a_model_of_tokens_learns_their_frequencies_and_samples_them(runs):
     counts, _, corpus = runs
-    frequencies = corpus.store.counts[counts.constants["vocabulary"]].astype(float)
+    frequencies = corpus.store.train_counts[counts.constants["vocabulary"]].astype(float)
     frequencies /= frequencies.sum()
     np.testing.assert_allclose(jax.nn.softmax(counts.model.params["bias"]), frequencies, atol=0.01)
     drawn = counts.ids(fpf.generate(KEY, counts, 512)).ravel()
@@ -64,19 +64,20 @@ def test_the_critic_and_the_rounds_teacher_resume_to_the_same_bits(folder, runs,
     assert read_metrics(copy) == read_metrics(folder)
 
 
-def test_the_stored_sampler_gives_the_same_tokens_and_imports_nothing(folder, runs, monkeypatch):
+def test_the_stored_copy_gives_the_same_tokens_and_runs_only_if_trusted(folder, runs, monkeypatch):
     monkeypatch.delitem(sys.modules, "experiment_toy")
     alone = fpf.load_run(folder)
-    for options in ({}, {"num_steps": 2, "heat": 0.5}):
-        found, expected = (fpf.generate(KEY, run, 5, **options) for run in (alone, runs[1]))
-        np.testing.assert_array_equal(found, expected)
     assert "experiment_toy" not in sys.modules
     with pytest.raises(ValueError, match="pass toy.py"):
-        alone.model.logits(found, 0.0)
+        alone.model.logits(np.zeros((1, 2), int), 0.0)
+    trusted = fpf.load_run(folder, trust_code=True)
+    for options in ({}, {"num_steps": 3, "heat": 0.5, "length": 8}):
+        found, expected = (fpf.generate(KEY, run, 5, **options) for run in (trusted, runs[1]))
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_the_samplers_options_are_flags(folder):
-    sample = "--mode=sample", f"--run={folder}"
+    sample = "--mode=sample", f"--run={folder}", "--trust_code"
     assert "--heat: Must be at least 0.001" in cli(*sample, "--help").out
     lines = cli(*sample, "--heat", "0.001").out.splitlines()
     assert len({token for line in lines for token in json.loads(line)["tokens"]}) <= 2
@@ -88,7 +89,7 @@ def test_the_samplers_options_are_flags(folder):
 def test_evaluate_repeats_the_scores_without_the_file(folder, tmp_path):
     for name in (folder.name, "data"):
         shutil.copytree(folder.parent / name, tmp_path / name)
-    assert cli("--mode=evaluate", f"--run={tmp_path / folder.name}").status == 0
+    assert cli("--mode=evaluate", f"--run={tmp_path / folder.name}", "--trust_code").status == 0
     before, after = (
         json.loads((run / "results.json").read_text())[-1]
         for run in (folder, tmp_path / folder.name)
@@ -96,15 +97,14 @@ def test_evaluate_repeats_the_scores_without_the_file(folder, tmp_path):
     assert before == after
 
 
-def test_what_is_not_stored_needs_the_file(folder, tmp_path):
+def test_sampling_needs_the_file_or_its_copy(folder, tmp_path):
     sample = "--mode=sample", f"--run={folder}"
-    assert cli(*sample, "--num_steps=3").is_refusal("num_steps of 1, 2", "pass toy.py")
-    assert cli(*sample, "--length=8").is_refusal("cannot change length", "pass toy.py")
+    assert cli(*sample).is_refusal("pass toy.py", "--trust_code")
     assert cli(*sample, "--config=online").is_refusal("was in toy.py")
     line = cli(*sample, "--num_steps=3", "--length=8", f"--config={TOY}").out.splitlines()[0]
     assert len(json.loads(line)["tokens"]) == 8
-    bare = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns("sampler"))
-    assert cli("--mode=sample", f"--run={bare}").is_refusal("pass toy.py")
+    bare = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns("source"))
+    assert cli("--mode=sample", f"--run={bare}", "--trust_code").is_refusal("pass toy.py")
 
 
 def test_a_copy_of_the_file_finds_its_runs_and_an_edit_does_not(folder, tmp_path):
@@ -124,7 +124,7 @@ def test_an_edited_sampler_is_scored_and_stored_again_without_training(folder, r
     outcome = cli(f"--config={file}", f"--workdir={tmp_path}")
     assert outcome.folder == tmp_path / folder.name and "training" not in outcome.err
     assert json.loads((outcome.folder / "results.json").read_text())[-1]["distinct"] == 1
-    assert not fpf.generate(KEY, fpf.load_run(outcome.folder), 2).any()
+    assert not fpf.generate(KEY, fpf.load_run(outcome.folder, trust_code=True), 2).any()
 
 
 def test_a_functions_source_is_what_it_uses_of_its_file(tmp_path):

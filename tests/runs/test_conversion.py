@@ -1,6 +1,7 @@
 """Importing and exporting the authors' checkpoints."""
 
 import argparse
+import collections
 import json
 import shutil
 
@@ -113,3 +114,28 @@ def test_an_existing_run_is_not_overwritten(teacher, tmp_path):
     run = shutil.copytree(teacher, tmp_path / "run")
     assert import_run(FOLDER / "teacher.safetensors", "teacher", run).is_refusal("exists")
     assert fpf.load_run(run).manifest == fpf.load_run(teacher).manifest
+
+
+def test_a_checkpoint_whose_settings_hold_a_defaultdict_is_read(tmp_path):
+    torch = pytest.importorskip("torch")
+    content = torch.load(ROOT / "tests/reference/online.ckpt", weights_only=False)
+    cache = collections.defaultdict(dict, {"now": {("%H",): "12"}})
+    torch.save(content | {"hyper_parameters": {"resolver_cache": cache}}, tmp_path / "hydra.ckpt")
+    found, expected = (
+        fpf.import_checkpoint(file, kind="online")
+        for file in (tmp_path / "hydra.ckpt", ROOT / "tests/reference/online.ckpt")
+    )
+    assert found.metadata.digest == expected.metadata.digest
+
+
+def test_langflows_settings_are_downloaded_with_its_weights(tmp_path, monkeypatch):
+    released = ROOT / "tests/reference/langflow"
+
+    def download(model, filename, revision):
+        return shutil.copy(released / filename, tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    run = fpf.import_checkpoint("someone/langflow", kind="langflow")
+    assert (
+        run.manifest["length"] == json.loads((released / "config.json").read_text())["model_length"]
+    )

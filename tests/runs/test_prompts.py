@@ -125,8 +125,7 @@ def test_token_models_follow_a_prompt_with_no_training_for_it(kind, suffix, tmp_
 def test_prompts_that_cannot_work_say_what_to_do(tmp_path):
     run = released("online", "prefix")
     for given, words in [
-        (dict(prompt="ba " * run.metadata.length), "leaves none to write; shorten it, or raise"),
-        (dict(prompt="ba xyz"), "a word that the run's tokenizer lacks"),
+        (dict(prompt="ba " * 8, length=8), "leaves none to write; shorten it, or raise"),
         (dict(suffix="ba"), "leave the suffix out"),
         (dict(prompt=["ba"]), "give one for each"),
     ]:

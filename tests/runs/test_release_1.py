@@ -88,11 +88,14 @@ def test_settings_and_run_ids(config, folder):
     name, preset = config.split(":")
     file = f"{folder}/experiments/{name}.py:{preset}"
     then = dict(configs.flatten(EXPERIMENTS[config]["settings"]))
-    now = dict(configs.flatten(as_json(overrides.load(file))))
+    flags = pins.CHANGED.get(config, ())
+    now = dict(configs.flatten(as_json(overrides.load(file, [f"--config.{f}" for f in flags]))))
     then |= {key: 1.0 for key in now if key.endswith(".sample.noise_factor")}
     then |= {key: 0 for key in now if key.endswith((".network.window", ".network.shortlist"))}
+    now = {key: value for key, value in now.items() if ".epoch" not in key}
+    then |= {key: None for key, v in then.items() if key.endswith("_two_steps") and v == 0}
     assert now == then | ADDED | RETUNED.get(preset, {})
-    assert pins.run_ids(file) == EXPERIMENTS[config]["ids"]
+    assert pins.run_ids(file, *flags) == EXPERIMENTS[config]["ids"]
     assert catalogue.needs(pipeline(file, "unused").experiment)
 
 

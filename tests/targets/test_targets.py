@@ -38,7 +38,8 @@ backend_config={"dot_dimension_numbers":{"lhs_contracting_dimensions":["1"]}}
 ENTRY %main (q: bf16[2,128,4,8], s: f32[64,32]) -> f32[1,32] {
   %q = bf16[2,128,4,8]{3,2,1,0} parameter(0)
   %s = f32[64,32]{1,0} parameter(1)
-  %a = bf16[2,4,128,8]{3,1,2,0} custom-call(%q, %q, %q), custom_call_target="__cudnn$fmhaSoftmax"
+  %a = bf16[2,4,128,8]{3,1,2,0} custom-call(%q, %q, %q), \
+custom_call_target="fused_attention_forward"
   %loop = f32[64,32]{1,0} while(%s), body=%body, backend_config={"known_trip_count":{"n":"5"}}
   ROOT %first = f32[1,32]{1,0} fusion(%loop), kind=kLoop, calls=%row
 }

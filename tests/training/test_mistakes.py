@@ -96,9 +96,11 @@ def test_a_mistake_is_refused_before_any_training(message, tmp_path):
 
 
 def test_what_nothing_reads_is_named(tmp_path, caplog):
-    after = "mine.muon_rat = 0.1; config.spare = presets.online(preset)"
-    pipeline(str(written(tmp_path, after=after)), tmp_path).experiment.warn_of_unread_keys()
-    assert "mine.muon_rat; did you mean muon_rate?" in caplog.text
+    experiment = pipeline(str(written(tmp_path, after="mine.muon_rat = 0.1")), tmp_path).experiment
+    with pytest.raises(ValueError, match="mine.muon_rat; did you mean muon_rate"):
+        experiment.refuse_unknown_keys()
+    after = "config.spare = presets.online(preset)"
+    pipeline(str(written(tmp_path, after=after)), tmp_path).experiment.refuse_unknown_keys()
     assert "spare is not in stages" in caplog.text
 
 

@@ -83,7 +83,7 @@ def test_a_job_samples_a_finished_run_with_its_own_settings(teacher):
 
 def test_a_table_decoder_starts_from_the_tokens_frequencies(tmp_path):
     stages = pipeline("teacher:smoke", tmp_path, "teacher.network.decoder=nearest")
-    stage, counts = stages.experiment.stages["teacher"], stages.corpus.store.counts[:-1]
-    run = stages._untrained(stage, tmp_path / "run", None, None)
+    stage, counts = stages.experiment.stages["teacher"], stages.corpus.store.train_counts[:-1]
+    run = stages._untrained(stages.experiment, stage, tmp_path / "run", None, None)
     given = trainer._first_weights(trainer.Job(stage, 0, run, None, None, None), stages.corpus)
     np.testing.assert_allclose(np.exp(given["unembed_bias"]), counts / counts.sum(), atol=1e-4)

@@ -1,5 +1,6 @@
 """What a run shows while it trains."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 from conftest import ROOT, cli, finish, spawn
 from train_only import pipeline, train
 
+import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.training import watching
+from fixedpoint_flow.training.dashboards import Dashboards
 from fixedpoint_flow.training.progress import read_metrics
 
 TOY, COUNTS = ROOT / "tests/methods/toy.py", "stages=('counts',)"
@@ -82,9 +85,18 @@ def test_weights_and_biases_offline(tmp_path):
     offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **folders)
     settings = TOY, tmp_path, COUNTS, "compute.watch.wandb=mine"
     folder = finish(spawn(*settings, program=["tests/train_only.py"], **offline)).folder
-    (logged,) = folder.glob(f"wandb/offline-run-*/run-{folder.name}.wandb")
+    (logged,) = folder.glob(f"wandb/offline-run-*/run-{folder.name}-*.wandb")
     last = read_metrics(folder)[-1]
     assert b"held_out_loss" in logged.read_bytes()
     assert str(last["held_out_loss"])[:8].encode() in logged.read_bytes()
     tables = [json.loads(file.read_text())["data"] for file in logged.parent.rglob("*.table.json")]
     assert [[text] for text in last["samples"]] in tables
+
+
+def test_a_resumed_run_keeps_its_wandb_id_and_a_retrained_one_does_not(tmp_path, monkeypatch):
+    wandb, ids = pytest.importorskip("wandb"), []
+    monkeypatch.setattr(wandb, "init", lambda id, **_: ids.append(id))
+    run = dataclasses.replace(fpf.load_run("sotu"), path=tmp_path)
+    for step in (0, 50, 0):
+        Dashboards(run, step, "mine").close()
+    assert ids[0] == ids[1] != ids[2]

@@ -1,0 +1,150 @@
+"""Reading CSV and TSV files as people and spreadsheets save them: the header, then the rows."""
+
+import csv
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fixedpoint_flow.data import formats, quoting
+from fixedpoint_flow.data.formats import Column, Record
+from fixedpoint_flow.errors import UserError
+
+SUFFIXES = (".csv", ".tsv")
+_TITLE_ROWS = 20
+# The first never occurs in text. It leaves alone the commas in a table of one column.
+_DELIMITERS = ("\x1f", ",", ";", "\t")
+
+
+class Header(NamedTuple):
+    """A line that names the columns. `number` counts from 1."""
+
+    number: int
+    delimiter: str
+    fields: list[str]
+
+
+def _cleaned(fields: Sequence[str]) -> list[str]:
+    names = [field.lstrip("\ufeff").strip().strip('"') for field in fields]
+    return names[: max((i + 1 for i, name in enumerate(names) if name), default=0)]
+
+
+def _names(fields: Sequence[str]) -> list[str]:
+    """Equal for two lines that name the same columns, in any order or letter case."""
+    return sorted(name.lower() for name in _cleaned(fields))
+
+
+def _as_header(number: int, line: str, columns: Sequence[Column]) -> Header | None:
+    splits = (next(csv.reader([line], delimiter=d)) for d in _DELIMITERS)
+    headers = (Header(number, d, fields) for d, fields in zip(_DELIMITERS, splits, strict=True))
+    named = [
+        header
+        for header in headers
+        if all(c.optional or c.find(_cleaned(header.fields)) is not None for c in columns)
+    ]
+    return max(named, key=lambda header: len(header.fields), default=None)
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(" ,;\t")
+
+
+def _is_title(first: Header, later: Header, top: list[str], column: Column, path: Path) -> bool:
+    """Whether a line that names the column is a title over `later`, which names it too."""
+    is_exact, is_later_exact = (column.names[0] in _cleaned(h.fields) for h in (first, later))
+    before, after = top[later.number - 2], top[later.number : later.number + 1]
+    stands_apart = _is_blank(before) and not all(map(_is_blank, after))
+    if stands_apart and not is_exact:
+        return True
+    if stands_apart or (is_later_exact and not is_exact):
+        raise UserError(
+            f"lines {first.number} and {later.number} of {path} could both be its header; delete "
+            "any title above the header, or spell the column's name exactly as the header does"
+        )
+    return False
+
+
+def header(path: Path, columns: Sequence[Column]) -> Header:
+    """The line that names all the columns, below any title.
+
+    Raises:
+      formats.MissingColumn: if none of the first lines does.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), formats.MAX_RECORD + 2))
+    top = [line.strip("\r\n") for line in itertools.islice(formats.lines(path, ""), _TITLE_ROWS)]
+    found = [h for n, line in enumerate(top, 1) if (h := _as_header(n, line, columns))]
+    if not found:
+        raise _missing(top, columns, path)
+    for later in found[1:]:
+        is_repeat = _names(later.fields) == _names(found[0].fields)
+        if not is_repeat and _is_title(found[0], later, top, columns[0], path):
+            return later
+    return found[0]
+
+
+def _missing(top: list[str], columns: Sequence[Column], path: Path) -> UserError:
+    """The likeliest header is the first line, or the one after a blank that follows a title."""
+    filled = [line for line in top if not _is_blank(line)]
+    apart = [b for a, b in itertools.pairwise(top[:4]) if _is_blank(a) and not _is_blank(b)]
+    line = next(iter(apart or filled), "")
+    fields = _cleaned(max((next(csv.reader([line], delimiter=d)) for d in _DELIMITERS), key=len))
+    return next((c for c in columns if c.find(fields) is None), columns[0]).missing(
+        fields, str(path)
+    )
+
+
+def _places(fields: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
+    names = _cleaned(fields)
+    found = (column.find(names) for column in columns)
+    return [None if name is None else names.index(name) for name in found]
+
+
+def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
+    """Each row's texts. Blank rows are left out, and so are the header and title if they recur."""
+    skipped, delimiter, fields = header(path, columns)
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(formats.lines(path, ""), skipped - 1, None)
+
+    is_tsv = delimiter == "\t" or (len(fields) == 1 and formats.suffix(path) == ".tsv")
+    is_quoted = quoting.is_quoted(lines, delimiter, is_tsv, formats.Place(path, skipped))
+    rows = csv.reader(
+        itertools.islice(lines(), 1, None),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=bool(fields[1:]) and all(name.startswith(" ") for name in fields[1:]),
+        strict=True,
+    )
+    above = (line.strip("\r\n") for line in itertools.islice(formats.lines(path, ""), skipped - 1))
+    titles = [_cleaned(row) for line in above for row in csv.reader([line], delimiter=delimiter)]
+    places, names, start = _places(fields, columns), _names(fields), skipped + 1
+    needed = max(
+        p for p, c in zip(places, columns, strict=True) if p is not None and not c.optional
+    )
+    try:
+        for row in rows:
+            where, start = f"{path}, line {start}", skipped + rows.line_num + 1
+            if not "".join(row).strip() or _cleaned(row) in titles:
+                continue
+            if _names(row) == names and (names[1:] or _cleaned(row) == _cleaned(fields)):
+                places = _places(row, columns)
+                continue
+            if len(row) <= needed or "".join(row[len(fields) :]).strip():
+                raise UserError(
+                    f"{where} has {len(row)} field(s) and the header {len(fields)}; put quotes "
+                    f"around a text that holds {delimiter!r} or a line break"
+                )
+            cells = (
+                row[place] if place is not None and place < len(row) else "" for place in places
+            )
+            yield Record(where, [formats.as_text(cell, where) for cell in cells])
+    except csv.Error as error:
+        raise UserError(f"{path}, line {start}: bad quotes: {error}") from error
+
+
+def looks_like_one(line: str, column: Column) -> bool:
+    """Whether the first line of a text file is a table's header, and no sentence."""
+    found = _as_header(1, line, [column])
+    if found is None or len(found.fields) < 2:
+        return False
+    return found.delimiter == "\t" or not any(field.startswith(" ") for field in found.fields)

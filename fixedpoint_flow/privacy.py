@@ -1,0 +1,39 @@
+"""Keeping the folders of a user's machine out of what they publish."""
+
+import io
+import re
+import shlex
+import tokenize
+from pathlib import PurePosixPath
+
+from fixedpoint_flow.core.types import Tree
+
+_PATH = re.compile(r"(hf:|tfds:)?((?:~[^/\s]*|\.\.)/.*|/[\w.].*)", re.DOTALL)
+_PATH_IN_TEXT = re.compile(r"(?<![\w./:*}<)\]])~?(?:/[\w.@+ -]+)+/(?=[\w.*{])")
+
+
+def without_folders(value: Tree) -> Tree:
+    """A JSON value in which each text that is a path from the root or the home is its last name."""
+    if isinstance(value, dict):
+        return {name: without_folders(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(without_folders, value))
+    if isinstance(value, str) and (path := _PATH.fullmatch(value)):
+        return (path[1] or "") + PurePosixPath(path[2]).name
+    return value
+
+
+def command_without_folders(command: str) -> str:
+    """The same for the flags of a shell command. Its `--workdir` is left out."""
+    words = (w.partition("=") for w in shlex.split(command) if not w.startswith("--workdir="))
+    return shlex.join(without_folders(a) + sign + without_folders(b) for a, sign, b in words)
+
+
+def source_without_folders(text: str) -> str:
+    """The same for the strings and comments of Python source."""
+    lines = io.StringIO(text).readlines()
+    for token in reversed(list(tokenize.generate_tokens(io.StringIO(text).readline))):
+        (first, start), (last, end) = token.start, token.end
+        if (short := _PATH_IN_TEXT.sub("", token.string)) != token.string:
+            lines[first - 1 : last] = [lines[first - 1][:start] + short + lines[last - 1][end:]]
+    return "".join(lines)

@@ -1,0 +1,78 @@
+"""The earlier runs that a run rests on: its teachers, and the runs that gave first parameters."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import manifest as manifests
+from fixedpoint_flow.runs import places
+from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.runs.run import Run
+
+_log = logging.getLogger(__name__)
+
+
+def _read(folder: Path, reference: Json) -> Manifest | None:
+    """The manifest in `folder`, if it is that of the run which `reference` names."""
+    if not (folder / manifests.FILENAME).is_file():
+        return None
+    try:
+        manifest = manifests.read(folder)
+    except UserError as error:
+        _log.warning("%s is left out: %s", folder.name, error)
+        return None
+    if manifest.digest != reference["digest"]:
+        _log.warning("%s has changed since another run learned from it, and is left out", folder)
+        return None
+    return manifest
+
+
+def lineage(folder: Path) -> dict[Path, Manifest]:
+    """The run, after those of its teachers that still lie beside it."""
+    chain = [(folder, manifests.read(folder))]
+    while teacher := chain[0][1].teacher:
+        beside = folder.resolve().parent / teacher["id"]
+        if beside in dict(chain) or (manifest := _read(beside, teacher)) is None:
+            break
+        chain.insert(0, (beside, manifest))
+    return dict(chain)
+
+
+def _places(folder: Path | None, manifest: Manifest, reference: Json) -> Iterator[Path]:
+    if folder:
+        yield folder.resolve().parent / reference["id"]
+    given = (manifest.config or {}).get(manifest.name, {}).get("init")
+    if reference == manifest.init and given and not given.startswith("hf:"):
+        yield places.locate(given)
+
+
+def _find(folder: Path | None, manifest: Manifest, reference: Json) -> tuple[Path, Manifest] | None:
+    for place in _places(folder, manifest, reference):
+        if found := _read(place, reference):
+            return place, found
+    return None
+
+
+def train_seconds(runs: Sequence[Run], without: Sequence[Run] = ()) -> float | None:
+    """The training time of these runs, of their teachers and of their `init`, each counted once.
+
+    Returns:
+      The seconds, leaving out the runs in `without` and what only those rest on. None if the time
+      of any is unknown, as that of an imported or deleted run is.
+    """
+    waiting = [(run.path, run.metadata) for run in runs]
+    seen, total = {run.metadata.digest for run in (*runs, *without)}, 0.0
+    while waiting:
+        folder, manifest = waiting.pop()
+        if manifest.train_seconds is None:
+            return None
+        total += manifest.train_seconds
+        for reference in filter(None, (manifest.teacher, manifest.init)):
+            if reference["digest"] not in seen:
+                if (found := _find(folder, manifest, reference)) is None:
+                    return None
+                seen.add(reference["digest"])
+                waiting.append(found)
+    return total

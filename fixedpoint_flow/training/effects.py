@@ -1,0 +1,130 @@
+"""Refusing a setting that the user has chosen, and that would have no effect."""
+
+import functools
+from collections.abc import Iterator
+
+from fixedpoint_flow import configs, options
+from fixedpoint_flow.data.packing import PAIRS
+from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.methods import registry, stages
+from fixedpoint_flow.methods.base import TWO_STEPS
+from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.training import building
+from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.training.stage import Stage
+
+Unused = Iterator[tuple[str, str]]
+"""Keys of a stage, each with the reason why nothing reads it."""
+
+_FROM_INIT = ("network.", "flow.", "full_vocabulary")
+# An imported run that names no latents takes the stage's.
+_READ_WITH_A_RUN = ("run", "sample.", "eval_steps", "latents.")
+
+
+def _of_sampler(stage: Stage, run: Run) -> Unused:
+    if run.sampler is None:
+        return
+    taken = generation.sampler_options(run)
+    for name in stage.sample:
+        if name.removesuffix(TWO_STEPS) not in taken:
+            yield f"sample.{name}", f"this model's sampler takes {', '.join(taken)}"
+    if run.sampler.by_token:
+        for key in ("sample.num_steps", "eval_steps"):
+            yield key, "this model takes one step for each token"
+
+
+def _of_latents(stage: Stage) -> Unused:
+    kind = stage.latents.kind if stage.latents else ""
+    unread = {
+        "contextual": ("dim",),
+        "table": ("mean", "std"),
+        "random": ("mean", "std", "encoder"),
+    }
+    for name in unread.get(kind, ()):
+        yield f"latents.{name}", f"latents of the kind {kind} do not read it"
+
+
+def _of_training(stage: Stage, run: Run, teacher: Run | None) -> Unused:
+    for key in ("decoder_share", "decoder_noise") if not run.model.decoder_passes else ():
+        yield key, "this network decodes by its table, so it has no decoder to train"
+    if not stage.decoder_share:
+        yield "decoder_noise", "decoder_share is 0"
+    if stage.optimizer == "adam":
+        for prefix in ("", *(f"{name}." for name in stage.auxiliaries)):
+            yield f"{prefix}muon_rate", "the optimizer is adam"
+    if stage.epochs:
+        yield "steps", "epochs gives the length of this stage"
+    if not stage.parent:
+        yield from run.model.unused_settings().items()
+    if stage.method.unused_options and not callable(stage.objective):
+        loss = options.defaults(stage.method.loss_options(stage.loss_function)) | stage.loss
+        unused = stage.method.unused_options(
+            stage.objective, loss, teacher.model if teacher else run.model
+        )
+        yield from ((f"loss.{name}", reason) for name, reason in unused.items())
+
+
+def _unused(experiment: Experiment, stage: Stage) -> Unused:
+    run = building.untrained(experiment, stage.name, vocab_size=2)
+    yield from _of_sampler(stage, run)
+    if not stage.run:
+        teacher = stage.parent and building.untrained(experiment, experiment.teacher_of(stage), 2)
+        yield from _of_latents(stage)
+        yield from _of_training(stage, run, teacher or None)
+
+
+@functools.cache
+def _of_presets(kind: str) -> list[Json]:
+    """The settings that a stage of this kind starts with, in each preset."""
+    method, found = registry.METHODS.get(kind), []
+    for preset in stages.PRESETS:
+        shared = stages.latent_space(preset) | {"network": stages.elf_network(preset)}
+        sections = [stages.stage(preset, kind, parent, "", shared) for parent in ("", "parent")]
+        sections += [method.stage(preset)] if method and method.stage else []
+        found += [dict(configs.flatten(section.to_dict())) for section in sections]
+    return found
+
+
+def _defaults(stage: Stage) -> Json:
+    loss = options.defaults(stage.method.loss_options(stage.loss_function))
+    return dict(configs.flatten({"loss": loss, "sample": options.defaults(stage.sample_keys)}))
+
+
+def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) -> bool:
+    """A flag is always a choice. In a file, so is a value that no preset has."""
+    default = _defaults(stage).get(key)
+    if f"{stage.name}.{key}" in experiment.flagged:
+        return not (key.startswith("loss.") and value == default)
+    return value not in (None, default, *(usual.get(key) for usual in _of_presets(stage.kind)))
+
+
+def _overruled(experiment: Experiment, key: str) -> str:
+    """Why a flag is not read, whatever its value; empty if it is read."""
+    name, _, rest = key.partition(".")
+    if key in ("eval.judge", "eval.protocol", "eval.mauve") and experiment.data.packing == PAIRS:
+        return "pairs are scored against their targets, with no judge"
+    if (stage := experiment.stages.get(name)) is None:
+        return ""
+    if not experiment.study and name not in experiment.order:
+        return f"{name} is not in stages"
+    if stage.run and not rest.startswith(_READ_WITH_A_RUN):
+        return f"{name}.run gives a finished run, so nothing is trained"
+    if stage.init and rest.startswith(_FROM_INIT):
+        return f"the network is that of the run in {name}.init"
+    return ""
+
+
+def refuse_unused(experiment: Experiment, names: list[str]) -> None:
+    """Raises a `UserError` for the first setting, of these stages or a flag, that nothing reads."""
+    for key in experiment.flagged:
+        if reason := _overruled(experiment, key):
+            raise UserError(f"{key} would have no effect: {reason}. Leave it out")
+    for stage in map(experiment.stages.__getitem__, names):
+        given = dict(configs.flatten(stage.given))
+        for key, reason in _unused(experiment, stage):
+            if key in given and _is_chosen(experiment, stage, key, given[key]):
+                default = _defaults(stage).get(key) if key.startswith("loss.") else None
+                remedy = "Leave it out" + f", or set it to {default}" * (default is not None)
+                raise UserError(f"{stage.name}.{key} would have no effect: {reason}. {remedy}")
