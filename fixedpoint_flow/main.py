@@ -51,7 +51,7 @@ _MODES = {
 }
 _REPEATED_RUN = ("compare", "run")
 _PATHS = ("config", "output", "run", "workdir")
-_NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|bad_alloc|allocate memory", re.IGNORECASE)
+_NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|YNNPACK operation failed")
 _HELP = ("--help", "-h", "--helpfull")
 _STRING, _INTEGER, _FLOAT = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float
 _STRINGS: Callable[..., object] = flags.DEFINE_multi_string

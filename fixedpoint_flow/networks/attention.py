@@ -15,7 +15,7 @@ from fixedpoint_flow import chips
 from fixedpoint_flow.core.types import Array, Tree
 
 STAND_IN = "fused_attention"
-_LONG, _TILE, _WIDEST_FUSED_HEAD = 256, 128, 128
+_LONG, _TILE, _WIDEST_FUSED_HEAD, _MOST_SCORES = 256, 128, 128, 2**24
 
 Kernel = Callable[[Array, Array, Array, bool], Array]
 
@@ -49,6 +49,10 @@ def by_head(q: Array, k: Array, v: Array, causal: bool) -> Array:
     @jax.checkpoint
     def one_head(head: list[Array]) -> Array:
         q, k, v = head
+        if not causal and length**2 > _MOST_SCORES:
+            # XLA fuses the scores into one kernel, whose memory its own analysis does not count.
+            one_query = jax.checkpoint(lambda query: _weigh(query[None], k, v, False)[0])
+            return jnp.asarray(jax.lax.map(one_query, q, batch_size=_MOST_SCORES // length))
         size = _LONG if causal else length
         parts = [
             _weigh(q[i : i + size], k[: i + size], v[: i + size], causal)

@@ -72,3 +72,15 @@ def test_bfloat16_on_a_t4_asks_for_no_product_that_the_card_lacks():
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and not any("bf16" in line for line in products)
+
+
+def test_a_very_long_row_is_weighed_a_few_queries_at_a_time(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 100, raising=False)
+    q, k, v = np.random.RandomState(0).normal(size=(3, 1, 23, 2, 4)).astype(np.float32)
+
+    def gradient(kernel):
+        return jax.jit(jax.grad(lambda *qkv: (kernel(*qkv, False) ** 2).sum(), (0, 1, 2)))
+
+    found, expected = (gradient(f)(q, k, v) for f in (attention.by_head, attention.reference))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert "23x23" not in gradient(attention.by_head).lower(q, k, v).as_text()
