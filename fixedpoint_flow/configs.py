@@ -41,13 +41,18 @@ def locate(config: str) -> tuple[Path, str]:
     return _experiment_file(name or preset), preset if name else ""
 
 
+def is_ours(config: str) -> bool:
+    """Whether `FILE[:PRESET]` or `NAME[:PRESET]` is one of the package's own experiments."""
+    return locate(config)[0].resolve().parent == _experiments().resolve()
+
+
 def read(config: str) -> ConfigDict:
     """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`."""
     file, preset = locate(config)
     spec = importlib.util.spec_from_file_location(f"experiment_{file.stem}", file)
     if spec is None or spec.loader is None:
         raise UserError(f"{file} is not a Python file")
-    if (folder := str(file.resolve().parent)) not in (*sys.path, str(_experiments().resolve())):
+    if not is_ours(config) and (folder := str(file.resolve().parent)) not in sys.path:
         sys.path.append(folder)  # The file may import others that lie beside it.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

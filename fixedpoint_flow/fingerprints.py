@@ -106,3 +106,8 @@ def of_program(traced: jax.stages.Traced) -> str:
     Two versions of JAX may trace one function differently, so their hashes cannot be compared.
     """
     return _of_jaxpr(traced.jaxpr)
+
+
+def calls_python(traced: jax.stages.Traced) -> bool:
+    """Whether a program has a callback, whose own code `of_program` cannot see."""
+    return "_callback[" in str(traced.jaxpr)

@@ -9,7 +9,11 @@ from pathlib import PurePosixPath
 from fixedpoint_flow.core.types import Tree
 
 _PATH = re.compile(r"(hf:|tfds:)?((?:~[^/\s]*|\.\.)/.*|/[\w.].*)", re.DOTALL)
-_PATH_IN_TEXT = re.compile(r"(?<![\w./:*}<)\]])~?(?:/[\w.@+ -]+)+/(?=[\w.*{])")
+_HOME = re.compile(r"(?<![\w./])/(?:home|Users)/[^/\s\"']+")
+_PATH_IN_TEXT = re.compile(
+    r"(?:file://|(?<=hf:)|(?<=tfds:)|(?<![\w./:*}<)\]]))(?:~|/[^/\\\s\"'{}#:][^/\\\n\"'{}#:]*)"
+    r"(?:/[^/\\\n\"'{}#:]+)*/(?=[^/\s\"'])"
+)
 
 
 def without_folders(value: Tree) -> Tree:
@@ -34,6 +38,6 @@ def source_without_folders(text: str) -> str:
     lines = io.StringIO(text).readlines()
     for token in reversed(list(tokenize.generate_tokens(io.StringIO(text).readline))):
         (first, start), (last, end) = token.start, token.end
-        if (short := _PATH_IN_TEXT.sub("", token.string)) != token.string:
+        if (short := _PATH_IN_TEXT.sub("", _HOME.sub("~", token.string))) != token.string:
             lines[first - 1 : last] = [lines[first - 1][:start] + short + lines[last - 1][end:]]
     return "".join(lines)

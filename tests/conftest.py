@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.metadata
 import importlib.util
 import io
 import json
@@ -17,7 +18,8 @@ from typing import NamedTuple
 
 # The networks here are tiny, so compiling is most of the time. Child processes inherit this.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 # Several workers, and their children, share each GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("libtpu") is None:

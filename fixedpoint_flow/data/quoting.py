@@ -72,6 +72,9 @@ def _is_quoted_tsv(lines: Lines, delimiter: str, header: Place) -> bool:
         width = len(next(_rows(lines, delimiter))[1])
         ragged = sum(len(row) != width for _, row in _rows(lines, delimiter))
         if ragged < sum(1 for _ in _ragged_lines(lines, delimiter)):
+            cells = (cell for _, row in _rows(lines, delimiter) for cell in row)
+            if not kinds["escaped"] and any("\t" in cell and "\n" in cell for cell in cells):
+                raise _doubt(header, first)
             return True
         # One line break could be a cell's own. More of them, each with a row's tabs, could not.
         breaks = [n for _, row in _rows(lines, delimiter) if (n := "".join(row).count("\n"))]

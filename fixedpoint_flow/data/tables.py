@@ -49,6 +49,18 @@ def _is_blank(line: str) -> bool:
     return not line.strip(" ,;\t")
 
 
+def _filled(fields: Sequence[str]) -> int:
+    return sum(bool(field.strip()) for field in fields)
+
+
+def _may_be_header(found: Header, top: list[str], columns: Sequence[Column]) -> bool:
+    """Under a line as full as itself, a line with one cell such as "text" may be a row of data."""
+    width, above = _filled(found.fields), top[: found.number - 1]
+    if not above or width == 1 or sum(not column.optional for column in columns) > 1:
+        return True
+    return _filled(next(csv.reader(above[-1:], delimiter=found.delimiter), [])) < width
+
+
 def _is_title(first: Header, later: Header, top: list[str], column: Column, path: Path) -> bool:
     """Whether a line that names the column is a title over `later`, which names it too."""
     is_exact, is_later_exact = (column.names[0] in _cleaned(h.fields) for h in (first, later))
@@ -73,6 +85,7 @@ def header(path: Path, columns: Sequence[Column]) -> Header:
     csv.field_size_limit(max(csv.field_size_limit(), formats.MAX_RECORD + 2))
     top = [line.strip("\r\n") for line in itertools.islice(formats.lines(path, ""), _TITLE_ROWS)]
     found = [h for n, line in enumerate(top, 1) if (h := _as_header(n, line, columns))]
+    found = list(itertools.dropwhile(lambda h: not _may_be_header(h, top, columns), found))
     if not found:
         raise _missing(top, columns, path)
     for later in found[1:]:
@@ -99,6 +112,11 @@ def _places(fields: Sequence[str], columns: Sequence[Column]) -> list[int | None
     return [None if name is None else names.index(name) for name in found]
 
 
+def _is_another_header(row: Sequence[str], columns: Sequence[Column]) -> bool:
+    """One cell that is a column's name is ordinary text. Two such cells are not."""
+    return bool(columns[1:]) and None not in _places(row, columns)
+
+
 def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     """Each row's texts. Blank rows are left out, and so are the header and title if they recur."""
     skipped, delimiter, fields = header(path, columns)
@@ -116,7 +134,13 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
         strict=True,
     )
     above = (line.strip("\r\n") for line in itertools.islice(formats.lines(path, ""), skipped - 1))
-    titles = [_cleaned(row) for line in above for row in csv.reader([line], delimiter=delimiter)]
+    titles = [
+        _cleaned(row)
+        for line in above
+        for row in csv.reader([line], delimiter=delimiter)
+        if _filled(row)
+    ]
+    last: list[str] = []
     places, names, start = _places(fields, columns), _names(fields), skipped + 1
     needed = max(
         p for p, c in zip(places, columns, strict=True) if p is not None and not c.optional
@@ -124,14 +148,24 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     try:
         for row in rows:
             where, start = f"{path}, line {start}", skipped + rows.line_num + 1
-            if not "".join(row).strip() or _cleaned(row) in titles:
+            is_empty_cell = row == [""] and len(fields) == 1
+            if _cleaned(row) in titles or not ("".join(row).strip() or is_empty_cell):
+                last = row if _filled(row) else last
                 continue
             if _names(row) == names and (names[1:] or _cleaned(row) == _cleaned(fields)):
+                if _cleaned(last) not in titles and _filled(last) in map(_filled, titles):
+                    raise UserError(
+                        f"{where} repeats the header, perhaps under another title; delete both"
+                    )
                 places = _places(row, columns)
                 continue
-            if len(row) <= needed or "".join(row[len(fields) :]).strip():
+            if _is_another_header(last := row, columns):
                 raise UserError(
-                    f"{where} has {len(row)} field(s) and the header {len(fields)}; put quotes "
+                    f"{where} is another header than line {skipped}; keep one table in a file"
+                )
+            if len(row) <= needed or "".join(row[len(names) :]).strip():
+                raise UserError(
+                    f"{where} has {len(row)} field(s) and the header {len(names)}; put quotes "
                     f"around a text that holds {delimiter!r} or a line break"
                 )
             cells = (

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from fixedpoint_flow import chips, devices, fingerprints, options
+from fixedpoint_flow import chips, devices, files, fingerprints, options
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.errors import UserError
@@ -19,7 +19,7 @@ from fixedpoint_flow.methods.base import FREQUENCY_PENALTY, PROMPT_GUIDANCE, TWO
 from fixedpoint_flow.models.absent import needs
 from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.options import Json, Option, Samples
-from fixedpoint_flow.runs import prompting, samplers
+from fixedpoint_flow.runs import own_source, prompting, samplers
 from fixedpoint_flow.runs.prompting import Canvas, Texts
 from fixedpoint_flow.runs.run import Run
 
@@ -126,7 +126,11 @@ def sampler_fingerprint(run: Run, **given: object) -> str:
     """A hash of the program that samples with these options. Any edit to that code changes it."""
     with chips.assume(fingerprints.ANY_CHIP):
         mesh = devices.make_mesh(jax.local_devices()[:1])
-        return fingerprints.of_program(trace_sampler(run, mesh, 1, **given))
+        traced = trace_sampler(run, mesh, 1, **given)
+    if run.metadata.code and fingerprints.calls_python(traced):
+        source = own_source.collect({"method": run.method, "family": run.model.family})
+        return files.fingerprint([fingerprints.of_program(traced), source.fingerprint])
+    return fingerprints.of_program(traced)
 
 
 def require_few_enough(num_samples: int, length: int) -> None:

@@ -61,9 +61,9 @@ def _modules(name: str) -> Iterator[tuple[str, Path]]:
         folders = list(spec.submodule_search_locations or ())
 
 
-def _imported(path: str, text: str) -> Iterator[str]:
-    """The dotted names that a file imports, anywhere in it."""
-    for node in ast.walk(ast.parse(text)):
+def _imported(path: str, tree: ast.AST) -> Iterator[str]:
+    """The dotted names that a file, or a part of it, imports."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -86,7 +86,11 @@ def _with_imports(roots: Iterable[tuple[str, Path]]) -> dict[str, str]:
         path, file = waiting.pop()
         if path not in texts:
             texts[path] = file.read_text(encoding="utf-8-sig")
-            waiting += [found for name in _imported(path, texts[path]) for found in _modules(name)]
+            waiting += [
+                found
+                for name in _imported(path, ast.parse(texts[path]))
+                for found in _modules(name)
+            ]
     return texts
 
 
@@ -132,7 +136,8 @@ def _importing_from(folder: Path, names: set[str]) -> Iterator[None]:
         loaded = [name for name in sys.modules if name.partition(".")[0] in names]
         return {name: sys.modules.pop(name) for name in loaded}
 
-    others, search_path = unload(), list(sys.path)
+    others, search_path, no_bytecode = unload(), list(sys.path), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # Bytecode holds the full path of its file.
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
@@ -140,7 +145,14 @@ def _importing_from(folder: Path, names: set[str]) -> Iterator[None]:
     finally:
         unload()
         sys.modules.update(others)
-        sys.path[:] = search_path
+        sys.path[:], sys.dont_write_bytecode = search_path, no_bytecode
+
+
+def _imported_on_call(source: OwnSource) -> Iterator[str]:
+    for path, text in source.texts.items():
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.FunctionDef) and node.name != "get_config":
+                yield from (name.partition(".")[0] for name in _imported(path, node))
 
 
 def execute(run: Path) -> list[object]:
@@ -149,8 +161,14 @@ def execute(run: Path) -> list[object]:
         return []
     folder, entry = (run / FOLDER).absolute(), source.config.partition(":")[0]
     names = [path.removesuffix(".py").replace("/", ".") for path in source.texts if path != entry]
+    packages = {name.partition(".")[0] for name in names}
+    if packages.intersection(_imported_on_call(source)):
+        raise UserError(
+            f"the code in {run / FOLDER} imports a file of its own inside a function, so name it "
+            f"as --config={run / FOLDER / (source.config or 'FILE')}"
+        )
     try:
-        with _importing_from(folder, {name.partition(".")[0] for name in names}):
+        with _importing_from(folder, packages):
             if entry:
                 settings = configs.read(str(folder / source.config)).to_dict()
                 return [value for _, value in configs.flatten(settings)]

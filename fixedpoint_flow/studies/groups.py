@@ -73,7 +73,7 @@ def _code_and_seeds(run: Run) -> tuple[str, str]:
     for folder, link in history.lineage(run.path).items():
         config, traced = link.config or {}, reuse.read(folder)
         stage = config.get(link.name, {})
-        codes.append(traced.program if traced else [link.code, stage.get("objective")])
+        codes.append(traced and traced.first_program or [link.code, stage.get("objective")])
         seeds.append(config.get("seed") if stage.get("seed") is None else stage["seed"])
     return json.dumps(codes), json.dumps(seeds)
 

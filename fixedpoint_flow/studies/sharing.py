@@ -34,17 +34,21 @@ def _code(value: object) -> str:
     return f"{fence}{text}{fence}" if fence == "`" else f"{fence} {text} {fence}"
 
 
+def _is_of_sampler(row: Result, run: Run) -> bool:
+    """Whether the sampler's code, and the defaults in that code, are still those of the row."""
+    settings = generation.sampler_settings(run, num_steps=row["steps"])
+    plain = {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
+    if plain != row["sampler"]:
+        return False
+    return bool(row["sampler_code"] == generation.sampler_fingerprint(run, **settings))
+
+
 def _scores(run: Run) -> list[Result]:
     """The controls and the run's rows, from the first report that scored it as it samples now."""
     assert run.path
     for folder in (run.path, *sorted(run.path.resolve().parent.iterdir())):
         rows = stored_scores.read(folder) if files.stored_in(folder) else []
-        own = [
-            row
-            for row in stored_scores.of_run(run.metadata, rows)
-            if row["sampler_code"] == generation.sampler_fingerprint(run, **row["sampler"])
-        ]
-        if own:
+        if own := [r for r in stored_scores.of_run(run.metadata, rows) if _is_of_sampler(r, run)]:
             return [*(row for row in rows if row["model"] in NAMES), *own]
     return []
 

@@ -11,15 +11,14 @@ from fixedpoint_flow.methods.base import TWO_STEPS
 from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training import building
+from fixedpoint_flow.training import building, epochs
 from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.training.stage import Latents, Stage
 
 Unused = Iterator[tuple[str, str]]
 """Keys of a stage, each with the reason why nothing reads it."""
 
 _FROM_INIT = ("network.", "flow.", "full_vocabulary")
-# An imported run that names no latents takes the stage's.
 _READ_WITH_A_RUN = ("run", "sample.", "eval_steps", "latents.")
 
 
@@ -69,6 +68,17 @@ def _of_training(stage: Stage, run: Run, teacher: Run | None) -> Unused:
 def _unused(experiment: Experiment, stage: Stage) -> Unused:
     run = building.untrained(experiment, stage.name, vocab_size=2)
     yield from _of_sampler(stage, run)
+    if stage.run or stage.init:
+        # An imported run that names no latents takes the stage's, at its own width.
+        is_unknown = run.metadata.latents["kind"] == "unknown"
+        for name in ("dim",) if is_unknown else options.of(Latents):
+            if f"{stage.name}.latents.{name}" in experiment.flagged:
+                yield f"latents.{name}", "the latents are those of the run that is given"
+    if (
+        epochs.limit_of(experiment, stage.name) is None
+        and f"{stage.name}.epoch_limit.epochs" in experiment.flagged
+    ):
+        yield "epoch_limit.epochs", "the limit is lifted once steps or epochs is set"
     if not stage.run:
         teacher = stage.parent and building.untrained(experiment, experiment.teacher_of(stage), 2)
         yield from _of_latents(stage)
@@ -93,10 +103,12 @@ def _defaults(stage: Stage) -> Json:
 
 
 def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) -> bool:
-    """A flag is always a choice. In a file, so is a value that no preset has."""
+    """A flag is always a choice. In a user's file, so is a value that no preset has."""
     default = _defaults(stage).get(key)
     if f"{stage.name}.{key}" in experiment.flagged:
         return not (key.startswith("loss.") and value == default)
+    if experiment.is_ours or (key == "steps" and f"{stage.name}.epochs" in experiment.flagged):
+        return False
     return value not in (None, default, *(usual.get(key) for usual in _of_presets(stage.kind)))
 
 

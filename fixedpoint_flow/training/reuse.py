@@ -23,7 +23,10 @@ from fixedpoint_flow.training.step import TrainStep
 
 FILENAME = "fingerprint.json"
 # Code that shapes training outside the traced program: in NumPy, or on some chips only.
-_NOT_TRACED = ("data/latents.py", "data/packing.py", "networks/attention.py", "training/spaces.py")
+_NOT_TRACED = (
+    *("data/latents.py", "data/packing.py", "networks/attention.py"),
+    *("training/growth.py", "training/inputs.py", "training/spaces.py"),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -34,6 +37,7 @@ class Fingerprint:
     Attributes:
       settings: its settings, data and parents, in which a user's code stands by its name alone.
       program: its initialisation and its update, as traced.
+      first_program: the same when its training began, which no upgrade changes; empty if unknown.
       package: the source of this package.
       own: the source of the user's own code; empty without any.
       versions: those of this package and its libraries.
@@ -41,6 +45,7 @@ class Fingerprint:
 
     settings: str
     program: str
+    first_program: str
     package: str
     own: str
     versions: Json
@@ -58,7 +63,10 @@ def _program(experiment: Experiment, name: str, vocab_size: int) -> str:
         run, networks = building.abstract(experiment, name, vocab_size)
         mesh = devices.make_mesh(jax.local_devices()[:1])
         step = TrainStep(experiment.stages[name], networks, experiment.data.length, mesh)
-        traced = [fingerprints.of_program(part) for part in (step.trace_start(), step.trace())]
+        update = step.trace()
+        traced = [fingerprints.of_program(part) for part in (step.trace_start(), update)]
+    if experiment.has_own_code(name) and fingerprints.calls_python(update):
+        traced.append(experiment.source.fingerprint)
     prior = run.model.params_from_counts(np.arange(8))
     numbers = [f"{value:.3g}" for leaf in jax.tree.leaves(prior) for value in np.ravel(leaf)]
     return files.fingerprint([traced, numbers, fingerprints.of_package(only=_NOT_TRACED)])
@@ -104,10 +112,12 @@ class Search:
         for folder, known in stored.items():
             if known.program == self._program:
                 return folder
-        if any(known.versions == self._source["versions"] for known in stored.values()):
-            return None
+        # Once a run of this source has been carried over an upgrade, any difference is an edit.
+        current = [k.own for k in stored.values() if k.versions == self._source["versions"]]
         for folder, known in stored.items():
-            if self._is_only_upgraded(known):
+            is_older = known.versions != self._source["versions"]
+            is_free = known.package == self._source["package"] or known.own not in current
+            if is_older and is_free and self._is_only_upgraded(known):
                 if known.package != self._source["package"]:
                     _say_it_is_kept(folder)
                 return folder
@@ -134,7 +144,11 @@ class Search:
 
     def record(self, folder: Path) -> None:
         """Stores that the run in `folder` agrees with today's code."""
-        now = Fingerprint(settings=self.settings, program=self._program, **self._source)
+        first = "" if (folder / manifest.FILENAME).is_file() else self._program
+        first = stored.first_program if (stored := read(folder)) else first
+        now = Fingerprint(
+            settings=self.settings, program=self._program, first_program=first, **self._source
+        )
         if jax.process_index() == 0:
             files.write_json(folder / FILENAME, dataclasses.asdict(now))
 

@@ -89,6 +89,7 @@ class Experiment:
       study: the section of that name, or None.
       given: the config as it came.
       origin: the fields of a manifest that say how the job was started.
+      is_ours: the config came from one of our experiment files, so only flags are a user's choice.
       source: the user's files behind any code in the config, as they were when it was read.
     """
 
@@ -102,6 +103,7 @@ class Experiment:
     study: Json | None = None
     given: Json
     origin: Json
+    is_ours: bool
     source: own_source.OwnSource
 
     @classmethod
@@ -132,6 +134,7 @@ class Experiment:
         }
         parts = dict(records, order=tuple(given["stages"]), stages=stages, given=given)
         parts |= dict(origin=origin, source=own_source.collect(given, config))
+        parts["is_ours"] = bool(config) and configs.is_ours(config)
         return options.record(cls, given | parts)
 
     def __post_init__(self) -> None:
@@ -178,7 +181,7 @@ class Experiment:
     def variant(self, **changes: object) -> Self:
         """The same experiment with some settings, or some of a section's, changed."""
         changed = self.parse(merged(self.given, changes), self.origin)
-        return dataclasses.replace(changed, source=self.source)
+        return dataclasses.replace(changed, source=self.source, is_ours=self.is_ours)
 
     @property
     def flagged(self) -> Sequence[str]:

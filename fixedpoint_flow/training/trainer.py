@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,17 +11,16 @@ import jax
 from jax.experimental import multihost_utils
 
 from fixedpoint_flow import chips, files
-from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints, manifest
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training import building, fitting, identity, loop
+from fixedpoint_flow.training import building, fitting, identity, inputs, loop
 from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.stage import Stage
-from fixedpoint_flow.training.step import TrainStep, share_devices
+from fixedpoint_flow.training.step import share_devices
 from fixedpoint_flow.training.watching import Watcher
 
 _log = logging.getLogger(__name__)
@@ -50,29 +48,6 @@ def _exclusive(folder: Path) -> Iterator[None]:
                 raise UserError(f"another process is already training {folder}") from error
         multihost_utils.sync_global_devices("run locked")
         yield
-
-
-def _first_weights(job: Job, corpus: Corpus) -> Tree:
-    """The parameters that are initialised from `init`, the parent or the token counts."""
-    if job.init:
-        return job.init.model.params
-    if job.parent is None:
-        return job.run.model.params_from_counts(
-            corpus.store.train_counts[job.run.constants["vocabulary"]]
-        )
-    parent = job.parent.model
-    afresh = building.starts_afresh(job.stage, parent)
-    return parent.kept_params(job.run.model) if afresh else parent.params
-
-
-def _batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[int], jax.Array]:
-    """The ids of any step."""
-
-    def load(number: int) -> jax.Array:
-        chosen = corpus.train.choose(seed, number, math.prod(step.batch_shape))
-        return step.batch(chosen, lambda share: run.ids(corpus.train.read(share)))
-
-    return load
 
 
 def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[[], None]) -> None:
@@ -107,8 +82,10 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
             run,
             fitted,
             networks,
-            lambda: step.start(seed, networks, _first_weights(job, corpus)),
-            _batches(run, corpus, seed, step),
+            lambda: step.start(
+                seed, networks, inputs.first_params(stage, run, job.parent, job.init, corpus)
+            ),
+            inputs.batches(run, corpus, seed, step),
             Watcher(experiment, run, corpus, step, networks),
             seed=seed,
             steps=stage.steps,

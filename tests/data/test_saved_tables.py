@@ -70,8 +70,11 @@ def test_a_table_gives_its_pairs(name, text, pairs, tmp_path):
         ("a.jsonl", '{"source": "a", "target": "b"}\n\n{"source": null, "target": "b"}', "line 3"),
         ("a.csv", "Source,Target,May\n" + saved(PLAIN), "lines 1 and 2 .* could both"),
         ("a.csv", "source,targets\na,b\n", "no column 'target'; it has: source, targets"),
+        ("a.tsv", 'source\ttarget\tnote\n"Hi\tSalut\nBye"\tAdieu\tok\n', "line 2 has quotation"),
+        ("a.csv", "source,target,\nYes, now,Oui\n", "line 2 has 3 field"),
+        ("a.csv", "id,source,target\n1,a,b\nsource,target,x\nc,d,e\n", "line 3 is another header"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_doubtful_table_is_refused_with_its_line(name, text, cause, tmp_path):
     with pytest.raises(ValueError, match=cause):

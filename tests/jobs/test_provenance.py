@@ -81,10 +81,9 @@ def test_a_card_has_the_scores_of_the_sampler_that_is_shared(tmp_path):
 
 
 def test_the_scores_of_other_settings_reach_neither_the_card_nor_the_list(run, tmp_path):
-    assert (
-        "in 2 steps" in cli("--mode=list", f"--workdir={run.parent}").out
-        or rows_of(run)[0]["warnings"]
-    )
+    without_warnings = [row | {"warnings": []} for row in rows_of(run)]
+    (run / "results.json").write_text(json.dumps(without_warnings))
+    assert "in 2 steps" in cli("--mode=list", f"--workdir={run.parent}").out
     manifest = json.loads((run / "manifest.json").read_text())
     manifest["sample"]["temperature"] = 0.2
     (run / "manifest.json").write_text(json.dumps(manifest))
@@ -163,6 +162,20 @@ def test_a_shared_run_of_a_users_code_has_no_absolute_path(tmp_path, shared_fold
 )
 def test_a_path_is_published_by_its_last_name(value, public):
     assert privacy.without_folders({"a": [value]}) == {"a": [public]}
+
+
+@pytest.mark.parametrize(
+    "text, public",
+    [
+        ('a = "hf:/data/me/set"', 'a = "hf:set"'),
+        ('a = "file:///data/me/set"', 'a = "set"'),
+        ('a = "/mnt/run=1/me/a.txt"', 'a = "a.txt"'),
+        ('a = Path("/home/me") / "a.txt"', 'a = Path("~") / "a.txt"'),
+        ("a = 1  # From /home/me/old/a.py", "a = 1  # From a.py"),
+    ],
+)
+def test_source_is_published_without_folders(text, public):
+    assert privacy.source_without_folders(text) == public
 
 
 def test_source_keeps_its_divisions_and_addresses():

@@ -1,5 +1,7 @@
 """The options of a network that the paper does not have, and so no reference value covers."""
 
+import os
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -60,7 +62,8 @@ def test_remat_keeps_the_gradient_and_saves_memory(name):
     shapes = jax.eval_shape(network.clone(remat=True).init, jax.random.key(0), *inputs)
     weights = jax.tree.map(lambda a: random.normal(0, 0.3, a.shape).astype(np.float32), shapes)
 
-    as_users_compile = {"xla_cpu_use_fusion_emitters": True}
+    option = "xla_cpu_use_fusion_emitters"  # conftest.py turns it off where XLA has it.
+    as_users_compile = {option: True} if option in os.environ.get("XLA_FLAGS", "") else {}
 
     def gradient(remat):
         def loss(weights):

@@ -97,8 +97,9 @@ def test_a_long_prompt_needs_no_length_and_leaves_the_others_alone():
         ("a.csv", "id,prompt\n1,ba\n2,\n,\n3,ke\n", [], ["ba", "", "ke"]),
         ("a.tsv", "\ufeffprompt\tby\r\nba\tx\r\nprompt\tby\r\nke\ty\r\n", [], ["ba", "ke"]),
         ("a.jsonl", '{"src": "ba", "trg": "x"}\n{"src": "ke"}', ["--column=src"], ["ba", "ke"]),
+        ("a.csv", 'prompt\nba\n""\n\nke\n', [], ["ba", "", "ke"]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_each_row_of_a_file_gives_one_sample_in_order(name, text, flags, prompts, tmp_path):
     lines = from_file(PROMPTED, tmp_path / name, text, *flags)
@@ -113,8 +114,10 @@ def test_each_row_of_a_file_gives_one_sample_in_order(name, text, flags, prompts
         ("a.csv", "prompt_text,text\nba,ke\n", "it has: prompt_text, text"),
         ("a.jsonl", '{"prompt": "ba"}\n{"note": "ke"}', "line 2 has no column 'prompt'"),
         ("a.txt", "id\tprompt\n1\tba\n", "holds a table"),
+        ("a.csv", "question,type\nba,text\nke,image\nlo,text\n", "it has: question, type"),
+        ("a.csv", "Set A\nprompt\nba\nSet B\nprompt\nke\n", "line 5 repeats the header"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_no_column_is_guessed(name, text, words, tmp_path):
     (tmp_path / name).write_text(text)

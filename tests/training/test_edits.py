@@ -116,6 +116,31 @@ def test_a_comparison_tells_edits_from_seeds_and_samples_by_todays_helper(train,
     assert [row["distinct"] for row in compared()] == [2, 2]
 
 
+def test_an_edit_to_a_callback_gives_a_new_run(train, tmp_path):
+    called = "jax.pure_callback(my_helper.sharpness, jnp.ones(()))"
+    edit(tmp_path / "mine.py", "my_helper.SHARPNESS", called)
+    with (tmp_path / "my_helper.py").open("a") as file:
+        file.write("def sharpness():\n    return __import__('numpy').float32(SHARPNESS)\n")
+    first = train()
+    edit(tmp_path / "my_helper.py", "1.0", "2.0")
+    assert train() != first
+
+
+@pytest.mark.slow
+def test_a_card_drops_the_scores_of_a_sampler_that_has_been_edited(train, tmp_path):
+    def card(name):
+        config = f"--config={tmp_path / 'mine.py'}"
+        shared = cli("--mode=share", f"--run={run}", f"--output={tmp_path / name}", config).folder
+        return (shared / "README.md").read_text()
+
+    edit(tmp_path / "mine.py", "num_steps=1)", "num_steps=1, gain=1.0)")
+    edit(tmp_path / "mine.py", "(key, logits)", "(key, gain * logits)")
+    cli("--mode=evaluate", f"--run={(run := train())}", "--trust_code", "--num_samples=8")
+    assert "| mine |" in card("before")
+    edit(tmp_path / "mine.py", "gain * logits", "gain * logits * 9")
+    assert "| mine |" not in card("after")
+
+
 def test_a_run_keeps_its_files_and_runs_them_only_when_trusted(train, tmp_path):
     mark = tmp_path / "ran"
     edit(tmp_path / "my_helper.py", "SHARPNESS =", f"open({str(mark)!r}, 'w').close()\nSHARPNESS =")

@@ -77,6 +77,12 @@ def test_paper_trains_for_five_epochs_of_its_text(tmp_path):
         )
 
 
+def test_epochs_takes_the_place_of_the_steps_in_one_of_our_files(tmp_path):
+    flags = "--config.stages=('teacher',)", "--config.teacher.epochs=0.01"
+    outcome = cli("--config=prompted:smoke", f"--workdir={tmp_path}", "--dry_run", *flags)
+    assert "teacher: to train, 3 updates of 32 x 16 tokens" in outcome.out, outcome.err
+
+
 def test_steps_that_a_file_sets_are_not_limited(tmp_path):
     config = presets.experiment("paper", presets.teacher)
     config.teacher.steps, config.data.source, config.data.length = 200_000, "markov", 16

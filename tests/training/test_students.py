@@ -11,7 +11,7 @@ from train_only import pipeline
 import fixedpoint_flow as fpf
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints
-from fixedpoint_flow.training import building, identity, trainer
+from fixedpoint_flow.training import building, identity, inputs
 
 
 def start(stages, name):
@@ -19,9 +19,7 @@ def start(stages, name):
     stage = stages.experiment.stages[name]
     teacher = stages.run(stage.parent)
     run = building.build(stages.experiment, stage, teacher, None, 0)
-    return run.model, trainer._first_weights(
-        trainer.Job(stage, 0, run, teacher, teacher, None), None
-    )
+    return run.model, inputs.first_params(stage, run, teacher, None, None)
 
 
 def test_a_student_of_its_teachers_size_starts_as_its_teacher(teacher):
@@ -85,5 +83,5 @@ def test_a_table_decoder_starts_from_the_tokens_frequencies(tmp_path):
     stages = pipeline("teacher:smoke", tmp_path, "teacher.network.decoder=nearest")
     stage, counts = stages.experiment.stages["teacher"], stages.corpus.store.train_counts[:-1]
     run = stages._untrained(stages.experiment, stage, tmp_path / "run", None, None)
-    given = trainer._first_weights(trainer.Job(stage, 0, run, None, None, None), stages.corpus)
+    given = inputs.first_params(stage, run, None, None, stages.corpus)
     np.testing.assert_allclose(np.exp(given["unembed_bias"]), counts / counts.sum(), atol=1e-4)
