@@ -129,10 +129,14 @@ def known_ends(run: Run, prompt: str, suffix: str) -> Ends:
     )
 
 
+def _leaves_room(run: Run, ends: Ends, length: int) -> bool:
+    return len(ends.before) + len(ends.after) < length - edge_of(run) * (not ends.after)
+
+
 def within_a_row(run: Run, ends: Ends) -> Ends:
-    """Ends that leave under a quarter of a row to write are cut to the half row nearest the gap."""
+    """Ends that leave nothing of a row to write are cut to the half row nearest the gap."""
     length, edge, (before, after, _) = run.metadata.length, edge_of(run), ends
-    if "source" in masks_of(run) or len(before) + len(after) < length - max(length // 4 - 1, edge):
+    if "source" in masks_of(run) or _leaves_room(run, ends, length):
         return ends
     kept_after = min(len(after), max(length // 2 - len(before), length // 4))
     kept_before = min(len(before), length // 2 - kept_after)
@@ -145,8 +149,10 @@ def within_a_row(run: Run, ends: Ends) -> Ends:
 def lay_out(run: Run, each: Sequence[Ends], length: int) -> Canvas:
     """Rows `[N, length]`, each with its prompt at the start and its suffix at the end."""
     canvas = Canvas(np.zeros((len(each), length), np.int32), np.zeros((len(each), length), bool))
-    for ids, known, (before, after, _) in zip(*canvas, each, strict=True):
-        if (taken := len(before) + len(after)) >= length - edge_of(run) * (not after):
+    for ids, known, ends in zip(*canvas, each, strict=True):
+        before, after, _ = ends
+        if not _leaves_room(run, ends, length):
+            taken = len(before) + len(after)
             more = "" if "source" in masks_of(run) else ", or raise the length (--length)"
             start = run.texts([run.constants["vocabulary"][before or after]])[0].strip()[:40]
             raise UserError(

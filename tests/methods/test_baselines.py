@@ -138,7 +138,7 @@ def test_the_study(tmp_path):
     """The students are brief and use Adam, as in `paper`. Other tests train our own methods."""
     models = (*TEACHERS, *STUDENTS)
     settings = [f"study.models={models}", "compute.watch.times=0", "eval.match_entropy=False"]
-    settings += [f"{name}.eval_steps=(2,)" for name in models]
+    settings += [f"{name}.eval_steps=(2,)" for name in models if name != "autoregressive"]
     settings += [f"{name}.{key}" for name in STUDENTS for key in ("steps=8", "optimizer=adam")]
     job = "--config=baselines:smoke", f"--workdir={tmp_path}", *(f"--config.{s}" for s in settings)
     study, chain = cli(*job).folder, markov.chain()

@@ -10,7 +10,7 @@ from conftest import cli, unfinish
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.training import trainer
+from fixedpoint_flow.training import inputs, trainer
 from fixedpoint_flow.training.progress import read_metrics
 
 EVERY = "compute.checkpoint_every=50"
@@ -48,7 +48,8 @@ def test_it_starts_as_the_flow_map_and_learns_from_the_teacher(prompted, monkeyp
     job = stopped.value.value
     assert job.teacher.path == stages.run("teacher").path
     chex.assert_trees_all_equal(
-        trainer._first_weights(job, None), stages.run("online").model.params
+        inputs.first_params(job.stage, job.run, job.parent, job.init, None),
+        stages.run("online").model.params,
     )
 
 
