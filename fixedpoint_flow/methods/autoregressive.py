@@ -15,7 +15,7 @@ from fixedpoint_flow.models.dit import DIT, DiTModel, for_text
 from fixedpoint_flow.objectives.rows import Batch, Loss
 
 # It sees every token of a row unchanged, so it learns a text by heart far sooner than a flow does.
-_MOST_EPOCHS = 2.5
+_MOST_EPOCHS = 2.0
 
 
 def _surprise(model: DiTModel, tokens: Array, training_key: Array | None) -> Array:

@@ -1,7 +1,8 @@
 """The settings that the baselines share, in each preset.
 
 `paper` is each method's own recipe. The others give them our optimiser and trunk size. In `quick`,
-each method's steps take as long on two cores as those of our own teacher, or student.
+each method's steps take as long on two cores as those of our own teacher, or student. The
+left-to-right model stops sooner, before it overfits.
 """
 
 from ml_collections import ConfigDict

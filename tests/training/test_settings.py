@@ -96,8 +96,8 @@ def test_steps_that_a_file_sets_are_not_limited(tmp_path):
         ("online:gpu", "teacher", 30),
         ("online:gpu", "online", 30),
         ("sdtt:gpu", "sdtt", 30),
-        ("autoregressive:gpu", "autoregressive", 2.5),
-        ("autoregressive:quick", "autoregressive", 2.5),
+        ("autoregressive:gpu", "autoregressive", 2),
+        ("autoregressive:quick", "autoregressive", 2),
     ],
 )
 def test_a_preset_makes_a_limited_number_of_passes_over_a_small_text(config, name, most, tmp_path):
