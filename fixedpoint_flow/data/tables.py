@@ -1,5 +1,6 @@
 """Reading CSV and TSV files as people and spreadsheets save them: the header, then the rows."""
 
+import collections
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
@@ -117,6 +118,13 @@ def _is_another_header(row: Sequence[str], columns: Sequence[Column]) -> bool:
     return bool(columns[1:]) and None not in _places(row, columns)
 
 
+def _rows_above(path: Path, number: int, delimiter: str) -> list[list[str]]:
+    """The title over the header on line `number`, with any blank rows after it."""
+    lines = itertools.islice(formats.lines(path, ""), number - 1)
+    rows = (next(csv.reader([line.strip("\r\n")], delimiter=delimiter), []) for line in lines)
+    return list(itertools.dropwhile(lambda row: not row, map(_cleaned, rows)))
+
+
 def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     """Each row's texts. Blank rows are left out, and so are the header and title if they recur."""
     skipped, delimiter, fields = header(path, columns)
@@ -133,14 +141,8 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
         skipinitialspace=bool(fields[1:]) and all(name.startswith(" ") for name in fields[1:]),
         strict=True,
     )
-    above = (line.strip("\r\n") for line in itertools.islice(formats.lines(path, ""), skipped - 1))
-    titles = [
-        _cleaned(row)
-        for line in above
-        for row in csv.reader([line], delimiter=delimiter)
-        if _filled(row)
-    ]
-    last: list[str] = []
+    above = _rows_above(path, skipped, delimiter)
+    recent = collections.deque[list[str]](maxlen=len(above))
     places, names, start = _places(fields, columns), _names(fields), skipped + 1
     needed = max(
         p for p, c in zip(places, columns, strict=True) if p is not None and not c.optional
@@ -148,18 +150,19 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     try:
         for row in rows:
             where, start = f"{path}, line {start}", skipped + rows.line_num + 1
+            before = list(recent)
+            recent.append(_cleaned(row))
             is_empty_cell = row == [""] and len(fields) == 1
-            if _cleaned(row) in titles or not ("".join(row).strip() or is_empty_cell):
-                last = row if _filled(row) else last
+            if not is_empty_cell and (not _filled(row) or _cleaned(row) in above):
                 continue
             if _names(row) == names and (names[1:] or _cleaned(row) == _cleaned(fields)):
-                if _cleaned(last) not in titles and _filled(last) in map(_filled, titles):
+                if before != above and list(map(_filled, before)) == list(map(_filled, above)):
                     raise UserError(
                         f"{where} repeats the header, perhaps under another title; delete both"
                     )
                 places = _places(row, columns)
                 continue
-            if _is_another_header(last := row, columns):
+            if _is_another_header(row, columns):
                 raise UserError(
                     f"{where} is another header than line {skipped}; keep one table in a file"
                 )

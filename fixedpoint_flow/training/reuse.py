@@ -149,6 +149,8 @@ class Search:
         now = Fingerprint(
             settings=self.settings, program=self._program, first_program=first, **self._source
         )
+        if fingerprints.is_package_edited():  # Then it is not known which source has been traced.
+            now = dataclasses.replace(now, package="")
         if jax.process_index() == 0:
             files.write_json(folder / FILENAME, dataclasses.asdict(now))
 

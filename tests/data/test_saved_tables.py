@@ -52,6 +52,7 @@ def written(folder, name, text):
         ("title.csv", "Source,A phrase book\n\n" + saved(PLAIN), PLAIN),
         ("a title with both names.csv", "Source,Target,2026\n,,\n" + saved(PLAIN), PLAIN),
         ("joined.csv", 2 * ("\ufeffMy pairs,May\n" + saved(PLAIN)), 2 * PLAIN),
+        ("pages.csv", "Source,A phrase book\n\n" + 2 * saved(PLAIN), 2 * PLAIN),
         ("swapped.csv", saved(PLAIN[:1]) + "Target,Source\nDeux hiboux,Two owls\n", PLAIN[:2]),
         ("empty rows.csv", saved([PLAIN[0], ("", ""), (" ", ""), PLAIN[1]]) + "\n", PLAIN[:2]),
     ],
