@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import optax
 import pytest
 from conftest import ROOT, cli
 from train_only import pipeline
@@ -31,15 +30,16 @@ def flagged(config, workdir, *settings):
 def test_matchings_student_warms_up_after_the_head_start(preset):
     stage = Stage.parse("matching", presets.matching(preset).to_dict())
     wait, warmup = stage.auxiliaries["critic"].head_start, int(stage.warmup_share * stage.steps)
-    rule, one = optimizer.make_optimizer(stage, devices.make_mesh(), "float32"), {"b": np.ones(1)}
+    rule, one = (
+        optimizer.make_optimizer(stage, devices.make_mesh(), "float32"),
+        {"b": np.ones(1, np.float32)},
+    )
 
     def update(state, _):
         change, state = rule.update(one, state, one)
         return state, -change["b"][0] / stage.adam_rate
 
-    rates = jax.lax.scan(
-        update, rule.init(optax.tree.cast(one, "float32")), length=wait + warmup + 1
-    )[1]
+    rates = jax.lax.scan(update, rule.init(one), length=wait + warmup + 1)[1]
     np.testing.assert_allclose(rates, [0] * wait + [*np.linspace(0, 1, warmup + 1)], atol=1e-3)
 
 
