@@ -18,7 +18,7 @@ setup(
     package_dir={"fixedpoint_flow.experiments": "experiments"},
     package_data={
         "fixedpoint_flow": ["py.typed", "pretrained/**/*"],
-        "fixedpoint_flow.studies": ["*.jinja"],
+        "fixedpoint_flow.reports": ["*.jinja"],
     },
     install_requires=[
         "absl-py>=2.1",

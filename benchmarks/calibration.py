@@ -15,13 +15,13 @@ import numpy as np
 from absl import app, flags, logging
 
 from fixedpoint_flow import presets
-from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.evaluation import comparison, verdicts
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.evaluation.groups import Group
+from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.jobs.compare import evaluator_for
 from fixedpoint_flow.jobs.train import train
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies import comparison, verdicts
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.groups import Group
 
 WORKDIR = flags.DEFINE_string("workdir", "runs/calibration", "Where the runs go.")
 COMPARISONS = flags.DEFINE_integer("comparisons", 20, "For each count of seeds.", lower_bound=3)

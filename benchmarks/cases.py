@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 Call = Callable[[], float | None]
 """Does a case's work once and waits for it. Our updates return their loss."""

@@ -17,15 +17,16 @@ from pathlib import Path
 import jax
 from absl import app, flags, logging
 
-from fixedpoint_flow.evaluation.scoring import Scorer
-from fixedpoint_flow.jobs import overrides, runtime
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import runtime
+from fixedpoint_flow.reports import figures
+from fixedpoint_flow.reports.findings import Plot, Result
 from fixedpoint_flow.runs.generation import generate
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies import figures
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Plot, Result
+from fixedpoint_flow.scores.scoring import Scorer
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 # Each experiment, and its share of online.py's updates. Every student runs a whole schedule.
 _STUDENTS = (("online_fast", 0.5), ("online", 1), ("online_fast", 1), ("online", 0.5))

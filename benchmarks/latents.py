@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from absl import app, flags, logging
 
-from fixedpoint_flow import devices
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.jobs import overrides, runtime
+from fixedpoint_flow.hardware import devices, runtime
 from fixedpoint_flow.models.base import Flow
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.training import spaces
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 CONFIG = flags.DEFINE_string("config", "contextual", "The experiment whose teacher has them.")
 SETTINGS = flags.DEFINE_multi_string("set", [], "KEY=VALUE, as after --config.")

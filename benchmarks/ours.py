@@ -10,23 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from cases import Call, Shape, Stopwatch
 
-from fixedpoint_flow import chips, devices, presets
+from fixedpoint_flow import presets
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import tokenizer
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.evaluation import judge, scoring
-from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.hardware import cards, chips, devices, runtime
 from fixedpoint_flow.models import elf
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.networks import gpt2, untrained
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.targets import cards
+from fixedpoint_flow.scores import judge, scoring
+from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import cost, optimizer
 from fixedpoint_flow.training.building import Networks
-from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import TrainStep
 
 _CONTEXT = 1024

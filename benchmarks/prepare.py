@@ -18,8 +18,8 @@ from pathlib import Path
 import tokenizers
 from absl import app, flags
 
-from fixedpoint_flow import hub
 from fixedpoint_flow.data import sotu, tokenizer
+from fixedpoint_flow.support import hub
 
 _MEGABYTES = flags.DEFINE_list("megabytes", ["100", "1000"], "The sizes of the text.")
 _BARE_BATCH, _BARE_BATCHES = 4096, 20

@@ -23,7 +23,7 @@ from absl import app, flags
 from cases import Shape, Trunk
 from workers import Workers
 
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 _LARGE = Trunk(36, 1280, 20)
 # fmt: off

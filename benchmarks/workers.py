@@ -7,7 +7,7 @@ import os
 import time
 from unittest import mock
 
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 _SECONDS_TO_CLEAN_UP = 5
 

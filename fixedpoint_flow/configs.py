@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support.errors import UserError
 
 _PACKAGE = Path(__file__).parent
 

@@ -32,8 +32,9 @@ from collections.abc import Callable, Sequence
 
 from absl import flags
 
-from fixedpoint_flow import __version__, files, notices
-from fixedpoint_flow.errors import Stopped, UserError, brief
+from fixedpoint_flow import __version__
+from fixedpoint_flow.support import files, notices
+from fixedpoint_flow.support.errors import Stopped, UserError, brief
 
 # Each mode is one function, whose arguments are the flags that it takes.
 _MODES = {

@@ -14,10 +14,10 @@ from ml_collections import ConfigDict
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.latents import PAPER_ENCODER
 from fixedpoint_flow.data.tokenizer import DISTILGPT2, GPT2
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods.own import stage
 from fixedpoint_flow.methods.registry import METHODS
 from fixedpoint_flow.methods.stages import PRESETS, choose
+from fixedpoint_flow.support.errors import UserError
 
 __all__ = ["PRESETS", "choose", "chooser", "experiment", "stage", "study", *METHODS]
 Builder = Callable[[str], ConfigDict]

@@ -16,10 +16,10 @@ from train_only import pipeline
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main, presets
+from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.config.overrides import load
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.jobs.overrides import load
 from fixedpoint_flow.networks import gpt2, untrained
-from fixedpoint_flow.training.identity import as_json
 
 ROOT = Path(__file__).resolve().parent.parent
 STEPS = 12

@@ -9,9 +9,9 @@ from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main
-from fixedpoint_flow.jobs import overrides
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.studies import catalogue
-from fixedpoint_flow.training.settings import Experiment
 
 CARD = "fixedpoint_flow/pretrained/README.md"
 PAGES = [

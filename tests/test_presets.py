@@ -10,18 +10,19 @@ from conftest import ROOT, cli
 from jax._src.cudnn import fused_attention_stablehlo
 from train_only import pipeline
 
-from fixedpoint_flow import chips, configs, devices, presets
-from fixedpoint_flow.chips import Chip
+from fixedpoint_flow import configs, presets
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.evaluation.judge import DEFAULT
-from fixedpoint_flow.jobs import overrides
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import chips, devices
+from fixedpoint_flow.hardware.chips import Chip
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.scores.judge import DEFAULT
 from fixedpoint_flow.studies import catalogue
-from fixedpoint_flow.studies.evaluator import Evaluator
 from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.progress import read_metrics
-from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.step import TrainStep
 
 STAGES = ("teacher", "elf_star", "offline", "online")

@@ -6,9 +6,9 @@ python tests/train_only.py EXPERIMENT WORKDIR [KEY=VALUE ...]
 import sys
 from pathlib import Path
 
-from fixedpoint_flow.jobs import overrides
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 
 def pipeline(experiment, workdir, *settings):

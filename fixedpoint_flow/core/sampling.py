@@ -11,7 +11,7 @@ from fixedpoint_flow.core.flow import row_times, velocity
 from fixedpoint_flow.core.pinning import known_in
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Record, Tree, TwoTime
-from fixedpoint_flow.options import NonNegative, Share, check
+from fixedpoint_flow.support.options import NonNegative, Share, check
 
 
 class Sample(NamedTuple):

@@ -12,7 +12,7 @@ from fixedpoint_flow.core.flow import per_row, row_sum
 from fixedpoint_flow.core.gradients import without_gradient
 from fixedpoint_flow.core.pinning import where_known
 from fixedpoint_flow.core.types import Array, Record, Tree
-from fixedpoint_flow.options import OneOf, Range, check
+from fixedpoint_flow.support.options import OneOf, Range, check
 
 
 @runtime_checkable

@@ -10,7 +10,7 @@ from typing import Self
 
 from fixedpoint_flow.data import formats, tables
 from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.support.errors import UserError, brief
 
 UNITS = {"line": "\n", "paragraph": "\n\n", "file": ""}
 RECORDS: dict[str, Callable[[Path, Sequence[formats.Column]], Iterator[formats.Record]]] = {

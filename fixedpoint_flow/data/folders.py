@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fixedpoint_flow import files
 from fixedpoint_flow.data import documents, formats, tables
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
 
 _USUAL = (".txt", ".text", ".md", *documents.RECORDS)
 _ABOUT_THE_DATA = re.compile(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.support.errors import UserError, brief
 
 MAX_RECORD = 2**24
 """The most characters in one record, or in one text to score. Plain text has no limit."""

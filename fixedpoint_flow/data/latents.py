@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from fixedpoint_flow import devices
 from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.networks import gpt2
 
 KINDS = ("contextual", "table", "random")

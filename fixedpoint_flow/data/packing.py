@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support.errors import UserError
 
 
 class Wrapped:

@@ -15,14 +15,14 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
-from fixedpoint_flow import files, options
 from fixedpoint_flow.data import sources, streaming
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Part, Reading
 from fixedpoint_flow.data.store import HELD_OUT_DOCUMENTS, HELD_OUT_SHARE, TOKENS, Store
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 PARTIAL, PROGRESS = ".partial", "progress.json"
 _FEWEST_TOKENS, _SECONDS_BETWEEN_SAVES = 20, 5.0

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from fixedpoint_flow.data.formats import Place
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support.errors import UserError
 
 Lines = Callable[[], Iterator[str]]
 """Gives the lines of a table from its header on, afresh at each call."""

@@ -15,8 +15,8 @@ from pathlib import Path
 from fixedpoint_flow.data import documents, folders, formats, markov, sotu, tables
 from fixedpoint_flow.data.documents import Part, Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import UserError, brief
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.errors import UserError, brief
+from fixedpoint_flow.support.options import Json
 
 _SOTU: dict[str, Callable[[], Iterable[str]]] = {
     "sotu": sotu.paragraphs,

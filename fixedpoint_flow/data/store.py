@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fixedpoint_flow import files, hub
 from fixedpoint_flow.data import markov, sources
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, FILENAME, GPT2, Tokenizer
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support import files, hub
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 FORMAT = 1
 INDEX, TOKENS = "store.json", "tokens.bin"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fixedpoint_flow.data import formats, quoting
 from fixedpoint_flow.data.formats import Column, Record
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support.errors import UserError
 
 SUFFIXES = (".csv", ".tsv")
 _TITLE_ROWS = 20

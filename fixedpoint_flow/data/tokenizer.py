@@ -11,8 +11,8 @@ from typing import cast
 import numpy as np
 import tokenizers
 
-from fixedpoint_flow import files, hub
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.support import files, hub
+from fixedpoint_flow.support.errors import UserError, brief
 
 GPT2, DISTILGPT2, CHARACTERS = "openai-community/gpt2", "distilbert/distilgpt2", "characters"
 END_OF_TEXT, BROKEN = "<|endoftext|>", "\ufffd"

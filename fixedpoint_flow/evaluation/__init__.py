@@ -1,1 +1,1 @@
-"""Judges, scores and controls for text, and the exact oracle."""
+"""Scoring a run, and comparing runs."""

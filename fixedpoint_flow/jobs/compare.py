@@ -6,19 +6,21 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fixedpoint_flow import files, options
 from fixedpoint_flow.data.packing import PAIRS
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.jobs import evaluate, runtime
+from fixedpoint_flow.evaluation import comparison, groups
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import runtime
+from fixedpoint_flow.jobs import evaluate
 from fixedpoint_flow.methods.registry import Code
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.reports import listing, report, sentences
 from fixedpoint_flow.runs import code, generation, history, manifest, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs import workdir as workdirs
 from fixedpoint_flow.runs.places import Place
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies import comparison, groups, listing, report, sentences
-from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 _FEWEST_SAMPLES, _USUAL_SAMPLES = 8, 256
 _log = logging.getLogger(__name__)

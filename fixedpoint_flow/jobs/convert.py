@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from fixedpoint_flow import files
 from fixedpoint_flow.data import preparing, sources
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import GPT2
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
 
 
 def prepare(
@@ -39,7 +39,7 @@ def prepare(
 
 def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:
     """Makes a new run folder from an official checkpoint, and prints its path."""
-    from fixedpoint_flow.runs import conversion  # JAX would add to the memory of `prepare`.
+    from fixedpoint_flow.interop import conversion  # JAX would add to the memory of `prepare`.
     from fixedpoint_flow.runs.run import save_run
 
     files.require_vacant(Path(run))
@@ -50,7 +50,7 @@ def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) 
 
 def export_run(run: str, output: str) -> None:
     """Writes a run as an official checkpoint, and prints its path."""
-    from fixedpoint_flow.runs import conversion
+    from fixedpoint_flow.interop import conversion
     from fixedpoint_flow.runs.run import load_run
 
     conversion.export_checkpoint(load_run(run), Path(output))
@@ -62,10 +62,10 @@ def share(
 ) -> None:
     """Writes a run for inference alone, with a model card, and prints the new folder."""
     from fixedpoint_flow import configs
-    from fixedpoint_flow.jobs import runtime
+    from fixedpoint_flow.hardware import runtime
+    from fixedpoint_flow.reports import sharing
     from fixedpoint_flow.runs import own_source
     from fixedpoint_flow.runs.run import load_run
-    from fixedpoint_flow.studies import sharing
 
     files.require_vacant(Path(output))
     runtime.start()

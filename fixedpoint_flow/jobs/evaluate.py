@@ -3,21 +3,23 @@
 import logging
 from pathlib import Path
 
-from fixedpoint_flow import options, presets
+from fixedpoint_flow import presets
+from fixedpoint_flow.config.experiment import Scoring
 from fixedpoint_flow.data import preparing
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.evaluation.judge import suited_to
-from fixedpoint_flow.jobs import runtime
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.evaluation import summary
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import runtime
+from fixedpoint_flow.reports import report
 from fixedpoint_flow.runs import code, generation, history, manifest, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs import workdir as workdirs
-from fixedpoint_flow.studies import report, summary
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.training.settings import Scoring
+from fixedpoint_flow.scores.judge import suited_to
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 _log = logging.getLogger(__name__)
 

@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import jax
 
-from fixedpoint_flow import chips, devices, options
+from fixedpoint_flow.config import epochs
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.hardware import cards, chips, devices, roofline
 from fixedpoint_flow.jobs import preflight
 from fixedpoint_flow.models.base import count_params
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.studies import catalogue
-from fixedpoint_flow.targets import cards, roofline
-from fixedpoint_flow.training import building, cost, epochs, fitting, rehearsal
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.training import building, cost, fitting, rehearsal
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import share_devices
 
 _GB = 1e9

@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from fixedpoint_flow import files, options
 from fixedpoint_flow.data import preparing, sources
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Part, Reading
 from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.evaluation import judge, scoring
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.workdir import DATA
+from fixedpoint_flow.scores import judge, scoring
 from fixedpoint_flow.studies import catalogue
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training import dashboards, effects, rehearsal, spaces
 from fixedpoint_flow.training.pipeline import Pipeline
 

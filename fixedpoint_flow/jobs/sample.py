@@ -11,14 +11,14 @@ import jax
 import numpy as np
 from absl import flags
 
-from fixedpoint_flow import files, options
 from fixedpoint_flow.data import documents, formats
 from fixedpoint_flow.data.tokenizer import BROKEN
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.jobs import runtime
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.runs import generation, prompting
 from fixedpoint_flow.runs.run import Run, load_run
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 _DEFINE = {
     bool: flags.DEFINE_bool,

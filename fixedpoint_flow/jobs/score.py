@@ -9,15 +9,15 @@ from typing import Annotated
 
 import numpy as np
 
-from fixedpoint_flow import options
 from fixedpoint_flow.data import documents, folders, preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.evaluation import metrics, scoring
-from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
-from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.hardware import runtime
+from fixedpoint_flow.scores import metrics, scoring
+from fixedpoint_flow.scores.judge import DEFAULT, load_judge
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
 
 _MARKS = re.compile(f"(?:\n?{re.escape(END_OF_TEXT)}\n?)+")
 

@@ -15,20 +15,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import chips, devices, files, notices, presets
+from fixedpoint_flow import presets
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.errors import UserError, brief
-from fixedpoint_flow.jobs import runtime
+from fixedpoint_flow.hardware import chips, devices, runtime
 from fixedpoint_flow.methods.registry import METHODS
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import attention, gpt2, untrained
 from fixedpoint_flow.runs import checkpoints, generation, manifest
+from fixedpoint_flow.support import files, notices
+from fixedpoint_flow.support.errors import UserError, brief
 from fixedpoint_flow.training import progress
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 # Long enough for the fused kernels of accelerators.
 _LENGTH, _STEPS = 128, 40

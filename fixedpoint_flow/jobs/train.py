@@ -9,22 +9,24 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from fixedpoint_flow import files
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.jobs import cluster, planning, preflight, runtime
-from fixedpoint_flow.jobs import overrides as settings
+from fixedpoint_flow.config import overrides as settings
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.evaluation import summary
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.evaluation.groups import spell
+from fixedpoint_flow.hardware import cards, cluster, runtime
+from fixedpoint_flow.jobs import planning, preflight
+from fixedpoint_flow.reports import report
+from fixedpoint_flow.reports.findings import Findings
 from fixedpoint_flow.runs import orbax_repairs, places, provenance
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import SCORES
-from fixedpoint_flow.studies import catalogue, report, summary
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings
-from fixedpoint_flow.studies.groups import spell
-from fixedpoint_flow.targets import cards
+from fixedpoint_flow.studies import catalogue
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training import sampler_defaults
-from fixedpoint_flow.training.identity import as_json
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 _log = logging.getLogger(__name__)
 

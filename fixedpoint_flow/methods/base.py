@@ -8,14 +8,14 @@ from typing import Annotated, NamedTuple, Protocol
 
 from ml_collections import ConfigDict
 
-from fixedpoint_flow import options
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.types import Array, Cond, Tree
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Json, NonNegative, Option, Range
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, NonNegative, Option, Range
 
 CONTROLS = {
     "guidance": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),

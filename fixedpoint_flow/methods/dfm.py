@@ -14,7 +14,7 @@ from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
 from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel, as_student_of
 from fixedpoint_flow.objectives import one_hot
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Json, Share
+from fixedpoint_flow.support.options import Json, Share
 
 
 def dfm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch) -> Loss:

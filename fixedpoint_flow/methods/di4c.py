@@ -14,7 +14,7 @@ from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER, UNIFORM_SAMPLER
 from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
 from fixedpoint_flow.objectives.di4c import Networks, di4c_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 
 def _loss(

@@ -14,7 +14,7 @@ from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods.base import Sampler
 from fixedpoint_flow.models.dit import DiTModel, OneHotModel, for_text
-from fixedpoint_flow.options import Positive, Share
+from fixedpoint_flow.support.options import Positive, Share
 
 
 def _predict(model: DiTModel, cond: Cond) -> Callable[[Array, Array, Array], Readout]:

@@ -8,7 +8,7 @@ left-to-right model stops sooner, before it overfits.
 from ml_collections import ConfigDict
 
 from fixedpoint_flow.methods import stages
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 FEW_STEPS = (1, 2, 4)
 _WARMUP = 2500

@@ -13,7 +13,7 @@ from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.dit import DIT, DiTModel
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.uniform import duo_loss
-from fixedpoint_flow.options import Json, Positive, Share
+from fixedpoint_flow.support.options import Json, Positive, Share
 
 
 def duo_objective(

@@ -2,7 +2,6 @@
 
 from ml_collections import ConfigDict
 
-from fixedpoint_flow import options
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Method, same_options_as
@@ -11,7 +10,8 @@ from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.objectives.cdeq import cdeq_loss
 from fixedpoint_flow.objectives.regression import regression_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.options import Json
 
 
 @same_options_as(cdeq_loss)

@@ -14,7 +14,7 @@ from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.objectives.flow_map import flow_map_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.token_flow_map import token_flow_map_loss
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 
 @same_options_as(flow_map_loss)

@@ -10,7 +10,7 @@ from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
 from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel, as_student_of
 from fixedpoint_flow.objectives.one_hot import fmlm_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Share
+from fixedpoint_flow.support.options import Share
 
 
 def fmlm_objective(

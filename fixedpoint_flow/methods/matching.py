@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from fixedpoint_flow import chips
 from fixedpoint_flow.core.flow import interpolate, row_times
 from fixedpoint_flow.core.gradients import without_gradient
 from fixedpoint_flow.core.pinning import with_prompt
@@ -13,6 +12,7 @@ from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.shortlist import Shortlist
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.methods import stages
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
 from fixedpoint_flow.methods.samplers import jumps_from_noise
@@ -22,7 +22,7 @@ from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
 from fixedpoint_flow.objectives.matching import critic_loss, dmd_loss, mmd_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Count, Json, NonNegative, Positive
+from fixedpoint_flow.support.options import Count, Json, NonNegative, Positive
 
 _STEPS, _FEATURE_LEVEL = 4, 0.75
 

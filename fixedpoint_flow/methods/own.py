@@ -2,13 +2,13 @@
 
 from ml_collections import ConfigDict
 
-from fixedpoint_flow import options
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry, stages
 from fixedpoint_flow.methods.base import Auxiliary, Method
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.models.family import Family
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 
 def _auxiliary(method: Method, auxiliary: Auxiliary, student: ConfigDict) -> Json:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fixedpoint_flow import files
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import (
     autoregressive,
     dcd,
@@ -24,6 +22,8 @@ from fixedpoint_flow.methods import (
 )
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
 
 Code = Method | Family
 

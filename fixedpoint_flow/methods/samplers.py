@@ -8,7 +8,7 @@ from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods.base import Sampler
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.options import Count, NonNegative, Positive, Share
+from fixedpoint_flow.support.options import Count, NonNegative, Positive, Share
 
 
 def _flow(

@@ -13,7 +13,7 @@ from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER
 from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
 from fixedpoint_flow.objectives.masked import sdtt_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.options import Count
+from fixedpoint_flow.support.options import Count
 
 
 def sdtt_objective(

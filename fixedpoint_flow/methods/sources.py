@@ -4,7 +4,7 @@ import ast
 import inspect
 from pathlib import Path
 
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.support.errors import UserError
 
 
 def file_of(part: object) -> Path:

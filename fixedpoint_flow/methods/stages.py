@@ -7,8 +7,8 @@ from ml_collections.config_dict import placeholder
 
 from fixedpoint_flow.data import latents
 from fixedpoint_flow.data.tokenizer import DISTILGPT2, GPT2
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 PRESETS = ("smoke", "quick", "gpu", "paper")
 PAPER_STEPS = 5 * (9_737_184 // 512)

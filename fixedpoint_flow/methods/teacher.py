@@ -11,7 +11,7 @@ from fixedpoint_flow.models.elf import ELF, PosteriorModel
 from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support.options import Json
 
 
 def _conditioned(loss: Json) -> float:

@@ -5,9 +5,9 @@ from typing import NoReturn
 import flax.linen as nn
 
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.support.errors import UserError
 
 
 class _Elsewhere(nn.Module):

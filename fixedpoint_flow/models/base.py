@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from fixedpoint_flow import options
 from fixedpoint_flow.core import times
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.pinning import pin, pinned
 from fixedpoint_flow.core.readout import Readout, argmax
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile, Time, Tree
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
-from fixedpoint_flow.options import Json, OneOf, Positive
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, OneOf, Positive
 
 if TYPE_CHECKING:
     from fixedpoint_flow.models.family import Family

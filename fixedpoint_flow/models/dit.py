@@ -12,13 +12,13 @@ from fixedpoint_flow.core import gaussian_view
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models import dit_checkpoints
+from fixedpoint_flow.interop import dit_checkpoints
 from fixedpoint_flow.models.base import Model, log_frequency
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import dit, elf, layers
 from fixedpoint_flow.objectives.one_hot import Network
+from fixedpoint_flow.support.errors import UserError
 
 _NEVER, _EVEN_SHARE = -1e6, 0.1
 

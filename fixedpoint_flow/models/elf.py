@@ -15,12 +15,12 @@ from fixedpoint_flow.core.pinning import pin, scored
 from fixedpoint_flow.core.readout import Readout, argmax, mean_row, penalised_mean_row
 from fixedpoint_flow.core.shortlist import Columns, Shortlist, draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.interop.elf_checkpoints import IMPORTER
 from fixedpoint_flow.models.base import Model, log_frequency, nearest, read_cond
-from fixedpoint_flow.models.elf_checkpoints import IMPORTER
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.networks import elf, layers
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
+from fixedpoint_flow.support.errors import UserError
 
 _MIN_GAP, _FIRST_PULL, _PULL_RANGE, _DOUBLINGS = 0.05, 0.3, 0.2, 8
 

@@ -8,11 +8,11 @@ from typing import Annotated, NamedTuple
 import flax.linen as nn
 import numpy as np
 
-from fixedpoint_flow import options
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import NOT_STORED, Flow, Model
-from fixedpoint_flow.options import Json, OneOf
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, OneOf
 
 _FROM_THE_TEXT = ("vocab_size", "latent_dim")
 

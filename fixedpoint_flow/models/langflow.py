@@ -11,11 +11,11 @@ from fixedpoint_flow.core import times
 from fixedpoint_flow.core.flow import per_row, row_times
 from fixedpoint_flow.core.readout import Readout, mean_row
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.models import dit_checkpoints
+from fixedpoint_flow.interop import dit_checkpoints
 from fixedpoint_flow.models.base import Model, nearest, read_cond
 from fixedpoint_flow.models.family import Family, Imported, Importer, Tensors
 from fixedpoint_flow.networks import elf, langflow, layers
+from fixedpoint_flow.support.errors import UserError
 
 _SWITCHES = ("use_normalized_embedding", "self_conditioning", "use_bias")
 _RENAMES = ((r"^merge", "self_cond_proj"), *dit_checkpoints.RENAMES)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.models.base import Model
+from fixedpoint_flow.support.errors import UserError
 
 
 class TokenModel(Model):

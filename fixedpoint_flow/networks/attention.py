@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import chips
 from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.hardware import chips
 
-STAND_IN = "fused_attention"
 _LONG, _TILE, _WIDEST_FUSED_HEAD, _MOST_SCORES = 256, 128, 128, 2**24
 
 Kernel = Callable[[Array, Array, Array, bool], Array]
@@ -89,7 +88,7 @@ def cudnn(q: Array, k: Array, v: Array, causal: bool) -> Array:
 
 
 def _opaque(name: str, causal: bool, results: Tree, *arrays: Array) -> Tree:
-    target = f"{STAND_IN}_{name}{'_causal' * causal}"
+    target = f"{chips.STAND_IN}_{name}{'_causal' * causal}"
     return jax.ffi.ffi_call(target, results, vmap_method="broadcast_all")(*arrays)
 
 

@@ -10,7 +10,7 @@ from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import attention, layers
 from fixedpoint_flow.networks.layers import Linear, ScalarEmbedder
-from fixedpoint_flow.options import Count, Decay, Whole
+from fixedpoint_flow.support.options import Count, Decay, Whole
 
 _UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _UNIFORM_ROWS = nn.initializers.variance_scaling(1 / 3, "fan_out", "uniform")

@@ -15,7 +15,7 @@ from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Gain, Linear
-from fixedpoint_flow.options import Count, NonNegative, OneOf, Positive, Range, Whole
+from fixedpoint_flow.support.options import Count, NonNegative, OneOf, Positive, Range, Whole
 
 SIZES = {
     "XXS": {"depth": 1, "width": 32, "heads": 2},

@@ -13,14 +13,15 @@ import safetensors
 from flax import struct, traverse_util
 from jax.typing import DTypeLike
 
-from fixedpoint_flow import chips, files, hub
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.support import files, hub
+from fixedpoint_flow.support.errors import UserError, brief
+from fixedpoint_flow.support.options import Json
 
 
 def _norm(name: str, h: Array, epsilon: float) -> Array:

@@ -11,7 +11,7 @@ from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.dit import Block, modulated_norm
 from fixedpoint_flow.networks.layers import Linear
-from fixedpoint_flow.options import Count
+from fixedpoint_flow.support.options import Count
 
 _JUMP_TIME_SCALE = 30.0
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import chips
 from fixedpoint_flow.core import gradients
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Range
+from fixedpoint_flow.hardware import chips
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Range
 
 XAVIER = nn.initializers.xavier_uniform()
 ZEROS = nn.initializers.zeros

@@ -10,7 +10,7 @@ from fixedpoint_flow.core.pinning import known_in, pin
 from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import MOST, Positive, Range, Share
+from fixedpoint_flow.support.options import MOST, Positive, Range, Share
 
 FIRST_PHASE, LAST_PHASE, PHASE_RATE = 0.002, 5.0, 0.3
 _UNSNAPPED_TAIL = 3

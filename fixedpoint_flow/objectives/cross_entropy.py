@@ -9,7 +9,7 @@ from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Positive, Share
+from fixedpoint_flow.support.options import Positive, Share
 
 
 def cross_entropy_loss(

@@ -11,7 +11,7 @@ from fixedpoint_flow.core.discrete import Masking, Process
 from fixedpoint_flow.core.readout import Readout, categorical, in_chunks
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Count, Share
+from fixedpoint_flow.support.options import Count, Share
 
 Mixture = Callable[[Array, Array, Array], Readout]
 """`classify(y, c, latent)`, with a latent in (0, 1) for each row."""

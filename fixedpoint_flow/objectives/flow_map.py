@@ -11,7 +11,7 @@ from fixedpoint_flow.core.pinning import known_in
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
 from fixedpoint_flow.core.types import Array, Denoise, Quantile, TwoTime
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Count, Positive, Share
+from fixedpoint_flow.support.options import Count, Positive, Share
 
 
 class Draw(NamedTuple):

@@ -13,7 +13,7 @@ from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Count, Positive
+from fixedpoint_flow.support.options import Count, Positive
 
 _EDGE = 0.02
 

@@ -6,7 +6,7 @@ from fixedpoint_flow.core.pinning import known_in
 from fixedpoint_flow.core.solvers import SolverOrName, anderson, fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Count, Positive
+from fixedpoint_flow.support.options import Count, Positive
 
 
 def regression_loss(

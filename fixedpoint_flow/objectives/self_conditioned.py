@@ -7,7 +7,7 @@ from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.options import Positive, Share
+from fixedpoint_flow.support.options import Positive, Share
 
 
 def self_conditioned_loss(

@@ -14,9 +14,9 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.orbax_repairs import root_cause
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 FOLDER = "checkpoints"
 _log = logging.getLogger(__name__)

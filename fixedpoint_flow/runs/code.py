@@ -5,14 +5,14 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from fixedpoint_flow import configs
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.models.absent import absent_family
 from fixedpoint_flow.models.family import Family
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 _log = logging.getLogger(__name__)
 

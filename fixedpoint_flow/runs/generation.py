@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from fixedpoint_flow import chips, devices, files, fingerprints, options
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.methods.base import FREQUENCY_PENALTY, PROMPT_GUIDANCE, TWO_STEPS, Sampler
 from fixedpoint_flow.models.absent import needs
 from fixedpoint_flow.models.elf import PosteriorModel
-from fixedpoint_flow.options import Json, Option, Samples
-from fixedpoint_flow.runs import own_source, prompting, samplers
+from fixedpoint_flow.runs import fingerprints, own_source, prompting, samplers
 from fixedpoint_flow.runs.prompting import Canvas, Texts
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, Option, Samples
 
 _MOST_TOKENS, _MOST_DRAWS = 2**27, 8
 _log = logging.getLogger(__name__)

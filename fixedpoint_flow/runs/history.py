@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import places
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 _log = logging.getLogger(__name__)
 

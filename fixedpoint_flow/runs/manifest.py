@@ -5,9 +5,10 @@ import importlib.metadata
 from pathlib import Path
 from typing import Self
 
-from fixedpoint_flow import __version__, files, options
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Count, Json, Whole
+from fixedpoint_flow import __version__
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Count, Json, Whole
 
 FORMAT, FILENAME = 1, "manifest.json"
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")

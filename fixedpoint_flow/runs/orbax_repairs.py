@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from etils import epath
 from etils.epath import gpath
 
-from fixedpoint_flow.errors import brief
+from fixedpoint_flow.support.errors import brief
 
 _GIVEN_UP = ("Event loop is closed", "cannot schedule new futures")
 

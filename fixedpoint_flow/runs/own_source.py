@@ -12,12 +12,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fixedpoint_flow import configs, files, fingerprints
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow import configs
 from fixedpoint_flow.methods import registry, sources
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.family import Family
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.runs import fingerprints
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError, brief
+from fixedpoint_flow.support.options import Json
 
 FOLDER, _INDEX = "source", "index.json"
 _INSTALLED = (

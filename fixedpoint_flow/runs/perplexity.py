@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import chips, devices
 from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.methods.base import Likelihood
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.runs.run import Run

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from fixedpoint_flow import files, hub
 from fixedpoint_flow.runs import manifest
+from fixedpoint_flow.support import files, hub
 
 PRETRAINED = Path(__file__).resolve().parents[1] / "pretrained"
 NAMES = ("sotu", "sotu-teacher")

@@ -9,8 +9,8 @@ import numpy as np
 from fixedpoint_flow.data import formats
 from fixedpoint_flow.data.spelling import Spelling
 from fixedpoint_flow.data.tokenizer import BROKEN
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support.errors import UserError
 
 Texts = str | Sequence[str]
 _REMEDY = "train it with prompts, as experiments/prompted.py does"

@@ -10,8 +10,9 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from fixedpoint_flow import configs, memory
-from fixedpoint_flow.options import Json
+from fixedpoint_flow import configs
+from fixedpoint_flow.hardware import memory
+from fixedpoint_flow.support.options import Json
 
 
 def _commit(file: Path) -> str | None:

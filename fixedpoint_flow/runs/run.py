@@ -15,21 +15,22 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from fixedpoint_flow import devices, files, hub
 from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.data import tokenizer as tokenizers
 from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.data.spelling import Speller
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.methods.base import CONTROLS, Method, Sampler
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.models.absent import AbsentModel
 from fixedpoint_flow.models.base import Model, count_params
 from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import checkpoints, code, own_source, places
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.support import files, hub
+from fixedpoint_flow.support.errors import UserError, brief
+from fixedpoint_flow.support.options import Json
 
 CONSTANTS, WEIGHTS = "constants.npz", "weights"
 _log = logging.getLogger(__name__)

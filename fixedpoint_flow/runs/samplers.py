@@ -7,7 +7,7 @@ from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods.base import CONTROLS, Sampler
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.options import Count, Json, Option
+from fixedpoint_flow.support.options import Count, Json, Option
 
 
 def options_of(sampler: Sampler, model: Model) -> dict[str, Option]:

@@ -7,10 +7,10 @@ from fixedpoint_flow import configs
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 DATA, SCORES = "data", "scores"
 _NO_SETTINGS = ("compute", "eval")

@@ -1,1 +1,1 @@
-"""Measuring runs: the table that ends an experiment, the studies, and their reports."""
+"""The studies that make the paper's figures and tables."""

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from fixedpoint_flow.runs import history
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import (
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports.findings import (
     HELD_OUT_COLUMNS,
     Findings,
     Plot,
@@ -13,6 +12,7 @@ from fixedpoint_flow.studies.findings import (
     score_table,
     shown,
 )
+from fixedpoint_flow.runs import history
 from fixedpoint_flow.studies.study import OfModels
 from fixedpoint_flow.training.pipeline import Pipeline
 

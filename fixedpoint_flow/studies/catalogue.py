@@ -3,7 +3,10 @@
 import dataclasses
 from typing import Annotated
 
-from fixedpoint_flow import options
+from fixedpoint_flow.config.experiment import Experiment, refuse_unknown
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports import sentences
+from fixedpoint_flow.reports.findings import Findings
 from fixedpoint_flow.studies import (
     baselines,
     claims,
@@ -12,15 +15,12 @@ from fixedpoint_flow.studies import (
     reproduce,
     sampling,
     scaling,
-    sentences,
     teacher_iterations,
     trajectory,
 )
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings
 from fixedpoint_flow.studies.study import Goal, OfModels, Settings, Study
+from fixedpoint_flow.support import options
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment, refuse_unknown
 
 STUDIES = {
     "convergence": Study(convergence.Convergence, convergence.study),

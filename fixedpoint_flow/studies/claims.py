@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json, Seed
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.evaluation import comparison, verdicts
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, Table, shown
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies import comparison, verdicts
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table, shown
 from fixedpoint_flow.studies.study import Goal, Settings, require_stages
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, Seed
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

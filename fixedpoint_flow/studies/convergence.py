@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import devices
 from fixedpoint_flow.core.flow import per_row, row_sum
 from fixedpoint_flow.core.solvers import Solver, anderson, fixed_point, picard, relative_distance
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.options import Count, Decay, Share
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import devices
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, Table
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import states
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table
 from fixedpoint_flow.studies.study import OfModels
+from fixedpoint_flow.support.options import Count, Decay, Share
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _FLOOR, _SETTLED, _POWER_STEPS = 1e-6, 1e-3, 10

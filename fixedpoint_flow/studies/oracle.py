@@ -12,25 +12,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import devices
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.core.flow import jump, row_sum, row_times
 from fixedpoint_flow.core.sampling import sample_flow
 from fixedpoint_flow.core.solvers import fixed_point, relative_distance
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.evaluation import metrics
-from fixedpoint_flow.evaluation.oracle import Oracle, transition_distance
-from fixedpoint_flow.options import Count, Json, Positive, Share
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import devices
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, Table, describe
 from fixedpoint_flow.runs.generation import sample_tokens
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores import metrics
+from fixedpoint_flow.scores.oracle import Oracle, transition_distance
 from fixedpoint_flow.studies import states
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, Table, describe
 from fixedpoint_flow.studies.study import Goal, Settings
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Count, Json, Positive, Share
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 _JUMPS = ((0.0, 0.25), (0.25, 0.5), (0.0, 0.5), (0.5, 1.0), (0.25, 1.0), (0.0, 1.0))
 _TABLED_ITERATIONS = (1, 2, 4)

@@ -4,20 +4,20 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.data.latents import PAPER_ENCODER
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.interop import conversion, weight_files
 from fixedpoint_flow.methods import registry
-from fixedpoint_flow.models import weight_files
-from fixedpoint_flow.options import Count, Json
-from fixedpoint_flow.runs import conversion, manifest
+from fixedpoint_flow.reports import published, sentences
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe, score_table
+from fixedpoint_flow.runs import manifest
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies import published, sentences
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, describe, score_table
 from fixedpoint_flow.studies.study import Goal, OfModels
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Count, Json
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ import dataclasses
 
 from fixedpoint_flow.core.solvers import picard
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.options import Count, Decay, Positive
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, score_table
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, Result, score_table
 from fixedpoint_flow.studies.study import OfIterations, OfModels
+from fixedpoint_flow.support.options import Count, Decay, Positive
 from fixedpoint_flow.training.pipeline import Pipeline
 
 

@@ -3,18 +3,19 @@
 import dataclasses
 from collections.abc import Sequence
 
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.config import epochs
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.methods import stages
-from fixedpoint_flow.options import Json, Positive
+from fixedpoint_flow.reports.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
 from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
 from fixedpoint_flow.studies.study import Goal, OfModels
-from fixedpoint_flow.training import building, cost, epochs
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, Positive
+from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
 
 
 def _shortened(stage: Stage, share: float) -> Json:

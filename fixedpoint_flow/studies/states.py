@@ -7,9 +7,9 @@ import numpy as np
 
 from fixedpoint_flow.core.flow import interpolate
 from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.evaluator import Evaluator
 
 
 def held_out(

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.studies.findings import Findings
-from fixedpoint_flow.training.settings import Experiment
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.reports.findings import Findings
+from fixedpoint_flow.support.errors import UserError
 
 Goal = tuple[Experiment, str]
 """A stage, in the experiment or in a variant of it."""

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Count, Json
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports.findings import Findings, Plot, score_table
 from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Plot, score_table
 from fixedpoint_flow.studies.study import Goal, Settings
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Count, Json
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
 
 ABLATION = "our_ablation"
 

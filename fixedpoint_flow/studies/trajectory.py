@@ -6,15 +6,15 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow import devices
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.options import Count, Decay
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.hardware import devices
+from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Table
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies import states
-from fixedpoint_flow.studies.evaluator import Evaluator
-from fixedpoint_flow.studies.findings import Findings, Passage, Plot, Result, Table
 from fixedpoint_flow.studies.study import OfModels
+from fixedpoint_flow.support.options import Count, Decay
 from fixedpoint_flow.training.pipeline import Pipeline
 
 

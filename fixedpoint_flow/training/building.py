@@ -6,23 +6,24 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fixedpoint_flow import chips, options
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.models.absent import AbsentModel
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import code, places
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.prompts import Prompts
 from fixedpoint_flow.training import spaces
-from fixedpoint_flow.training.identity import as_json
-from fixedpoint_flow.training.prompts import Prompts
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
 
 
 class Networks(NamedTuple):

@@ -2,12 +2,12 @@
 
 import jax
 
-from fixedpoint_flow import options
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.models.elf import PosteriorModel
 from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.support import options
 from fixedpoint_flow.training.building import Networks
-from fixedpoint_flow.training.stage import Stage
 
 # What the backward pass needs of one token in one block, in units of the width.
 _KEPT_A_BLOCK = 24

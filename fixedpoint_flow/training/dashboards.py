@@ -6,10 +6,10 @@ import textwrap
 
 import tensorboardX
 
-from fixedpoint_flow import files
-from fixedpoint_flow.errors import UserError, brief
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError, brief
+from fixedpoint_flow.support.options import Json
 
 
 def require_wandb(project: str) -> None:

@@ -3,17 +3,19 @@
 import functools
 from collections.abc import Iterator
 
-from fixedpoint_flow import configs, options
+from fixedpoint_flow import configs
+from fixedpoint_flow.config import epochs
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stage import Latents, Stage
 from fixedpoint_flow.data.packing import PAIRS
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.methods import registry, stages
 from fixedpoint_flow.methods.base import TWO_STEPS
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training import building, epochs
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Latents, Stage
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.training import building
 
 Unused = Iterator[tuple[str, str]]
 """Keys of a stage, each with the reason why nothing reads it."""

@@ -8,13 +8,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from fixedpoint_flow import chips
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.memory import most_bytes
+from fixedpoint_flow.config.experiment import Compute
+from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.hardware import chips
+from fixedpoint_flow.hardware.memory import most_bytes
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training import cost
 from fixedpoint_flow.training.building import Networks
-from fixedpoint_flow.training.settings import Compute
-from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import TrainStep
 
 REMEDY = "try a smaller group_size, compute.fsdp, or a smaller network"

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import jax
 
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.training import building
-from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import TrainStep
 
 

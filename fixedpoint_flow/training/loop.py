@@ -16,16 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from fixedpoint_flow import devices
+from fixedpoint_flow.config.experiment import Compute
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.errors import Stopped, UserError
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.runs.checkpoints import Checkpoints, require_room
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support.errors import Stopped, UserError
+from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.fitting import Fitted
 from fixedpoint_flow.training.progress import Progress, ProgressState
-from fixedpoint_flow.training.settings import Compute
 from fixedpoint_flow.training.step import Metrics, State
 from fixedpoint_flow.training.watching import Watcher
 

@@ -10,9 +10,9 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from fixedpoint_flow import chips, devices
+from fixedpoint_flow.config.stage import AuxiliarySettings, Stage
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.training.stage import AuxiliarySettings, Stage
+from fixedpoint_flow.hardware import chips, devices
 
 _UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
 _QUINTIC, _NEWTON_SCHULZ_STEPS, _LARGE = (3.4445, -4.775, 2.0315), 5, 256

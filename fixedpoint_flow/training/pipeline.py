@@ -9,29 +9,21 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from fixedpoint_flow import files, hub
+from fixedpoint_flow.config import epochs, identity
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data import preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import GPT2
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.runs import code, manifest, own_source, places, provenance
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import DATA
-from fixedpoint_flow.training import (
-    building,
-    epochs,
-    growth,
-    identity,
-    reuse,
-    sampler_defaults,
-    spaces,
-    trainer,
-)
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.support import files, hub
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.training import building, growth, reuse, sampler_defaults, spaces, trainer
 
 _SHARED = ("seed", "precision", "data", "compute", "eval")
 _log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from fixedpoint_flow import files, notices
-from fixedpoint_flow.options import Json
+from fixedpoint_flow.config.experiment import Compute
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support import files, notices
+from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.dashboards import Dashboards
-from fixedpoint_flow.training.settings import Compute
 
 METRICS = "metrics.jsonl"
 _log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import jax
 
-from fixedpoint_flow import devices
-from fixedpoint_flow.errors import UserError, brief
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.runs import generation
+from fixedpoint_flow.support.errors import UserError, brief
 from fixedpoint_flow.training import building
-from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.step import TrainStep
 
 _NOT_THE_USERS = (str(Path(__file__).parent.parent), *sysconfig.get_paths().values(), "<")

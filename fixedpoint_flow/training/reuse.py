@@ -13,12 +13,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from fixedpoint_flow import __version__, chips, devices, files, fingerprints, options
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.options import Json
-from fixedpoint_flow.runs import manifest
+from fixedpoint_flow import __version__
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.hardware import chips, devices
+from fixedpoint_flow.runs import fingerprints, manifest
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import building
-from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.step import TrainStep
 
 FILENAME = "fingerprint.json"

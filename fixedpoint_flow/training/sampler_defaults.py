@@ -5,15 +5,15 @@ from collections.abc import Collection
 
 import jax
 
-from fixedpoint_flow import files
+from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import TWO_STEPS
 from fixedpoint_flow.methods.stages import merged
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import manifest
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training.identity import as_json
-from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.options import Json
 
 _log = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ import logging
 
 import numpy as np
 
+from fixedpoint_flow.config.stage import Latents, Stage
 from fixedpoint_flow.data import latents
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training.stage import Latents, Stage
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 
 _STATISTICS_TOKENS = 2**14
 _log = logging.getLogger(__name__)

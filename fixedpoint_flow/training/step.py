@@ -19,15 +19,15 @@ import optax
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from fixedpoint_flow import chips, devices, memory
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.devices import SPLIT, WHOLE
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.hardware import chips, devices, memory
+from fixedpoint_flow.hardware.devices import SPLIT, WHOLE
 from fixedpoint_flow.methods.base import Terms
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training.building import Networks
-from fixedpoint_flow.training.objectives import group_loss
+from fixedpoint_flow.training.losses import group_loss
 from fixedpoint_flow.training.optimizer import ema_decay, make_optimizer
-from fixedpoint_flow.training.stage import Stage
 
 _SMALLEST_SHARDED, _LAST_KEY = 1024, 2**31 - 1
 _STUDENT = ""

@@ -10,16 +10,18 @@ import filelock
 import jax
 from jax.experimental import multihost_utils
 
-from fixedpoint_flow import chips, files
+from fixedpoint_flow.config import identity
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data.packing import Corpus
-from fixedpoint_flow.errors import UserError
+from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints, manifest
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.training import building, fitting, identity, inputs, loop
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.training import building, fitting, inputs, loop
 from fixedpoint_flow.training.step import share_devices
 from fixedpoint_flow.training.watching import Watcher
 

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.data.packing import Corpus, Rows
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.evaluation.judge import load_judge, suited_to
-from fixedpoint_flow.evaluation.scoring import Scorer
-from fixedpoint_flow.options import Json
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores.judge import load_judge, suited_to
+from fixedpoint_flow.scores.scoring import Scorer
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training.building import Networks
-from fixedpoint_flow.training.settings import Experiment
 from fixedpoint_flow.training.step import State, TrainStep
 
 HELD_OUT, TRAINED, GAP_ERROR = "held_out_loss", "train_loss", "gap_error"

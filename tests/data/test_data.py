@@ -16,8 +16,8 @@ from fixedpoint_flow.data import documents, formats, latents, packing, preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.evaluation.judge import DEFAULT
+from fixedpoint_flow.scores.judge import DEFAULT
+from fixedpoint_flow.support.errors import UserError
 
 TEXTS = [
     "The harbour froze early that year, and the ferries stayed tied to the quay.",

@@ -23,7 +23,7 @@ from fixedpoint_flow.data import documents, formats, packing, streaming
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.evaluation.judge import DEFAULT
+from fixedpoint_flow.scores.judge import DEFAULT
 
 MARK = "<|endoftext|>"
 COMPRESSIONS = {

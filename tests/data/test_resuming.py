@@ -6,11 +6,11 @@ import signal
 
 import pytest
 
-from fixedpoint_flow import files
 from fixedpoint_flow.data import preparing, sources, streaming
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.errors import Stopped
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import Stopped
 
 MARKOV = sources.resolve("markov", Reading())
 

@@ -14,7 +14,7 @@ from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.evaluation.judge import DEFAULT
+from fixedpoint_flow.scores.judge import DEFAULT
 
 NAMES = ["anna", "omar", "li"] * 4
 VERSE = ["床前明月光，疑是地上霜。举头望明月，低头思故乡。"] * 60

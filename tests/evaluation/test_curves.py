@@ -12,13 +12,13 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.packing import Corpus
-from fixedpoint_flow.evaluation import controls, curves
-from fixedpoint_flow.evaluation.judge import TrueChain
-from fixedpoint_flow.evaluation.scoring import EACH, Scorer
+from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.jobs.evaluate import scoring_for
-from fixedpoint_flow.options import Range
 from fixedpoint_flow.runs import workdir
-from fixedpoint_flow.studies.evaluator import Evaluator
+from fixedpoint_flow.scores import controls, curves
+from fixedpoint_flow.scores.judge import TrueChain
+from fixedpoint_flow.scores.scoring import EACH, Scorer
+from fixedpoint_flow.support.options import Range
 
 
 def ngrams(folder, words):

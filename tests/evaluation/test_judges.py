@@ -9,8 +9,8 @@ from test_scores import score, walks
 from train_only import pipeline
 
 from fixedpoint_flow.data import markov
+from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.networks import gpt2, untrained
-from fixedpoint_flow.studies.evaluator import Evaluator
 
 MARK, SIZE = "<|endoftext|>", markov.tokenizer().size
 GPT2 = dict(model_type="gpt2", n_layer=2, n_embd=16, n_head=2, n_positions=64)

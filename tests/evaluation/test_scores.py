@@ -11,9 +11,9 @@ from conftest import cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import latents, markov, sotu
-from fixedpoint_flow.evaluation import metrics
-from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
-from fixedpoint_flow.evaluation.oracle import Oracle, transition_distance
+from fixedpoint_flow.scores import metrics
+from fixedpoint_flow.scores.judge import DEFAULT, load_judge
+from fixedpoint_flow.scores.oracle import Oracle, transition_distance
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 from conftest import ROOT, finish, free_address, spawn
 from packaging.requirements import Requirement
 
-from fixedpoint_flow.errors import UserError
-from fixedpoint_flow.jobs import cluster
+from fixedpoint_flow.hardware import cluster
+from fixedpoint_flow.support.errors import UserError
 
 
 def program(folder, name, script):

@@ -10,8 +10,8 @@ import pytest
 from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import privacy
 from fixedpoint_flow.data import markov
+from fixedpoint_flow.reports import privacy
 
 TINY = dict(steps=20, eval_steps=(2,)) | {
     "network.width": 8,

@@ -12,9 +12,10 @@ from conftest import ROOT, cli, finish, spawn
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data.latents import PAPER_ENCODER
-from fixedpoint_flow.evaluation.judge import DEFAULT
+from fixedpoint_flow.reports import published, sharing
 from fixedpoint_flow.runs import workdir
-from fixedpoint_flow.studies import published, reproduce, sharing
+from fixedpoint_flow.scores.judge import DEFAULT
+from fixedpoint_flow.studies import reproduce
 
 REFERENCE = ROOT / "tests/reference"
 

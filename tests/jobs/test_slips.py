@@ -9,8 +9,8 @@ import pytest
 from conftest import ROOT, cli, finish, spawn
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import memory
 from fixedpoint_flow.data import markov
+from fixedpoint_flow.hardware import memory
 from fixedpoint_flow.runs import checkpoints
 
 STORED = ROOT / "tests" / "stored" / "release_1"

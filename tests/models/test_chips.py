@@ -8,12 +8,12 @@ import pytest
 from test_models import X, random_model
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import chips
-from fixedpoint_flow.chips import Chip
 from fixedpoint_flow.core.gradients import without_gradient
 from fixedpoint_flow.core.precision import dot_to_float32
-from fixedpoint_flow.evaluation import judge
+from fixedpoint_flow.hardware import chips
+from fixedpoint_flow.hardware.chips import Chip
 from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.scores import judge
 
 H100 = Chip("cuda", 9.0)
 

@@ -11,12 +11,12 @@ import pytest
 from conftest import ROOT
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.evaluation.judge import DEFAULT, load_judge
-from fixedpoint_flow.evaluation.scoring import Scorer
 from fixedpoint_flow.models.base import Model, count_params
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.objectives import cdeq, decoder, flow_map, rows, self_conditioned
+from fixedpoint_flow.scores.judge import DEFAULT, load_judge
+from fixedpoint_flow.scores.scoring import Scorer
 
 FOLDER = ROOT / "tests" / "reference"
 CASES = dict(np.load(FOLDER / "cases.npz"))

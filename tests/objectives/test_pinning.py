@@ -10,7 +10,7 @@ import pytest
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.core import pinning
-from fixedpoint_flow.training.prompts import Prompts
+from fixedpoint_flow.tasks.prompts import Prompts
 
 KEY = jax.random.key(0)
 X1, OTHER = np.random.RandomState(0).normal(size=(2, 4, 6, 2)).astype(np.float32)

@@ -9,10 +9,10 @@ import pytest
 from conftest import ROOT, cli, unfinish
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import files
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.runs import checkpoints
+from fixedpoint_flow.support import files
 
 STORED = ROOT / "tests" / "stored" / "format_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

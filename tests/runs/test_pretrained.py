@@ -10,8 +10,8 @@ from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
+from fixedpoint_flow.config.identity import as_json
 from fixedpoint_flow.runs import places, workdir
-from fixedpoint_flow.training.identity import as_json
 
 
 def test_together_they_take_at_most_16_megabytes():

@@ -9,8 +9,8 @@ from conftest import ROOT, cli
 from train_only import train
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import devices
 from fixedpoint_flow.data import markov
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.runs import generation, prompting
 
 KEY, CHAIN = jax.random.key(0), markov.chain()

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fixedpoint_flow.studies import convergence, report
-from fixedpoint_flow.studies.findings import Findings, Passage, score_table
+from fixedpoint_flow.reports import report
+from fixedpoint_flow.reports.findings import Findings, Passage, score_table
+from fixedpoint_flow.studies import convergence
 
 
 def results(outcome):

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from fixedpoint_flow.studies import tables
-from fixedpoint_flow.studies.findings import Table
+from fixedpoint_flow.reports import tables
+from fixedpoint_flow.reports.findings import Table
 
 HOSTILE = '=1+1, "a_b" & 50% \\input{x} #$^~<'
 ROWS = [

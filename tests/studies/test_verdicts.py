@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fixedpoint_flow.studies import verdicts
-from fixedpoint_flow.studies.verdicts import Estimate
+from fixedpoint_flow.evaluation import verdicts
+from fixedpoint_flow.evaluation.verdicts import Estimate
 
 
 def simulated(random, seeds, spread, truth=0.0):

@@ -7,8 +7,8 @@ import shutil
 import pytest
 from conftest import ROOT, cli, finish, spawn
 
-from fixedpoint_flow.evaluation.judge import DEFAULT
-from fixedpoint_flow.targets import cards, roofline
+from fixedpoint_flow.hardware import cards, roofline
+from fixedpoint_flow.scores.judge import DEFAULT
 
 HAS_CUDA = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs the cuda extra")

@@ -10,8 +10,7 @@ import pytest
 from conftest import ROOT, cli, finish, spawn
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import fingerprints
-from fixedpoint_flow.runs import manifest
+from fixedpoint_flow.runs import fingerprints, manifest
 
 EXPERIMENT = '''
 import flax.linen as nn

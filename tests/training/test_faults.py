@@ -14,12 +14,12 @@ from conftest import cli, finish, spawn, unfinish, wait_for
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.errors import UserError
 from fixedpoint_flow.runs import checkpoints
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.progress import read_metrics
-from fixedpoint_flow.training.settings import Experiment
 
 STEPS = 200
 SETTINGS = (f"teacher.steps={STEPS}", "compute.checkpoint_every=25", "teacher.eval_steps=(1,)")

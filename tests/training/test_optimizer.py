@@ -5,9 +5,10 @@ import numpy as np
 import optax
 import pytest
 
-from fixedpoint_flow import devices, presets
+from fixedpoint_flow import presets
+from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.training import optimizer
-from fixedpoint_flow.training.stage import Stage
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

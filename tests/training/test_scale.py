@@ -13,11 +13,12 @@ from conftest import cli, finish, free_address, spawn, unfinish, wait_for
 from train_only import train
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import devices, presets
+from fixedpoint_flow import presets
+from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.training import fitting
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.progress import read_metrics
-from fixedpoint_flow.training.stage import Stage
 from fixedpoint_flow.training.step import TrainStep, share_devices
 
 SETTINGS = (

@@ -7,14 +7,15 @@ from conftest import ROOT, cli
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import configs, devices, presets
+from fixedpoint_flow import configs, presets
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.jobs import overrides
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.training import effects, optimizer, spaces
 from fixedpoint_flow.training.pipeline import Pipeline
-from fixedpoint_flow.training.settings import Experiment
-from fixedpoint_flow.training.stage import Stage
 
 STORED = ROOT / "tests/stored/release_2"
 SMALL_TEXT = "data.source=markov", "data.length=16"

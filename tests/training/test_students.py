@@ -9,9 +9,10 @@ import pytest
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow.config import identity
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints
-from fixedpoint_flow.training import building, identity, inputs
+from fixedpoint_flow.training import building, inputs
 
 
 def start(stages, name):

@@ -1,0 +1,222 @@
+"""An experiment's settings as frozen records, which refuse what cannot work."""
+
+import dataclasses
+import difflib
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Self
+
+from fixedpoint_flow import configs
+from fixedpoint_flow.config.stage import SECTIONS, AuxiliarySettings, Stage
+from fixedpoint_flow.data import documents, packing
+from fixedpoint_flow.data.packing import PAIRS
+from fixedpoint_flow.methods import registry
+from fixedpoint_flow.methods.stages import merged
+from fixedpoint_flow.runs import own_source
+from fixedpoint_flow.scores.scoring import PROTOCOLS
+from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Count, Json, OneOf, Range, Seed, Updates, Whole
+from fixedpoint_flow.training import sampler_defaults
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Data:
+    """The text, and how it becomes rows."""
+
+    source: str
+    column: str
+    target_column: str = ""
+    unit: Annotated[str, OneOf(tuple(documents.UNITS))]
+    separator: str = ""
+    tokenizer: str
+    end_token: str = ""
+    length: Annotated[int, Range(4, options.MOST)]
+    packing: Annotated[str, OneOf(tuple(packing.PACKINGS))]
+
+    @property
+    def reading(self) -> documents.Reading:
+        """The settings that decide how the source becomes tokens."""
+        names = ("column", "target_column", "unit", "separator", "tokenizer", "end_token")
+        return documents.Reading(**{name: getattr(self, name) for name in names})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Watching:
+    """How many `times` a stage is looked at, with how many `samples` shown and `scored`."""
+
+    times: Whole = 0
+    samples: Annotated[int, Range(0, 64)] = 0
+    scored: Annotated[int, Range(0, 4096)] = 0
+    wandb: str = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compute:
+    """How the machine does the work. None of it changes a result."""
+
+    accumulate: Count
+    fsdp: bool
+    remat: bool
+    cpu_devices: Annotated[int, Range(0, 256)]
+    fast_compile: bool
+    log_every: Updates
+    checkpoint_every: Updates
+    max_skipped: Updates
+    watch: Watching
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """The section `eval`."""
+
+    judge: str
+    protocol: Annotated[str, OneOf(PROTOCOLS)]
+    num_samples: options.Samples
+    seed: Seed
+    match_entropy: bool
+    mauve: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """All of a config.
+
+    Attributes:
+      order: the key `stages`: those to train, each after its parent.
+      stages: every section that is a stage.
+      study: the section of that name, or None.
+      given: the config as it came.
+      origin: the fields of a manifest that say how the job was started.
+      is_ours: the config came from one of our experiment files, so only flags are a user's choice.
+      source: the user's files behind any code in the config, as they were when it was read.
+    """
+
+    seed: Seed
+    precision: Annotated[str, OneOf(("auto", "float32", "bfloat16"))]
+    data: Data
+    compute: Compute
+    eval: Scoring
+    order: Sequence[str]
+    stages: Mapping[str, Stage]
+    study: Json | None = None
+    given: Json
+    origin: Json
+    is_ours: bool
+    source: own_source.OwnSource
+
+    @classmethod
+    def parse(cls, given: Json, origin: Json | None = None, config: str = "") -> Self:
+        """Raises a `UserError` that names the first bad setting. `config` names `given`'s file."""
+        origin = origin or {}
+        for _, value in configs.flatten(given):
+            if isinstance(value, str):
+                files.require_local(value)
+        sections = {k: v for k, v in given.items() if isinstance(v, dict) and "kind" in v}
+        if given["stages"] or "study" not in given:
+            known = tuple[Annotated[str, OneOf(tuple(sections))], ...]  # type: ignore[valid-type]
+            options.check("stages", given["stages"], known)
+        compute = given.get("compute", {})
+        watch = options.record(Watching, compute.get("watch", {}), "compute.watch.")
+        nested = given | {"compute": compute | {"watch": watch}}
+        records: Json = {
+            name: options.record(record, nested.get(name, {}), f"{name}.")
+            for name, record in [("data", Data), ("compute", Compute), ("eval", Scoring)]
+        }
+        stages = {
+            name: Stage.parse(
+                name,
+                sampler_defaults.with_choices(name, section, origin.get("overridden", ())),
+                records["data"].length,
+            )
+            for name, section in sections.items()
+        }
+        parts = dict(records, order=tuple(given["stages"]), stages=stages, given=given)
+        parts |= dict(origin=origin, source=own_source.collect(given, config))
+        parts["is_ours"] = bool(config) and configs.is_ours(config)
+        return options.record(cls, given | parts)
+
+    def __post_init__(self) -> None:
+        for place, name in enumerate(self.order):
+            stage = self.stages[name]
+            if stage.parent and stage.parent not in self.order[:place]:
+                raise UserError(
+                    f"{name}.parent cannot be {stage.parent!r}: a student's parent is an earlier "
+                    f"stage, and {' and '.join(self.order[:place]) or 'nothing'} comes before it"
+                )
+            if stage.method.parents_teacher and not (stage.parent and self.teacher_of(stage)):
+                raise UserError(f"{name}.parent must be a student, whose teacher it learns from")
+            if stage.prompts and ("source" in stage.prompts.masks) != (self.data.packing == PAIRS):
+                raise UserError(f"{name}.prompts.masks has source exactly if data.packing is pairs")
+            if stage.batch_size % (at_once := stage.group_size * self.compute.accumulate):
+                raise UserError(
+                    f"{name}.batch_size must be a multiple of {at_once}, which is "
+                    f"{name}.group_size times compute.accumulate"
+                )
+
+    def chain(self, name: str = "") -> list[str]:
+        """The stages that lead to this one, itself included. The default is the last."""
+        stage = self.stages[name or self.order[-1]]
+        needs = () if stage.run else filter(None, (self.teacher_of(stage), stage.parent))
+        return [*dict.fromkeys(link for need in needs for link in self.chain(need)), stage.name]
+
+    def teacher_of(self, stage: Stage) -> str:
+        """The stage whose frozen weights its losses get; or empty."""
+        return self.stages[stage.parent].parent if stage.method.parents_teacher else stage.parent
+
+    @property
+    def goals(self) -> list[str]:
+        """The stages that teach no other."""
+        return [
+            name for name in self.order if all(self.stages[n].parent != name for n in self.order)
+        ]
+
+    @property
+    def needed(self) -> list[str]:
+        """The stages that lead to any goal, in order."""
+        needed = {name for goal in self.goals for name in self.chain(goal)}
+        return [name for name in self.order if name in needed]
+
+    def variant(self, **changes: object) -> Self:
+        """The same experiment with some settings, or some of a section's, changed."""
+        changed = self.parse(merged(self.given, changes), self.origin)
+        return dataclasses.replace(changed, source=self.source, is_ours=self.is_ours)
+
+    @property
+    def flagged(self) -> Sequence[str]:
+        """The dotted keys that the job's flags have set."""
+        return list(self.origin.get("overridden", ()))
+
+    def has_own_code(self, name: str) -> bool:
+        """Whether a user's code has a part in this stage, or in one that leads to it."""
+        return any(
+            stage.family or callable(stage.objective) or not registry.is_ours(stage.method)
+            for stage in map(self.stages.__getitem__, self.chain(name))
+        )
+
+    def refuse_unknown_keys(self) -> None:
+        """A file can add any key to a config, and a misspelt one would do nothing."""
+        records = {"data": Data, "compute": Compute, "eval": Scoring}
+        top = ["seed", "precision", "stages", "study", *records, *self.stages]
+        refuse_unknown("", self.given, top)
+        for name, record in records.items():
+            refuse_unknown(f"{name}.", self.given[name], options.of(record))
+        watch = self.given["compute"].get("watch", {})
+        refuse_unknown("compute.watch.", watch, options.of(Watching))
+        for name, stage in self.stages.items():
+            refuse_unknown(f"{name}.", stage.given, [*options.of(Stage), *stage.auxiliaries])
+            refuse_unknown(f"{name}.sample.", stage.sample, stage.sample_keys)
+            sections = SECTIONS | dict.fromkeys(stage.auxiliaries, AuxiliarySettings)
+            for key, record in sections.items():
+                refuse_unknown(f"{name}.{key}.", stage.given.get(key, {}), options.of(record))
+            if name not in (*self.order, *(self.study or {}).get("models", ())):
+                _log.warning("warning: %s is not in stages, so it is not trained", name)
+
+
+def refuse_unknown(prefix: str, section: Json, known: Collection[str]) -> None:
+    """Raises a `UserError` for the first key of a section that is not among the known ones."""
+    for key in (key for key in section if key not in known):
+        near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(key, known, 1))
+        raise UserError(f"nothing reads the setting {prefix}{key}{near}")

@@ -1,0 +1,58 @@
+"""From `--config`, its overrides and `--sweep` to plain dictionaries."""
+
+import copy
+import difflib
+import itertools
+import re
+from collections.abc import Sequence
+
+from absl import flags
+from ml_collections import ConfigDict, config_flags
+
+from fixedpoint_flow import configs
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
+
+_PREFIX = "--config."
+
+
+def _override(config: ConfigDict, overrides: Sequence[str]) -> Json:
+    keys = [key for key, _ in configs.flatten(config.to_dict())]
+    for argument in overrides:
+        key = argument.removeprefix(_PREFIX).partition("=")[0]
+        if argument.startswith(_PREFIX) and key not in keys:
+            same_name = [k for k in keys if k.split(".")[-1] == key.split(".")[-1]]
+            near = same_name[:3] or difflib.get_close_matches(key, keys, 1)
+            hint = f"; did you mean {' or '.join(near)}?" if near else ""
+            raise UserError(f"unknown config key {key}{hint}")
+    values, argv = flags.FlagValues(), ["", *overrides]
+    config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
+    try:
+        strays = values(argv)[1:]
+    except (TypeError, SyntaxError) as error:
+        raise UserError(f"cannot apply the overrides: {error}") from error
+    if strays:
+        raise UserError(f"stray argument {strays[0]!r}; write overrides as --config.key=value")
+    settings: Json = values.config.to_dict()
+    return settings
+
+
+def load(config: str | ConfigDict, overrides: Sequence[str] = ()) -> Json:
+    """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`, after `--config.key=value` overrides."""
+    if isinstance(config, str):
+        return _override(configs.read(config), overrides)
+    # The copy keeps the types of unset keys. Its values, such as a method, stay the same objects.
+    values = {id(value): value for _, value in configs.flatten(config.to_dict())}
+    return _override(copy.deepcopy(config, values), overrides)
+
+
+def grid(sweep: Sequence[str]) -> list[dict[str, str]]:
+    """Every combination of the values in `KEY=A,B,C` axes. Commas in brackets do not split."""
+    axes = {}
+    for axis in sweep:
+        key, _, values = axis.partition("=")
+        key = key.strip().removeprefix("config.")
+        if not values or key in axes:
+            raise UserError(f"--sweep={axis}: write each key once, as --sweep=KEY=A,B,C")
+        axes[key] = dict.fromkeys(value.strip() for value in re.split(r",(?![^()]*\))", values))
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]

@@ -1,0 +1,268 @@
+"""Scores for runs and controls, each worked out once."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeVar, cast
+
+import jax
+import numpy as np
+
+from fixedpoint_flow.config.experiment import Scoring
+from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.data.packing import PAIRS, Corpus
+from fixedpoint_flow.reports import privacy, stored_scores
+from fixedpoint_flow.reports.findings import Result, describe
+from fixedpoint_flow.runs import fingerprints, generation, perplexity
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores import controls, curves, scoring
+from fixedpoint_flow.scores.judge import load_judge, suited_to
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.options import Json, Range
+
+# An edit to any other code may change a score. An edit to these can do so only through samples.
+_TRAINS_OR_SAMPLES = ("experiments/", "jobs/", "methods/", "models/", "objectives/", "training/")
+_log = logging.getLogger(__name__)
+Found = TypeVar("Found")
+
+
+def _with_code(run: Run) -> list[object]:
+    """The run's identity, with that of all the code which may call its network."""
+    return [run.identity, generation.sampler_fingerprint(run), fingerprints.of_package()]
+
+
+class Evaluator:
+    """Scores under one experiment's `eval` settings. A result keeps its samples under `texts`.
+
+    Without a corpus there are no controls and no data entropy.
+    """
+
+    def __init__(self, settings: Scoring, corpus: Corpus | None, cache: Path | None = None):
+        self.settings, self.corpus, self._cache = settings, corpus, cache
+        self._known: Json = {}
+        self._latents: dict[str, np.ndarray] = {}
+
+    @functools.cached_property
+    def scorer(self) -> scoring.Scorer:
+        """Its first use fetches the judge."""
+        settings, corpus = self.settings, self.corpus
+        reference = corpus.texts(settings.num_samples) if corpus else []
+        training = (corpus.store.tokenizer, corpus.store.train) if corpus else None
+        judge = load_judge(settings.judge or suited_to(corpus.store.tokenizer if corpus else None))
+        return scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
+
+    @functools.cached_property
+    def _content(self) -> list[object]:
+        corpus = self.corpus
+        text = corpus and [corpus.identity(), corpus.store.tokenizer.content]
+        return [
+            self.scorer.judge.content,
+            text,
+            fingerprints.of_package(without=_TRAINS_OR_SAMPLES),
+        ]
+
+    @property
+    def judge_name(self) -> str:
+        """The judge as a report names it."""
+        return str(privacy.without_folders(self.scorer.judge.name))
+
+    @property
+    def _measured_by(self) -> Result:
+        if not self.corpus:
+            return {"judge": self.judge_name}
+        source = privacy.without_folders(self.corpus.store.index["source"])
+        text = stored_scores.text_key(self.corpus.identity())
+        return {"judge": self.judge_name, "source": source, "text": text}
+
+    def fetched(self) -> Self:
+        """With its judge at hand, so that no download can fail later. Pairs need none."""
+        if not (self.corpus and self.corpus.packing == PAIRS):
+            _ = self._content
+        return self
+
+    def once(self, identity: object, work: Callable[[], Found]) -> Found:
+        """The result of `work`, which is JSON, from the cache if it has been worked out."""
+        settings = dataclasses.asdict(self.settings) | {"judge": self.scorer.judge.name}
+        del settings["match_entropy"]
+        context = [scoring.VERSION, settings, self._content]
+        key = files.fingerprint([context, repr(identity)])
+        if key not in self._known:
+            file = self._cache / f"{key}.json" if self._cache else None
+            with contextlib.suppress(OSError, ValueError):  # A damaged entry is worked out again.
+                if file and (found := json.loads(file.read_text(encoding="utf-8"))) is not None:
+                    self._known[key] = found
+            if key not in self._known:
+                self._known[key] = work()
+                if file and jax.process_index() == 0:
+                    files.write_json(file, self._known[key])
+        return cast(Found, self._known[key])
+
+    def _scored(self, row: Result, texts: list[str]) -> Result:
+        def work() -> Result:
+            _log.info("scoring %s", describe(row))
+            try:
+                return self.scorer.score(texts, each=True)
+            except scoring.NothingToScore as error:
+                return {"gppl": None, "entropy": 0.0, "warnings": [str(error)]}
+
+        scores = self.once((scoring.EACH, texts), work)
+        return {**row, **scores, **self._measured_by, "texts": texts}
+
+    @functools.cached_property
+    def _ngrams(self) -> controls.NGrams:
+        assert self.corpus
+        return controls.NGrams(self.corpus)
+
+    def _control(self, name: str) -> Result:
+        assert self.corpus
+        row = {"model": name, "steps": None, "iterations": None, "passes": 0}
+        count, tokenizer = self.settings.num_samples, self.corpus.store.tokenizer
+        if name == controls.DATA:
+            return self._scored(row, self.corpus.texts(count))
+
+        def texts_at(temperature: float) -> list[str]:
+            settings = controls.ORDERS[name], count, self.settings.seed, temperature
+            return self.once(settings, lambda: tokenizer.decode(self._ngrams.sample(*settings)))
+
+        row = self._scored(row | {"temperature": 1.0}, texts_at(1.0))
+        return self._matched(row, "temperature", Range(0), texts_at)
+
+    @functools.cached_property
+    def controls(self) -> list[Result]:
+        """Results for held-out text, and for n-gram models of the training text."""
+        return [self._control(name) for name in controls.NAMES if self.corpus]
+
+    def _sampler(self, run: Run, options: Json) -> Json:
+        return generation.sampler_settings(
+            run, length=self.corpus and self.corpus.length, **options
+        )
+
+    def _sample(self, run: Run, sampler: Json) -> Json:
+        key = jax.random.key(self.settings.seed)
+        tokens, passes = generation.sample_tokens(key, run, self.settings.num_samples, **sampler)
+        mean = float(passes.mean())
+        return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
+
+    def _samples(self, run: Run, sampler: Json) -> Json:
+        code = generation.sampler_fingerprint(run, **sampler)
+        model = run.identity, run.tokenizer.content, run.metadata.precision
+        identity = model, code, sorted(sampler.items())
+        return self.once(identity, lambda: self._sample(run, sampler)) | {"sampler_code": code}
+
+    def score(self, name: str, run: Run, **options: Tree) -> Result:
+        """Samples and scores a run. `options` are those of `generate`."""
+        sampler = self._sampler(run, options)
+        samples = self._samples(run, sampler)
+        plain = {k: v for k, v in sampler.items() if isinstance(v, int | float | str)}
+        row = {
+            **{k: v for k, v in plain.items() if k not in ("num_steps", "max_evals", "solver")},
+            "model": name,
+            "steps": sampler["num_steps"],
+            "iterations": sampler.get("max_evals", 1),
+            "passes": samples["passes"],
+            "sampler": plain,
+            "sampler_code": samples["sampler_code"],
+            "run": run.metadata.id,
+            "weights": run.metadata.digest,
+        }
+        if sampler == self._sampler(run, {"num_steps": sampler["num_steps"]}):
+            row["defaults"] = stored_scores.defaults_key(run.metadata)
+        return self._scored(row, samples["texts"])
+
+    def seconds(self, run: Run, **options: Tree) -> float:
+        """The time that a sample takes on these devices, decoding included and compiling not."""
+        sampler = self._sampler(run, options)
+
+        def work() -> float:
+            self._sample(run, sampler)
+            start = time.perf_counter()
+            self._sample(run, sampler)
+            return float((time.perf_counter() - start) / self.settings.num_samples)
+
+        hardware = jax.devices()[0].device_kind, jax.device_count()
+        return float(self.once((hardware, _with_code(run), sorted(sampler.items())), work))
+
+    def decoded(self, run: Run) -> float:
+        """The share of held-out tokens that the run reads back from their clean latents."""
+        assert self.corpus
+        rows = self.corpus.held_out_rows(self.settings.num_samples)
+
+        def work() -> float:
+            ids, space = run.ids(rows), repr([run.metadata.latents, runs.digest(run.constants)])
+            if space not in self._latents:  # A whole chain has one encoder, which is slow to load.
+                self._latents = {space: run.latents(ids)}
+            return float(np.mean(run.read(self._latents[space]) == ids))
+
+        return float(self.once(("decoded", _with_code(run)), work))
+
+    def is_read_by(self, run: Run) -> bool:
+        """Whether there are held-out rows, with no token outside the run's vocabulary."""
+        if not self.corpus:
+            return False
+        rows = self.corpus.held_out_rows(self.settings.num_samples)
+        return bool(np.isin(rows, run.constants["vocabulary"]).all())
+
+    def held_out(self, run: Run) -> Result:
+        """What the run does with held-out text: its perplexity, or how well it decodes."""
+        if not (self.corpus and self.is_read_by(run)):
+            return {}
+        if run.metadata.is_contextual:
+            return {"decoded": self.decoded(run)}
+        if not (run.method and run.method.likelihood):
+            return {}
+        key, rows = (
+            jax.random.key(self.settings.seed),
+            self.corpus.held_out_rows(self.settings.num_samples),
+        )
+        return self.once(
+            ("perplexity", _with_code(run)), lambda: perplexity.perplexity(key, run, rows)
+        )
+
+    def on_frontier(self, frontier: list[Result]) -> Result:
+        """The matched gPPL of rows that differ in one control; empty where it has no meaning."""
+        scored = [row for row in frontier if row["gppl"] is not None]
+        data = self.scorer.data
+        return scoring.on_frontier(scored, data["entropy"]) if data and scored else {}
+
+    def _matched(
+        self, row: Result, option: str, limits: Range, texts_at: Callable[[float], list[str]]
+    ) -> Result:
+        """The row with its `curve` along an option. Only a bracket's ends go to the judge."""
+        if not (self.settings.match_entropy and self.scorer.data and row["gppl"]):
+            return row
+        target = self.scorer.data["entropy"]
+        if not option:
+            return row | curves.at_data_entropy([row], target)
+
+        def entropy_at(value: float) -> float:
+            texts = texts_at(value)
+            return self.scorer.entropy(texts) if "".join(texts).strip() else 0.0
+
+        values = curves.bracket(entropy_at, row[option], target, limits)
+        ends = [self._scored(row | {option: value}, texts_at(value)) for value in values]
+        ends = [end for end in ends if end["gppl"]] or [row]
+        points = {p[option]: {k: p[k] for k in (option, "entropy", "gppl")} for p in [row, *ends]}
+        curve = [points[value] for value in sorted(points)]
+        return row | curves.at_data_entropy(ends, target) | {"curve": curve}
+
+    def measure(self, name: str, run: Run, **options: Tree) -> Result:
+        """`score`, with gPPL at the data's entropy if `eval.match_entropy` asks for it."""
+        row, known = self.score(name, run, **options), generation.sampler_options(run)
+
+        def texts_at(option: str, value: float) -> list[str]:
+            return list(self._samples(run, self._sampler(run, options | {option: value}))["texts"])
+
+        for option in generation.diversities_of(run):
+            limits = known[option].limits if option else None
+            found = self._matched(
+                row, option, limits or Range(), functools.partial(texts_at, option)
+            )
+            if found.get("matched"):
+                break
+        return found

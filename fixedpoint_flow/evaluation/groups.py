@@ -1,0 +1,116 @@
+"""Sorting runs into groups that differ only by seed, and naming what tells the groups apart."""
+
+import collections
+import dataclasses
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+
+from fixedpoint_flow.config.identity import without_neutral, without_stamps
+from fixedpoint_flow.reports import privacy
+from fixedpoint_flow.runs import generation, history, workdir
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.training import reuse
+
+_NO_DIFFERENCE = ("seed", "eval_steps", "parent", "epoch_limit.epochs", "epoch_limit.if_steps")
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Runs of one setting. `changes` are the settings in which other groups differ from it."""
+
+    runs: list[Run]
+    changes: Json
+
+    @property
+    def model(self) -> str:
+        """The name of its stage."""
+        return self.runs[0].metadata.name
+
+    @property
+    def setting(self) -> str:
+        """The changes, as flags would give them."""
+        return spell(self.changes)
+
+    @property
+    def name(self) -> str:
+        """Its stage, and its changes."""
+        return f"{self.model} ({self.setting})" if self.changes else self.model
+
+
+def spell(settings: Mapping[str, object]) -> str:
+    """`KEY=VALUE, ...`."""
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _settings(run: Run, neutral: bool) -> Json:
+    """Those of the run's whole chain. A teacher that is not at hand stands as its id."""
+    assert run.path
+    known, chain = run.metadata, list(history.lineage(run.path).values())
+    found: Json = {}
+    for link in chain:
+        config = link.config or {link.name: {"run": link.id}}
+        sections = {key: config[key] for key in ("precision", link.name) if key in config}
+        kept = without_stamps(sections if neutral else without_neutral(sections))
+        found |= workdir.settings_of(dataclasses.replace(link, config=kept))
+        found[f"{link.name}.teacher"] = link.teacher and link.teacher["id"].rpartition("-")[0]
+        found[f"{link.name}.init"] = link.init and link.init["id"]
+        found[f"{link.name}.rounded"] = link.rounded
+    if missing := chain[0].teacher:
+        found[f"{chain[0].name}.teacher"] = missing["id"]
+    found = {k: v for k, v in found.items() if ".sample." not in k and v is not None}
+    found = {k: v for k, v in found.items() if k.partition(".")[2] not in _NO_DIFFERENCE}
+    sampler = generation.sampler_settings(run) | known.sample
+    found |= {f"{known.name}.sample.{k}": v for k, v in sampler.items() if v is not None}
+    return found | ({f"{known.name}.stopped_at": known.step} if known.unfinished else {})
+
+
+def _code_and_seeds(run: Run) -> tuple[str, str]:
+    """For the run and its teachers: the code that trained each, and each one's seed."""
+    assert run.path
+    codes, seeds = [], []
+    for folder, link in history.lineage(run.path).items():
+        config, traced = link.config or {}, reuse.read(folder)
+        stage = config.get(link.name, {})
+        codes.append(traced and traced.first_program or [link.code, stage.get("objective")])
+        seeds.append(config.get("seed") if stage.get("seed") is None else stage["seed"])
+    return json.dumps(codes), json.dumps(seeds)
+
+
+def _seeds_together(runs: Sequence[Run]) -> list[list[Run]]:
+    """Other weights from a seed that a group already has are no further seed, and stand apart."""
+    groups: dict[tuple[str, str, int], dict[str, Run]] = collections.defaultdict(dict)
+    seen = set()
+    for run in runs:
+        settings = json.dumps(_settings(run, neutral=False), sort_keys=True, default=repr)
+        if (settings, run.metadata.digest) not in seen:
+            seen.add((settings, run.metadata.digest))
+            code, seeds = _code_and_seeds(run)
+            number = next(n for n in itertools.count() if seeds not in groups[settings, code, n])
+            groups[settings, code, number][seeds] = run
+    return [list(group.values()) for group in groups.values()]
+
+
+def by_setting(runs: Sequence[Run]) -> list[Group]:
+    """In the order of their first runs. The same run given twice counts once."""
+    groups = _seeds_together(runs)
+    settings = [_settings(group[0], neutral=True) for group in groups]
+
+    def differs(key: str, value: object) -> bool:
+        stage = key.partition(".")[0]
+        if ".sample." in key:
+            rivals = [
+                s for s, g in zip(settings, groups, strict=True) if g[0].metadata.name == stage
+            ]
+        else:
+            rivals = [s for s in settings if any(k.partition(".")[0] == stage for k in s)]
+        return any(rival.get(key) != value for rival in rivals)
+
+    changes = [{k: v for k, v in own.items() if differs(k, v)} for own in settings]
+    named = list(map(Group, groups, privacy.without_folders(changes)))
+    counts = collections.Counter(group.name for group in named)
+    return [
+        Group(g.runs, g.changes | {"run": g.runs[0].metadata.id}) if counts[g.name] > 1 else g
+        for g in named
+    ]

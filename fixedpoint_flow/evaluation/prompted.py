@@ -1,0 +1,93 @@
+"""Scores of what a run writes when it is given a part of each held-out row."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow.core import pinning
+from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports import sentences
+from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Table, describe
+from fixedpoint_flow.runs import generation, prompting
+from fixedpoint_flow.runs.prompting import Canvas
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores import controls
+from fixedpoint_flow.tasks import pairs
+
+_SHOWN = 3
+
+
+def _filled(
+    run: Run, evaluator: Evaluator, rows: np.ndarray, known: np.ndarray, steps: int
+) -> np.ndarray:
+    key, canvas = jax.random.key(evaluator.settings.seed), Canvas(run.ids(rows), known)
+    return generation.fill(key, run, canvas, num_steps=steps)[0]
+
+
+def _after_prompts(evaluator: Evaluator, rows: np.ndarray, start: int) -> Result:
+    """The scores of each row from `start` on, after its own start and after another row's."""
+    assert evaluator.corpus
+    decode = evaluator.corpus.store.tokenizer.decode
+    prompts = decode(rows[:, :start])
+    texts = [text.removeprefix(p) for p, text in zip(prompts, decode(rows), strict=True)]
+    others = np.roll(prompts, len(prompts) // 2).tolist()
+
+    def work() -> Result:
+        own, shuffled = (evaluator.scorer.continued(starts, texts) for starts in (prompts, others))
+        return own | {f"shuffled_{key}": shuffled[key] for key in ("gppl", "gppl_interval")}
+
+    return evaluator.once(("continued", prompts, texts), work)
+
+
+def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int]) -> Table:
+    """A prefix is half of a row, and a gap its third quarter. All after the prompt is scored."""
+    assert evaluator.corpus
+    real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
+    places, half = np.indices(real.shape)[1], real.shape[1] // 2
+    masks = {"prefix": places < half, "gap": (places < half) | (places >= half * 3 // 2)}
+    rows = [
+        {"model": f"{controls.DATA}_prefix", "steps": None, **_after_prompts(evaluator, real, half)}
+    ]
+    for mask in (mask for mask in masks if mask in prompting.masks_of(run)):
+        for count in steps:
+            found = _after_prompts(
+                evaluator, _filled(run, evaluator, real, masks[mask], count), half
+            )
+            rows.append({"model": f"{name}_{mask}", "steps": count, **found})
+    scores = ("gppl", "gppl_interval", "entropy", "shuffled_gppl", "shuffled_gppl_interval")
+    return Table("After held-out prompts", rows, ("model", "steps", *scores))
+
+
+def of_pairs(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
+    """Each run's targets for the held-out sources. The last run is the goal."""
+    assert evaluator.corpus
+    tokenizer, goal = evaluator.corpus.store.tokenizer, list(runs)[-1]
+    real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
+    known = np.asarray(pinning.source_of(jnp.asarray(real)))
+    sources = tokenizer.decode(np.where(known, real, tokenizer.end))
+    targets = tokenizer.decode(np.where(known, tokenizer.end, real))
+    rows: list[Result] = []
+    for name, run in runs.items():
+        for steps in [num_steps] if num_steps and name == goal else run.metadata.eval_steps:
+            tokens = _filled(run, evaluator, real, known, steps)
+            texts = tokenizer.decode(np.where(known, tokenizer.end, tokens))
+            rows.append(
+                {"model": name, "steps": steps, **pairs.score(texts, targets), "texts": texts}
+            )
+    fewest = next(row for row in rows if row["model"] == goal)
+    shown = list(zip(sources, fewest["texts"], strict=True))[:_SHOWN]
+    columns = ("model", "steps", "exact_match", "bleu", "rouge1", "rouge2", "rougeL")
+    return Findings(
+        runs[goal].metadata.id,
+        rows,
+        [Table(f"On {len(real)} held-out pairs, in percent", rows, columns)],
+        [Plot("exact_match", "Exact matches by steps", rows, "steps", "exact_match", log="x")],
+        list(runs.values()),
+        passages=[Passage(describe(fewest), [(f"{a} ", False), (b, True)]) for a, b in shown],
+        summary=[
+            f"{describe(fewest)}: {fewest['exact_match']:.1f}% of the targets are exactly right.",
+            *sentences.of_training(runs.values()),
+        ],
+    )

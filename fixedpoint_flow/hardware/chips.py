@@ -1,0 +1,98 @@
+"""The chip that programs are compiled for, and the precision and XLA options that suit it."""
+
+import contextlib
+import functools
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+STAND_IN = "fused_attention"
+"""The name of the custom call that stands for cuDNN's attention on an absent chip."""
+
+_XLA_OPTIONS: dict[str, dict[str, str | int | bool]] = {
+    # Finish with one array before starting on the next.
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    "cuda": {
+        # Triton's products can fail to compile, and tuning them is slow. cuBLAS takes their place.
+        "xla_gpu_enable_triton_gemm": False,
+        # Merging the products that share an input would bring back the copies that split them.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+        # Searching for the tiles of Triton's norms takes two thirds of the time of compiling.
+        "xla_disable_hlo_passes": "triton-softmax-rewriter",
+    },
+}
+
+
+class Chip(NamedTuple):
+    """`platform` is cpu, cuda, rocm or tpu. `capability` is CUDA's compute capability.
+
+    Programs for a chip that `is_absent` are compiled to be measured, and cannot be run.
+    """
+
+    platform: str
+    capability: float = 0.0
+    is_absent: bool = False
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether it multiplies bfloat16 faster than float32."""
+        return self.platform != "cpu" and (self.platform != "cuda" or self.capability >= 8)
+
+
+_assumed = jax.make_user_context(None)
+
+
+def assume(chip: Chip) -> contextlib.AbstractContextManager[None]:
+    """Within this context, programs are traced for `chip` in place of this machine's."""
+    context: contextlib.AbstractContextManager[None] = _assumed(chip)
+    return context
+
+
+def current() -> Chip:
+    """This machine's chip, or the assumed one."""
+    if _assumed.value is not None:
+        return Chip(*_assumed.value)
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return Chip(device.platform)
+    if "cuda" not in device.client.platform_version:
+        return Chip("rocm")
+    return Chip("cuda", float(device.compute_capability))
+
+
+def on_cpu() -> bool:
+    """Whether programs are for a CPU."""
+    return current().platform == "cpu"
+
+
+def compute_dtype(precision: str = "auto") -> np.dtype:
+    """The type that a precision setting names. "auto" is bfloat16 where the chip has it."""
+    if precision == "auto":
+        precision = "bfloat16" if current().has_bfloat16 else "float32"
+    return jnp.dtype(precision)
+
+
+@functools.cache
+def _is_known(name: str, value: str | int | bool) -> bool:
+    """XLA does not promise to keep its options, and refuses one that it has dropped."""
+    try:
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def xla_options(seldom_run: bool = False) -> dict[str, str | int | bool]:
+    """Our options for the chip, less those that the user has set in XLA_FLAGS."""
+    theirs = {
+        flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()
+    }
+    ours = _XLA_OPTIONS.get(current().platform, {})
+    if seldom_run and on_cpu() and not jax.config.values["jax_disable_most_optimizations"]:
+        ours = ours | {"xla_backend_optimization_level": 1}
+    if current().is_absent:
+        ours = ours | {"xla_gpu_mock_custom_calls": True}  # For `attention.stand_in`.
+    return {k: v for k, v in ours.items() if k not in theirs and _is_known(k, v)}

@@ -1,0 +1,34 @@
+"""Setting up JAX for a job: CPU devices and the compilation cache."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+
+from fixedpoint_flow.hardware import memory
+
+_MOST_CPU_DEVICES = 4
+
+
+def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
+    """Call before any array is made. What the environment already sets is left alone.
+
+    XLA spreads a small network badly over cores, and one device a core does better.
+    `cpu_devices=0` asks for that, up to four. `fast_compile` gives slower programs sooner.
+    """
+    memory.keep_freed()
+    if fast_compile:
+        jax.config.update("jax_disable_most_optimizations", True)
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+        jax.config.update("jax_compilation_cache_dir", str(cache / "fixedpoint_flow"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
+        # A key that holds a pointer never matches, and cuDNN's attention can put one there.
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    unset = jax.config.values["jax_num_cpu_devices"] < 0
+    if unset and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        count = cpu_devices or min(_MOST_CPU_DEVICES, 2 ** (memory.count_cores().bit_length() - 1))
+        with contextlib.suppress(RuntimeError):  # A caller in Python has JAX running already.
+            jax.config.update("jax_num_cpu_devices", count)

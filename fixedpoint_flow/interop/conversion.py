@@ -1,0 +1,121 @@
+"""Runs from the authors' checkpoints, and checkpoints for the authors' code."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow.data import tokenizer
+from fixedpoint_flow.interop import layouts, weight_files
+from fixedpoint_flow.methods import registry
+from fixedpoint_flow.methods.base import Method
+from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.runs import manifest as manifests
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
+
+_GPT2_TOKENS, _PAPER_LENGTH = 50257, 1024
+_CARRIED = (
+    *("kind", "flow", "latents", "encoder_content", "length", "prompts"),
+    *("sample", "eval_steps", "tokenizer", "end_token"),
+)
+
+
+def _family(weights: weight_files.WeightFile, kind: str) -> Family:
+    """The family whose tensors these are, if they can be of this kind."""
+    families = {
+        possible: family
+        for family in registry.FAMILIES.values()
+        if family.importer
+        for possible in family.importer.kinds(weights.tensors)
+    }
+    if not families:
+        raise UserError("its tensors are of no network that can be imported")
+    kinds = [weights.extras["manifest"]["kind"]] if weights.extras else list(families)
+    if kind not in kinds:
+        raise UserError(f"its weights are of kind {' or '.join(kinds)}, not {kind}")
+    return families.get(kind) or next(iter(families.values()))
+
+
+def _convert(path: Path, method: Method, length: int | None) -> Run:
+    assert method.stage
+    stage = method.stage("paper")
+    weights = weight_files.read(path, live=stage.ema == 0)
+    family = _family(weights, method.kind)
+    assert family.importer
+    found, constants, tensors = family.importer.describe(weights.tensors, path)
+    vocab_size = found["network"]["vocab_size"]
+    found = {
+        "length": _PAPER_LENGTH,
+        "sample": stage.sample.to_dict(),
+        "eval_steps": stage.eval_steps,
+        "tokenizer": tokenizer.GPT2 if vocab_size == _GPT2_TOKENS else "",
+        **found,
+        **weights.extras.get("manifest", {}),
+    }
+    constants["vocabulary"] = np.arange(vocab_size, dtype=np.int32)
+    constants = weights.extras.get("constants", constants)
+    model = family.build(found["network"], found["flow"], constants.get("table"))
+    params = layouts.to_params(model, tensors)
+    digest = runs.digest(params)
+    found |= model.describe() | {"kind": method.kind, "length": length or found["length"]}
+    manifest = Manifest(
+        id=f"{method.kind}-{digest[:10]}",
+        name=method.kind,
+        step=weights.step,
+        digest=digest,
+        imported=path.name,
+        versions=manifests.versions(),
+        **found,
+    )
+    model = runs.with_weights(model, jax.tree.map(jnp.asarray, params), method)
+    return Run(model, manifest.to_json(), constants, weights.extras.get("tokenizer_json", ""))
+
+
+def import_checkpoint(path: str | os.PathLike[str], *, kind: str, length: int | None = None) -> Run:
+    """Reads the EMA weights of an official checkpoint. Every size comes from the file.
+
+    Args:
+      path: a Lightning `.ckpt` (needs torch) or a `.safetensors` file, a folder that holds
+        `model.safetensors`, or `owner/model[@revision][/file]` on the Hugging Face Hub.
+      kind: teacher, elf_star, offline, online, langflow, or a baseline's, such as mdlm.
+      length: tokens a sample. ELF's files do not record it; the default is the paper's 1024.
+
+    Raises:
+      ValueError: if a tensor is missing, surplus or misshapen, or the file is of another kind.
+    """
+    method, file = registry.find(kind), weight_files.locate(os.fspath(path))
+    try:
+        return _convert(file, method, length)
+    except (UserError, json.JSONDecodeError) as error:
+        raise UserError(f"cannot import {path}: {error}") from error
+
+
+def export_checkpoint(run: Run, path: Path) -> None:
+    """Writes a Lightning checkpoint that the official ELF network loads strictly."""
+    importer = run.model.family.importer
+    if run.metadata.code or not (importer and importer.check_export):
+        raise UserError(
+            f"only ELF networks of our methods can be exported, and this run is a {run.kind} "
+            f"of the family {run.model.family.name}"
+        )
+    importer.check_export(run.model)
+    files.require_writable(path)
+    if path.exists():
+        raise UserError(f"{path} already exists; choose a new file")
+    carried = {name: run.manifest[name] for name in _CARRIED if name in run.manifest}
+    if run.metadata.data:
+        carried["data"] = {"packing": run.metadata.packing}
+    extras = {
+        "manifest": carried,
+        "constants": run.constants,
+        "tokenizer_json": run.tokenizer_json,
+    }
+    tensors = layouts.to_tensors(run.model)
+    weight_files.write_lightning(path, weight_files.WeightFile(tensors, run.metadata.step, extras))

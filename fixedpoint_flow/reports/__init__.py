@@ -1,0 +1,1 @@
+"""Showing results: tables, figures, sentences, pages and model cards."""

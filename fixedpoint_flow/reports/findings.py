@@ -1,0 +1,194 @@
+"""What a measurement gives: results, and how to show them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support.options import Json
+
+Result = Json
+SCORE_COLUMNS = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", "distinct")
+HELD_OUT_COLUMNS = ("decoded", "perplexity", "perplexity_bound")
+DETAIL_COLUMNS = (
+    "matched_interval",
+    "entropy_interval",
+    "rep4",
+    "self_bleu",
+    "copied",
+    "broken",
+    "mauve",
+)
+LABELS = {
+    "gppl": "gPPL",
+    "gppl_interval": "95% interval",
+    "entropy_interval": "95% interval of entropy",
+    "matched_gppl": "gPPL at data entropy",
+    "rep4": "rep-4",
+    "self_bleu": "self-BLEU",
+    "mauve": "MAUVE",
+    "bleu": "BLEU",
+    **{f"rouge{n}": f"ROUGE-{n}" for n in "12L"},
+    "shuffled_gppl": "after shuffled prompts",
+    "shuffled_gppl_interval": "its interval",
+    "nll": "NLL",
+    "nll_interval": "95% interval",
+    "to_bayes": "to Bayes",
+    "seconds": "seconds a sample",
+    "matched_interval": "its interval",
+    "published_gppl": "published gPPL",
+    "ratio_interval": "interval of ratio",
+    "train_seconds": "training seconds",
+    "petaflops": "training petaFLOPs",
+}
+
+
+def label(key: str) -> str:
+    """The name that a reader sees for a key of a row."""
+    return LABELS.get(key, key if "." in key else key.replace("_", " "))
+
+
+def shown(key: str, value: object) -> str:
+    """A value as a table has it."""
+    if value is None:
+        return "-"
+    if isinstance(value, list):
+        return " to ".join(shown(key, item) for item in value)
+    if not isinstance(value, float):
+        return str(value)
+    if "entropy" in key or key.startswith("ratio"):
+        return f"{value:.2f}"
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _cell(row: Result, key: str) -> str:
+    if key == "matched_gppl" and row.get("matched") is False:
+        return f"none; {shown(key, row[key])} at {row['matched_entropy']:.2f}"
+    return shown(key, row.get(key))
+
+
+class Table(NamedTuple):
+    """Some columns of some rows. `details` are further columns, for the page alone."""
+
+    title: str
+    rows: Sequence[Result]
+    columns: Sequence[str]
+    details: Sequence[str] = ()
+
+    def keys(self, *, detailed: bool = False) -> list[str]:
+        """The columns that any row has."""
+        wanted = [*self.columns, *(self.details if detailed else ())]
+        return [key for key in wanted if any(row.get(key) is not None for row in self.rows)]
+
+    def are_words(self, *, detailed: bool = False) -> list[bool]:
+        """For each column, whether it holds text, and so is set to the left."""
+        keys = self.keys(detailed=detailed)
+        return [any(isinstance(row.get(key), str) for row in self.rows) for key in keys]
+
+    def cells(self, *, detailed: bool = False) -> list[list[str]]:
+        """The heading, then each row."""
+        keys = self.keys(detailed=detailed)
+        return [[label(k) for k in keys], *([_cell(row, k) for k in keys] for row in self.rows)]
+
+    def text(self) -> str:
+        """The table in aligned columns."""
+        cells = self.cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        formats = [
+            f"{'<' if left else '>'}{n}" for left, n in zip(self.are_words(), widths, strict=True)
+        ]
+        lines = ("  ".join(map(format, line, formats)).rstrip() for line in cells)
+        return "\n".join([self.title, *lines])
+
+
+class Plot(NamedTuple):
+    """Lines of `y` against `x`: one for each value of the `series` keys, a panel for each `panel`.
+
+    `marks` are reference rows, each drawn as a point, or as a level if it has no `x`. Rows of
+    a series that differ in the key `apart` get lines of their own, in one colour.
+    """
+
+    name: str
+    title: str
+    rows: Sequence[Result]
+    x: str
+    y: str
+    series: Sequence[str] = ("model",)
+    panel: str = ""
+    log: str = "y"
+    marks: Sequence[Result] = ()
+    apart: str = ""
+
+
+class Passage(NamedTuple):
+    """A captioned text, in parts that are marked or not."""
+
+    caption: str
+    parts: Sequence[tuple[str, bool]]
+
+
+@dataclasses.dataclass
+class Findings:
+    """All that a report holds.
+
+    Attributes:
+      rows: become results.json.
+      runs: give the loss curves.
+      note: how to read the tables.
+      summary: what was found, in sentences.
+      featured: the rows whose samples stand beside real text.
+    """
+
+    title: str
+    rows: list[Result]
+    tables: list[Table]
+    plots: list[Plot]
+    runs: list[Run]
+    note: str = ""
+    passages: list[Passage] = dataclasses.field(default_factory=list)
+    summary: list[str] = dataclasses.field(default_factory=list)
+    featured: list[Result] = dataclasses.field(default_factory=list)
+
+    def warnings(self) -> list[str]:
+        """The rows' warnings. Rows of one name give each kind once."""
+        found = ((describe(row), text) for row in self.rows for text in row.get("warnings", ()))
+        kinds = {(name, text.split(":")[0]): f"{name}: {text}" for name, text in found}
+        return list(kinds.values())
+
+    def text(self) -> str:
+        """The samples, tables, warnings and summary, for a terminal."""
+        passages = [
+            f"{caption}: " + repr("".join(f"[{s}]" if marked else s for s, marked in parts))
+            for caption, parts in self.passages
+        ]
+        passages += [f"{describe(r)}: {t!r}" for r in self.featured for t in r.get("texts", ())[:2]]
+        warnings = [f"warning: {text}" for text in self.warnings()]
+        blocks = [
+            "\n".join(passages),
+            *(table.text() for table in self.tables),
+            "\n".join(warnings),
+            "\n".join(self.summary),
+        ]
+        return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def name_of(row: Result) -> str:
+    """Its model, with what tells it from others in a comparison."""
+    return str(row.get("name") or row["model"])
+
+
+def describe(row: Result) -> str:
+    """A scored row's model and steps, such as "online, 4 steps"."""
+    steps = row.get("steps")
+    return name_of(row) + (f", {steps} step{'s' * (steps > 1)}" if steps else "")
+
+
+def curves_of(rows: Sequence[Result]) -> list[Result]:
+    """A row for each point of the rows' curves; a row without a curve is its own point."""
+    bare = ({k: v for k, v in row.items() if k != "gppl_interval"} for row in rows)
+    return [row | point for row in bare for point in row.get("curve") or [{}]]
+
+
+def score_table(title: str, rows: Sequence[Result], *keys: str, after: Sequence[str] = ()) -> Table:
+    """Scored rows, told apart by `keys`."""
+    return Table(title, rows, ("model", *keys, *SCORE_COLUMNS, *after), DETAIL_COLUMNS)

@@ -1,0 +1,47 @@
+"""The figures that Yoo et al. report (arXiv:2607.00714v2). None of them was measured here."""
+
+from fixedpoint_flow.reports.findings import Table
+
+LENGTH = 1024
+
+
+def _table(title: str, columns: tuple[str, ...], *rows: tuple[str, ...]) -> Table:
+    return Table(title, [dict(zip(columns, row, strict=True)) for row in rows], columns)
+
+
+TABLES = (
+    _table(
+        "Table 1: few-step generation, gPPL / entropy",
+        ("model", "1 step", "2 steps", "4 steps"),
+        ("Duo + DCD", "5743.29 / 6.02", "891.16 / 5.41", "250.86 / 5.37"),
+        ("Duo + Di4C", "370.51 / 3.92", "210.22 / 4.63", "154.67 / 4.85"),
+        ("MDLM + SDTT", "1260.86 / 5.26", "877.22 / 5.34", "339.73 / 5.38"),
+        ("MDLM + Di4C", "1298.80 / 5.29", "758.23 / 5.35", "239.27 / 5.40"),
+        ("FMLM", "168.30 / 5.17", "133.29 / 5.25", "111.31 / 5.26"),
+        ("DFM + PSD", "180.29 / 4.91", "152.83 / 5.03", "122.32 / 5.10"),
+        ("DFM + ESD", "5.33 / 0.26", "108.91 / 5.15", "77.08 / 5.27"),
+        ("FMLM* offline", "113.91 / 5.37", "93.66 / 5.46", "73.86 / 5.35"),
+        ("FMLM* online", "117.89 / 5.39", "98.96 / 5.47", "80.26 / 5.44"),
+    ),
+    _table(
+        "Table 2: iterations at sampling, gPPL / entropy",
+        ("iterations", "ELF, 32 steps", "LangFlow, 64 steps"),
+        ("1", "101.19 / 5.51", "77.26 / 5.49"),
+        ("2", "66.50 / 5.42", "57.99 / 5.42"),
+        ("3", "56.67 / 5.37", "52.63 / 5.40"),
+        ("4", "50.25 / 5.33", "49.37 / 5.38"),
+        ("5", "46.31 / 5.31", "47.27 / 5.36"),
+    ),
+    _table(
+        "Table 3: hours of distillation on 8 B200 GPUs",
+        ("route", "K = 1", "K = 2", "K = 4", "K = 8", "K = 16", "offline route"),
+        ("hours", "18", "18", "20", "23", "32", "82"),
+    ),
+)
+
+
+def table_1(kind: str, steps: int) -> tuple[float, float] | None:
+    """The gPPL and entropy of FMLM* by this route; None where the table has none."""
+    row = next((row for row in TABLES[0].rows if row["model"] == f"FMLM* {kind}"), {})
+    gppl, _, entropy = row.get(f"{steps} step{'s' * (steps > 1)}", "").partition(" / ")
+    return (float(gppl), float(entropy)) if gppl else None

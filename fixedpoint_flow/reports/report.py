@@ -1,0 +1,96 @@
+"""Findings on disk: results.json, samples.jsonl, tables, figures and report.html."""
+
+import base64
+import json
+from pathlib import Path
+
+import jax
+import jinja2
+
+from fixedpoint_flow.reports import figures, published, sentences, tables
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe
+from fixedpoint_flow.reports.stored_scores import RESULTS
+from fixedpoint_flow.scores import controls, curves, scoring
+from fixedpoint_flow.support import files
+from fixedpoint_flow.training import watching
+from fixedpoint_flow.training.progress import read_metrics
+
+SAMPLES, REPORT, FIGURES, TABLES = "samples.jsonl", "report.html", "figures", "tables"
+_SHOWN_SAMPLES, _SAMPLES_BESIDE, _MOST_FEATURED = 4, 2, 3
+_WATCHED = {watching.TRAINED: "training text", watching.HELD_OUT: "held-out text"}
+_NOT_STORED = ("texts", scoring.EACH, curves.INFLUENCE)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+)
+
+
+def _losses(findings: Findings) -> Plot:
+    """A panel a stage: the losses on fixed draws if the run was watched, else the batches'."""
+    rows = []
+    for run in findings.runs:
+        lines = read_metrics(run.path) if run.path else []
+        watched = [key for key in _WATCHED if any(key in line for line in lines)]
+        named = {"name": run.metadata.name, "run": run.metadata.id}
+        rows += [
+            named | {"step": line["step"], "loss": line[key], "text": _WATCHED.get(key, "batches")}
+            for key in watched or ["loss"]
+            for line in lines
+            if key in line
+        ]
+    return Plot("loss", "Loss while training", rows, "step", "loss", ("text",), "name", apart="run")
+
+
+def _caption(row: Result) -> str:
+    settings = {key: row[key] for key in ("point", "start") if key in row} | row.get("sampler", {})
+    shown = (
+        f"{key} {value}" for key, value in settings.items() if key not in ("num_steps", "length")
+    )
+    return ", ".join([describe(row), *shown])
+
+
+def _beside(findings: Findings) -> list[tuple[str, list[str]]]:
+    """The first samples of real text and of the featured rows, or else of the best one."""
+    real = next((row for row in findings.rows if row["model"] == controls.DATA), {})
+    models = (row for row in findings.rows if row["model"] not in controls.NAMES)
+    featured = findings.featured[-_MOST_FEATURED:] or [sentences.best(models) or {}]
+    columns = [("Real text", real), *((describe(row), row) for row in featured if row)]
+    return [(name, row["texts"][:_SAMPLES_BESIDE]) for name, row in columns if "texts" in row]
+
+
+def results(findings: Findings) -> list[Result]:
+    """The rows, without what each sample gave."""
+    return [{k: v for k, v in row.items() if k not in _NOT_STORED} for row in findings.rows]
+
+
+def write(findings: Findings, folder: Path) -> None:
+    """Replaces the folder's results. Of several processes only the first writes."""
+    if jax.process_index():
+        return
+    images = []
+    for plot in [*findings.plots, _losses(findings)]:
+        for kind, image in figures.render(plot).items():
+            with files.staged(folder / FIGURES / f"{plot.name}.{kind}") as draft:
+                draft.write_bytes(image)
+            if kind == "png":
+                images.append((plot.title, base64.b64encode(image).decode()))
+    for number, table in enumerate(findings.tables, 1):
+        files.write_text(folder / TABLES / f"table{number}.csv", tables.as_csv(table))
+        files.write_text(folder / TABLES / f"table{number}.tex", tables.as_latex(table))
+    sampled = [(i, row) for i, row in enumerate(findings.rows) if "texts" in row]
+    lines = (
+        json.dumps({"row": i, "model": row["model"], "steps": row["steps"], "text": text}) + "\n"
+        for i, row in sampled
+        for text in row["texts"]
+    )
+    if sampled:
+        files.write_text(folder / SAMPLES, "".join(lines))
+    page = _TEMPLATES.get_template("report.html.jinja").render(
+        findings=findings,
+        judged=next((row for row in findings.rows if "judge" in row), None),
+        images=images,
+        beside=_beside(findings),
+        samples=[(_caption(row), row["texts"][:_SHOWN_SAMPLES]) for _, row in sampled],
+        published=published.TABLES,
+    )
+    files.write_text(folder / REPORT, page)
+    files.write_json(folder / RESULTS, results(findings))

@@ -1,0 +1,147 @@
+"""A run as one folder for inference, with a model card."""
+
+import dataclasses
+import logging
+import re
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import jinja2
+import numpy as np
+
+from fixedpoint_flow.data.packing import PAIRS
+from fixedpoint_flow.evaluation.groups import spell
+from fixedpoint_flow.models.base import count_params
+from fixedpoint_flow.reports import privacy, stored_scores
+from fixedpoint_flow.reports.findings import Result, score_table
+from fixedpoint_flow.runs import checkpoints, generation, own_source
+from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores.controls import NAMES
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.options import Json
+
+CARD, _SAMPLES = "README.md", 2
+_log = logging.getLogger(__name__)
+
+
+def _code(value: object) -> str:
+    """Markdown that shows any text as it is, on one line."""
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{text}{fence}" if fence == "`" else f"{fence} {text} {fence}"
+
+
+def _is_of_sampler(row: Result, run: Run) -> bool:
+    """Whether the sampler's code, and the defaults in that code, are still those of the row."""
+    settings = generation.sampler_settings(run, num_steps=row["steps"])
+    plain = {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
+    if plain != row["sampler"]:
+        return False
+    return bool(row["sampler_code"] == generation.sampler_fingerprint(run, **settings))
+
+
+def _scores(run: Run) -> list[Result]:
+    """The controls and the run's rows, from the first report that scored it as it samples now."""
+    assert run.path
+    for folder in (run.path, *sorted(run.path.resolve().parent.iterdir())):
+        rows = stored_scores.read(folder) if files.stored_in(folder) else []
+        if own := [r for r in stored_scores.of_run(run.metadata, rows) if _is_of_sampler(r, run)]:
+            return [*(row for row in rows if row["model"] in NAMES), *own]
+    return []
+
+
+def _public(run: Run) -> Run:
+    """The run with no folder of this machine in its manifest."""
+    known, fields = run.metadata, privacy.without_folders(run.manifest)
+    fields |= {name: run.manifest.get(name) for name in ("network", "sample", "end_token")}
+    if known.command:
+        fields["command"] = privacy.command_without_folders(known.command)
+    if known.data:
+        fields["data"] = {name: value for name, value in known.data.items() if name != "store"}
+    return run.amended(**fields)
+
+
+def _usual_settings(run: Run) -> Json:
+    settings = generation.sampler_settings(run)
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
+    known = run.metadata
+    machine = known.hardware and "{devices} x {device}, {cores} cores".format(**known.hardware)
+    facts = {
+        "Text": (known.config or {}).get("data", {}).get("source"),
+        "Imported from": known.imported,
+        "Prompts": known.prompts and ", ".join(known.prompts["masks"]),
+        "Teacher": known.teacher and known.teacher["id"],
+        "Updates": f"{known.step:,}" + ", unfinished" * bool(known.unfinished),
+        "Seconds, without its teachers": known.train_seconds,
+        "Hardware": machine,
+        "Command": known.command,
+        "Commit": known.commit,
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(code=_code, block=lambda text: textwrap.indent(text, "    "))
+    return templates.get_template("card.md.jinja").render(
+        known=known,
+        weights=f"{count_params(run.model.params):,}",
+        vocabulary=f"{len(run.constants['vocabulary']):,}",
+        facts=facts,
+        rows=[row for row in rows if "judge" in row],
+        cells=score_table("", rows, "steps").cells(),
+        sampler=run.sampler and spell(_usual_settings(run)),
+        samples=samples,
+    )
+
+
+def rounded(run: Run) -> Run:
+    """With the digits of bfloat16 in its weights and table. Their zeros compress to nothing.
+
+    It is another model, so it gets another id, and none of the run's scores.
+    """
+
+    def coarse(array: np.ndarray) -> np.ndarray:
+        is_float = array.dtype == np.float32
+        return np.asarray(array).astype(jnp.bfloat16).astype(np.float32) if is_float else array
+
+    params = jax.tree.map(coarse, run.model.params)
+    constants = {k: coarse(v) if k == "table" else v for k, v in run.constants.items()}
+    model = runs.with_weights(run.model.replace(table=constants.get("table")), params, run.method)
+    digest = runs.digest(params)
+    run = dataclasses.replace(run, model=model, constants=constants)
+    return run.amended(
+        id=f"{run.metadata.name}-{files.fingerprint(digest)}", digest=digest, rounded=True
+    )
+
+
+def share(run: Run, folder: Path, source: own_source.OwnSource | None = None) -> None:
+    """Writes the weights and all that sampling needs to a new folder, whole or not at all.
+
+    `source` is the user's code that the run samples by, if it has any.
+    """
+    rows, samples = _scores(run) if run.sampler else [], []
+    if run.sampler is None:
+        _log.warning("the card has no samples or scores, which need --config or --trust_code")
+    elif run.metadata.packing != PAIRS:
+        samples = run.texts(generation.generate(jax.random.key(0), run, _SAMPLES))
+        if not (rows or run.metadata.rounded):
+            _log.warning("no stored score is of this run as it samples now; run --mode=evaluate")
+    run = _public(run)
+    with files.staged(folder) as draft:
+        runs.save_without_weights(run, draft)
+        checkpoints.save_weights(draft / runs.WEIGHTS, run.model.params)
+        for mark in (draft / runs.WEIGHTS).glob("commit_success.txt"):
+            mark.write_bytes(b"")  # Orbax writes the folder's full path in it.
+        if source:
+            texts = {path: privacy.source_without_folders(t) for path, t in source.texts.items()}
+            own_source.write(draft, source._replace(texts=texts))
+        if rows:
+            files.write_json(draft / stored_scores.RESULTS, rows)
+        files.write_text(draft / CARD, _card(run, rows, samples))

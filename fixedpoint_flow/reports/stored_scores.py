@@ -1,0 +1,49 @@
+"""What a stored score was measured on, and finding those that hold for a run as it is now."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from fixedpoint_flow.reports.findings import Result
+from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.options import Json
+
+RESULTS = "results.json"
+
+
+def text_key(identity: Json) -> str:
+    """A row's `text`: a hash of the tokens, length and packing in a run's `data`."""
+    return files.fingerprint([identity.get(name) for name in ("digest", "length", "packing")])
+
+
+def defaults_key(manifest: Manifest) -> str:
+    """The `defaults` of a row that this run's own settings sampled, in any number of steps."""
+    chosen = {name: value for name, value in manifest.sample.items() if value is not None}
+    return files.fingerprint([chosen, manifest.precision])
+
+
+def read(folder: Path) -> list[Result]:
+    """The rows of the report in `folder`; none if there is no report, or it is damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        rows = json.loads((folder / RESULTS).read_text(encoding="utf-8"))
+        return [row for row in rows if isinstance(row, dict) and "model" in row]
+    return []
+
+
+def _each_seed(row: Result) -> list[Result]:
+    """A comparison's row stands for several runs."""
+    return [row | seed for seed in row.get("each_seed", [{}])]
+
+
+def of_run(manifest: Manifest, rows: Iterable[Result]) -> list[Result]:
+    """The rows that have this run's weights, its sampler's settings and its own text."""
+    return [
+        own
+        for row in rows
+        for own in _each_seed(row)
+        if manifest.digest
+        and (own.get("weights"), own.get("defaults")) == (manifest.digest, defaults_key(manifest))
+        and (manifest.data is None or own.get("text") == text_key(manifest.data))
+    ]

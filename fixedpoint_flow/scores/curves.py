@@ -1,0 +1,82 @@
+"""A model's curve of gPPL against entropy, and its value at the data's entropy."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fixedpoint_flow.scores.scoring import EACH, Scores
+from fixedpoint_flow.support.options import Range
+
+INFLUENCE = "influence"
+"""For each sample, its share in the error of the log of `matched_gppl`, times their count."""
+
+_FACTORS = (1.1, 1.25, 1.6, 2.5, 4.0, 8.0, 16.0)
+_NARROWEST, _WIDEST, _HALVINGS = 0.015, 0.06, 4
+_CARRIED = ("distinct", "self_bleu", "copied")
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def bracket(
+    entropy_at: Callable[[float], float], start: float, target: float, limits: Range
+) -> list[float]:
+    """Two values of a setting whose entropies lie on either side of `target`; else the nearest one.
+
+    Entropy rises with the setting. The two are near enough for a straight line between them, and
+    far enough apart to give it a slope.
+    """
+    error = functools.cache(lambda value: entropy_at(value) - target)
+    too_low = error(start) < 0
+    ladder = (_rounded((start or 1) * factor ** (1 if too_low else -1)) for factor in _FACTORS)
+    near, far, tried = start, None, [start]
+    for value in (value for value in ladder if value in limits):
+        tried.append(value)
+        if (error(value) < 0) == too_low:
+            near = value
+        else:
+            far = value
+        if far and abs(error(far) - error(near)) >= _NARROWEST:
+            break
+    if far is None:
+        return [min(tried, key=lambda value: abs(error(value)))]
+    if abs(error(far) - error(start)) <= _WIDEST:  # The start is scored in any case.
+        return [start, far]
+    for _ in range(_HALVINGS):
+        middle = _rounded(math.sqrt(near * far) or far / 2)
+        if abs(error(far) - error(near)) <= _WIDEST:
+            break
+        near, far = (middle, far) if (error(middle) < 0) == too_low else (near, middle)
+    return [near, far]
+
+
+def _influence(point: Scores, slope: float) -> np.ndarray:
+    nll, tokens, entropy, filled = np.transpose(point[EACH])
+    of_gppl = (nll - math.log(point["gppl"]) * tokens) / tokens.mean()
+    return np.asarray(of_gppl - slope * filled * (entropy - point["entropy"]) / filled.mean())
+
+
+def at_data_entropy(ends: Sequence[Scores], target: float) -> Scores:
+    """The scores on the line between the two ends of a `bracket`; or those of its one point.
+
+    The ends share their random draws, so each sample's errors in gPPL and in entropy, which partly
+    cancel, are taken together.
+    """
+    first, last = ends[0], ends[-1]
+    rise = last["entropy"] - first["entropy"]
+    share = (target - first["entropy"]) / rise if rise else 0.0
+    growth = math.log(last["gppl"] / first["gppl"])
+    slope, gppl = growth / rise if rise else 0.0, first["gppl"] * math.exp(share * growth)
+    influence = (1 - share) * _influence(first, slope) + share * _influence(last, slope)
+    margin = math.exp(1.96 * influence.std() / math.sqrt(len(influence)))
+    return {
+        "matched_gppl": gppl,
+        "matched_entropy": target if rise else first["entropy"],
+        "matched": bool(rise),
+        "matched_interval": [gppl / margin, gppl * margin] if rise else None,
+        **{f"matched_{k}": first[k] + share * (last[k] - first[k]) for k in _CARRIED if k in first},
+        INFLUENCE: influence.tolist(),
+    }

@@ -1,0 +1,126 @@
+"""Judges: models that say how likely a text is."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.data import markov
+from fixedpoint_flow.data.tokenizer import DISTILGPT2, Tokenizer
+from fixedpoint_flow.hardware import devices
+from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.scores.causal import CausalModel
+from fixedpoint_flow.support import hub
+from fixedpoint_flow.support.errors import UserError
+
+DEFAULT = DISTILGPT2
+_TOKENS_A_BATCH = 512
+
+
+class Judge(Protocol):
+    """Reads at most `context` tokens of a text. `knows_end` says if it can score end-of-text."""
+
+    name: str
+    tokenizer: Tokenizer
+    context: int
+    knows_end: bool
+
+    @property
+    def content(self) -> str:
+        """Changes with the judge's weights, settings or tokenizer. Asking downloads them."""
+
+    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's total negative log-likelihood from its second token on, and its features."""
+
+
+def _read(model: gpt2.Pretrained, batch: tuple[Array, Array]) -> tuple[Array, Array]:
+    tokens, lengths = batch
+    hidden = model.hidden(tokens)
+    nll = model.nll(hidden, tokens)
+    real = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
+    return jnp.where(real, nll, 0).sum(axis=1), hidden[jnp.arange(len(tokens)), lengths - 1]
+
+
+def _padded_length(length: int, context: int) -> int:
+    """One of a few lengths, so that few shapes are compiled. It allows for one added token."""
+    step = max(16, 2 ** (length.bit_length() - 2))
+    return min(context, -(-(length - 2) // step) * step + 2)
+
+
+class LanguageModel:
+    """A GPT-2 in float32. Its weights are read on first use."""
+
+    knows_end = True
+
+    def __init__(self, name: str):
+        self.name = name
+        self.context = min(1024, gpt2.architecture(name).context)
+        self.tokenizer = Tokenizer.load(name)
+
+    @property
+    def content(self) -> str:
+        return hub.content(self.name) + self.tokenizer.content
+
+    @functools.cached_property
+    def _model(self) -> gpt2.Pretrained:
+        return jax.device_put(gpt2.load(self.name), devices.along(devices.make_mesh(), None))
+
+    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        lengths = np.array([len(row) for row in rows])
+        widths = np.array([_padded_length(max(len(row), 19), self.context) for row in rows])
+        nll, features = np.zeros(len(rows)), np.zeros((len(rows), self._model.network.width))
+        for width in np.unique(widths):
+            members = np.flatnonzero(widths == width)
+            # A power of two, as counts of samples tend to be, leaves the least padding.
+            batch_size = 2 ** round(math.log2(devices.rows_at_a_time(width, _TOKENS_A_BATCH)))
+            # Whole batches, even of padding, keep to one compiled shape for each width.
+            whole = batch_size * jax.device_count()
+            filled = np.resize(members, -(-len(members) // whole) * whole)
+            tokens = [np.pad(rows[i], (0, width - lengths[i])) for i in filled.tolist()]
+            batch = np.array(tokens, np.int32), lengths[filled]
+            nll[filled], features[filled] = devices.map_rows(_read, self._model, batch, batch_size)
+        return nll, features
+
+
+class TrueChain:
+    """The Markov chain itself, which gives its own text's exact likelihood."""
+
+    name, content, context, knows_end = markov.NAME, markov.NAME, 1024, False
+
+    def __init__(self) -> None:
+        self.tokenizer, self._chain = markov.tokenizer(), markov.chain()
+
+    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        size = len(markov.WORDS)
+        if any(self.tokenizer.end in row for row in rows):
+            raise UserError("the markov judge reads only the markov source's words")
+        nll = [self._chain.nll(np.array(row)).sum() for row in rows]
+        return np.array(nll), np.array([np.bincount(r, minlength=size) / len(r) for r in rows])
+
+
+def open_judge(name: str) -> Judge:
+    """A causal language model from the Hub or a folder, or "markov". It reads no weights yet."""
+    if name == markov.NAME:
+        return TrueChain()
+    return CausalModel(name) if gpt2.difference(gpt2.read_settings(name)) else LanguageModel(name)
+
+
+@functools.lru_cache(maxsize=1)
+def _shared(name: str, content: str) -> Judge:
+    return open_judge(name)
+
+
+def load_judge(name: str) -> Judge:
+    """As `open_judge`, after its download. One copy of the weights serves all who ask."""
+    return _shared(name, open_judge(name).content)
+
+
+def suited_to(tokenizer: Tokenizer | None) -> str:
+    """The default judge: the chain for its own words, and else distilgpt2."""
+    is_chain = tokenizer and tokenizer.digest() == markov.tokenizer().digest()
+    return markov.NAME if is_chain else DEFAULT

@@ -1,1 +1,0 @@
-"""Compiling for GPUs that this machine does not have, and reading the result."""

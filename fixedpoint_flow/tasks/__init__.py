@@ -1,0 +1,1 @@
+"""Tasks: how an example becomes a row and a mask, what a sample means, and how it is scored."""

@@ -1,0 +1,66 @@
+"""A stage's losses in the one form that an update calls."""
+
+import jax
+import jax.numpy as jnp
+
+from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.methods.base import LossFunction
+from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.objectives.decoder import decoder_loss
+from fixedpoint_flow.support import options
+from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.training.building import Networks
+
+
+def _call(
+    loss: LossFunction, key: Array, networks: Networks, batch: rows.Batch, given: Json, clocks: Json
+) -> rows.Loss:
+    offered = clocks | networks.auxiliaries
+    wanted = {name: offered[name] for name in options.of(loss, skip=4) if name in offered}
+    result = loss(key, networks.student, networks.teacher, batch, **wanted | given)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise ValueError("a loss returns (a number, a dict of metrics)")
+    return jnp.mean(result[0]), result[1]
+
+
+def student_loss(
+    stage: Stage, key: Array, networks: Networks, batch: rows.Batch, clocks: Json
+) -> rows.Loss:
+    """The stage's objective on some rows of a group, and the decoder's loss on the others."""
+    student, keys = networks.student, jax.random.split(key)
+    share = stage.decoder_share * student.decoder_passes
+    decoded, others = rows.split_rows(batch, rows.count_rows(share, stage.group_size))
+    loss, metrics = _call(stage.loss_function, keys[0], networks, others, stage.loss, clocks)
+    if not share:
+        return loss, metrics
+    decoding, more = decoder_loss(
+        keys[1],
+        student.readout,
+        decoded,
+        noise_scale=stage.decoder_noise,
+        guidance=student.flow.guidance,
+    )
+    return (1 - share) * loss + share * decoding, {**metrics, **more}
+
+
+def group_loss(
+    stage: Stage, trained: str, key: Array, networks: Networks, ids: Array, clocks: Json
+) -> dict[str, Array]:
+    """The `loss` and metrics of one group, for the auxiliary named `trained` or for the student."""
+    if networks.encoder is None:
+        batch = networks.student.batch(ids)
+    else:
+        batch = {"x1": networks.encoder(ids), "tokens": ids}
+    batch = jax.tree.map(lambda a: jnp.concatenate([a] * stage.reuse), batch)
+    if networks.prompts:
+        key, prompt_key = jax.random.split(key)
+        batch |= networks.prompts.draw(prompt_key, batch)
+    if trained:
+        (function,) = (a.loss for a in stage.method.auxiliaries if a.name == trained)
+        loss, metrics = _call(
+            function, key, networks, batch, stage.auxiliaries[trained].loss, clocks
+        )
+    else:
+        loss, metrics = student_loss(stage, key, networks, batch, clocks)
+    return {**metrics, "loss": loss}
