@@ -1,9 +1,14 @@
 """Identities of the linear flow from noise (t = 0) to data (t = 1)."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import chex
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.types import Array, Cond, Time, TwoTime
+
+Output = TypeVar("Output")
 
 
 def per_row(t: Time, x: Array) -> Array:
@@ -69,6 +74,20 @@ def semigroup_weight(s: Time, u: Time, t: Time) -> Array:
     return _ratio((1 - t) * (u - s), (1 - u) * (t - s), 1.0)
 
 
+def two_jumps(
+    network: Callable[[Array, Array, Array], Output],
+    to_delta: Callable[[Output], Array],
+    x: Array,
+    s: Array,
+    u: Array,
+    t: Array,
+) -> tuple[Output, Output, Array]:
+    """Runs a flow map from s to u and on to t, and returns the parts of the semigroup target."""
+    first = network(x, s, u)
+    second = network(jump(to_delta(first), x, s, u), u, t)
+    return first, second, semigroup_weight(s, u, t)
+
+
 def semigroup_target(
     two_time: TwoTime, x: Array, s: Time, u: Time, t: Time, *, cond: Cond = None
 ) -> Array:
@@ -77,7 +96,8 @@ def semigroup_target(
     That is `γ δ_{s,u}(x) + (1 - γ) δ_{u,t}(X_{s,u}(x))`, with γ the `semigroup_weight`.
     """
     s, u, t = (row_times(time, x) for time in (s, u, t))
-    first = two_time(x, s, u, cond)
-    second = two_time(jump(first, x, s, u), u, t, cond)
-    weight = per_row(semigroup_weight(s, u, t), x)
+    first, second, weight = two_jumps(
+        lambda x, s, t: two_time(x, s, t, cond), lambda delta: delta, x, s, u, t
+    )
+    weight = per_row(weight, x)
     return weight * first + (1 - weight) * second

@@ -13,6 +13,7 @@ from fixedpoint_flow.core import gaussian_view
 from fixedpoint_flow.core.flow import interpolate, row_times
 from fixedpoint_flow.core.precision import dot_to_float32
 from fixedpoint_flow.core.readout import Readout, in_chunks, mean_row
+from fixedpoint_flow.core.sampling import RenoisedJump
 from fixedpoint_flow.core.types import Array
 
 ClassifyJump = Callable[[Array, Array, Array], Readout]
@@ -47,18 +48,15 @@ def sample_one_hot(
     `noise` is as for `embed_noise`, with a first axis of one entry a step. For a `classify` that
     ignores the end of its jump, and no `renoise`, these are Euler steps.
     """
-    kept, is_plain = jnp.sqrt(1 - renoise**2), isinstance(renoise, float) and renoise == 0
+    jump = RenoisedJump(renoise, noise_factor)
 
     def logits(x: Array, a: Array, b: Array) -> Readout:
-        return classify(x, row_times(a, x), row_times(1 - (1 - b) * kept, x))
+        return classify(x, row_times(a, x), row_times(jump.end_time(b), x))
 
     def step(x: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, None]:
         a, b, fresh = inputs
         delta = mean_row(logits(x, a, b), table)
-        x0 = (x - a * delta) / (1 - a)
-        if not is_plain:
-            x0 = kept * x0 + renoise * noise_factor * embed_noise(fresh, table)
-        return b * delta + (1 - b) * x0, None
+        return jump.next_state(x, delta, a, b, embed_noise(fresh, table)), None
 
     start = noise_factor * embed_noise(noise[0], table)
     x, _ = jax.lax.scan(step, start, (grid[:-2], grid[1:-1], noise[1:]))

@@ -132,6 +132,23 @@ def sample_flow(
     return _walk(step, key, x0, grid, fresh, record)
 
 
+class RenoisedJump:
+    """One step of a flow-map sampler, which replaces part of the state's noise by new noise."""
+
+    def __init__(self, renoise: float, noise_scale: float):
+        self._renoise, self._noise_scale = renoise, noise_scale
+        self._kept = jnp.sqrt(1 - renoise**2)
+
+    def end_time(self, b: Array) -> Array:
+        return 1 - (1 - b) * self._kept
+
+    def next_state(self, x: Array, delta: Array, a: Array, b: Array, noise: Array) -> Array:
+        x0_hat = (x - a * delta) / (1 - a)
+        if not _is_zero(self._renoise):
+            x0_hat = self._kept * x0_hat + self._renoise * self._noise_scale * noise
+        return b * delta + (1 - b) * x0_hat
+
+
 def sample_flow_map(
     key: Array,
     two_time: TwoTime,
@@ -152,14 +169,11 @@ def sample_flow_map(
     of `sample_flow`.
     """
     _check_known("renoise", renoise, Share)
-    kept = jnp.sqrt(1 - renoise**2)
+    jump = RenoisedJump(renoise, noise_scale)
 
     def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
-        delta = two_time(x, row_times(a, x), row_times(1 - (1 - b) * kept, x), cond)
-        x0_hat = (x - a * delta) / (1 - a)
-        if not _is_zero(renoise):
-            x0_hat = kept * x0_hat + renoise * noise_scale * noise
-        return b * delta + (1 - b) * x0_hat, z, jnp.int32(1)
+        delta = two_time(x, row_times(a, x), row_times(jump.end_time(b), x), cond)
+        return jump.next_state(x, delta, a, b, noise), z, jnp.int32(1)
 
     return _walk(step, key, x0, grid, fresh, record)
 

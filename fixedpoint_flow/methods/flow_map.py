@@ -11,9 +11,8 @@ from fixedpoint_flow.methods.base import LossFunction, Method, same_options_as
 from fixedpoint_flow.methods.samplers import FLOW_MAP_SAMPLER
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.elf import PosteriorModel
-from fixedpoint_flow.objectives.flow_map import flow_map_loss
+from fixedpoint_flow.objectives.flow_map import flow_map_loss, token_flow_map_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.objectives.token_flow_map import token_flow_map_loss
 from fixedpoint_flow.support.options import Json
 
 

@@ -1,17 +1,22 @@
 """Flow-map distillation: match the teacher's fixed point, and agree with your own two jumps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fixedpoint_flow.core.flow import semigroup_target
+from fixedpoint_flow.core.flow import semigroup_target, two_jumps
 from fixedpoint_flow.core.gradients import without_gradient
-from fixedpoint_flow.core.pinning import known_in
+from fixedpoint_flow.core.pinning import known_in, scored
+from fixedpoint_flow.core.readout import Readout, mean_row, mixture_cross_entropy
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
-from fixedpoint_flow.core.types import Array, Denoise, Quantile, TwoTime
+from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile, TwoTime
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.support.options import Count, Positive, Share
+
+Classify = Callable[[Array, Array, Array, Cond], Readout]
+"""A network with token logits: `classify_jump(x, s, t, cond)` or `teacher(x, t, z, cond)`."""
 
 
 class Draw(NamedTuple):
@@ -20,6 +25,34 @@ class Draw(NamedTuple):
     start: rows.Noising
     u: Array
     t: Array
+
+
+class _Jumps(NamedTuple):
+    """Each row's state x at time s, the middle u and end t of its jump, and its conditioning."""
+
+    x: Array
+    s: Array
+    u: Array
+    t: Array
+    cond: Cond
+
+    @classmethod
+    def of(cls, draw: Draw, x1: Array) -> "_Jumps":
+        return cls(draw.start.state(x1), draw.start.t, draw.u, draw.t, draw.start.cond)
+
+
+def _sum_of_terms(
+    prediction: Array,
+    jumps: _Jumps,
+    diagonal: int,
+    diagonal_term: Callable[[Array, _Jumps], rows.Loss],
+    semigroup_term: Callable[[Array, _Jumps], Array],
+) -> rows.Loss:
+    """Adds `diagonal_term` of the first `diagonal` rows to `semigroup_term` of the other rows."""
+    on, off = rows.split_rows((prediction, jumps), diagonal)
+    on_loss, metrics = diagonal_term(*on) if diagonal > 0 else (jnp.zeros(()), {})
+    off_loss = semigroup_term(*off) if diagonal < len(prediction) else jnp.zeros(())
+    return on_loss + off_loss, {"diagonal": on_loss, "semigroup": off_loss, **metrics}
 
 
 def flow_map_loss(
@@ -105,12 +138,11 @@ def evaluate(
     student_start: bool = False,
 ) -> rows.Loss:
     """The loss for one draw, whose first `diagonal` rows have s = t."""
-    x, s, cond = draw.start.state(x1), draw.start.t, draw.start.cond
-    prediction = two_time(x, s, draw.t, cond)
-    on, off = rows.split_rows((prediction, x, s, draw.u, draw.t, cond), diagonal)
-    metrics = {"diagonal": jnp.zeros(()), "semigroup": jnp.zeros(())}
-    if diagonal > 0:
-        delta, x, s, _, _, cond = on
+    jumps = _Jumps.of(draw, x1)
+    prediction = two_time(jumps.x, jumps.s, jumps.t, jumps.cond)
+
+    def diagonal_term(delta: Array, part: _Jumps) -> rows.Loss:
+        x, s, _, _, cond = part
         solution = fixed_point(
             lambda z: teacher(x, s, z, cond),
             delta if student_start else jnp.zeros_like(x),
@@ -119,10 +151,69 @@ def evaluate(
             tol=tol,
             known=known_in(cond),
         )
-        metrics["diagonal"] = rows.mse(delta, solution.value, cond).mean()
-        metrics["teacher_residual"] = solution.residual.mean()
-    if diagonal < len(x1):
-        delta, x, s, u, t, cond = off
+        loss = rows.mse(delta, solution.value, cond).mean()
+        return loss, {"teacher_residual": solution.residual.mean()}
+
+    def semigroup_term(delta: Array, part: _Jumps) -> Array:
+        x, s, u, t, cond = part
         target = without_gradient(lambda x: semigroup_target(two_time, x, s, u, t, cond=cond), x)
-        metrics["semigroup"] = rows.mse(delta, target, cond).mean()
-    return metrics["diagonal"] + metrics["semigroup"], metrics
+        return rows.mse(delta, target, cond).mean()
+
+    return _sum_of_terms(prediction, jumps, diagonal, diagonal_term, semigroup_term)
+
+
+def token_flow_map_loss(
+    key: Array,
+    classify_jump: Classify,
+    teacher: Classify,
+    table: Array,
+    batch: rows.Batch,
+    *,
+    noise_scale: float,
+    quantile: Quantile,
+    guidance: rows.GuidanceRange = None,
+    max_evals: int = 8,
+    solver: SolverOrName = picard(),
+    tol: float | None = None,
+    diagonal_share: float = 0.5,
+    full_jump_share: float = 1 / 32,
+    edge_share: float = 0.0,
+    student_start: bool = False,
+) -> rows.Loss:
+    """`flow_map_loss`, with each mean row of the table replaced by its token probabilities.
+
+    `classify_jump(x, s, t, cond)` and `teacher(x, t, z, cond)` give the logits.
+    """
+    x1, shares = batch["x1"], (diagonal_share, full_jump_share, edge_share)
+    draw, diagonal = draw_jumps(key, batch, noise_scale, quantile, guidance, *shares)
+    jumps = _Jumps.of(draw, x1)
+    logits = classify_jump(jumps.x, jumps.s, jumps.t, jumps.cond)
+
+    def to_latents(logits: Readout) -> Array:
+        return mean_row(logits, table)
+
+    def diagonal_term(features: Array, part: _Jumps) -> rows.Loss:
+        x, s, _, _, cond = part
+        own = logits._replace(features=features)
+        z = to_latents(own) if student_start else jnp.zeros_like(x)
+        if max_evals > 1:
+            z = fixed_point(
+                lambda z: to_latents(teacher(x, s, z, cond)),
+                z,
+                max_evals=max_evals - 1,
+                solver=solver,
+                tol=tol,
+                known=known_in(cond),
+            ).value
+        target = teacher(x, s, jax.lax.stop_gradient(z), cond)
+        return scored(mixture_cross_entropy(own, [(jnp.ones_like(s), target)]), cond).mean(), {}
+
+    def semigroup_term(features: Array, part: _Jumps) -> Array:
+        x, s, u, t, cond = part
+        first, second, weight = two_jumps(
+            lambda x, s, t: classify_jump(x, s, t, cond), to_latents, x, s, u, t
+        )
+        own, targets = logits._replace(features=features), [(weight, first), (1 - weight, second)]
+        return scored(mixture_cross_entropy(own, targets), cond).mean()
+
+    return _sum_of_terms(logits.features, jumps, diagonal, diagonal_term, semigroup_term)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.scipy.special import xlogy
 
-from fixedpoint_flow.core.flow import jump, per_position, semigroup_weight, velocity
+from fixedpoint_flow.core.flow import per_position, two_jumps, velocity
 from fixedpoint_flow.core.one_hot import ClassifyJump, embed_state
 from fixedpoint_flow.core.readout import Readout, cross_entropy, mean_row, reduce_logits
 from fixedpoint_flow.core.times import stratified
@@ -58,15 +58,15 @@ def weighted_divergence(logits: Readout, target: Target, floor: float) -> Array:
 
 def semigroup(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target:
     """What δ must be for one jump from s to t to equal two, by way of u."""
-    first = network.classify(x, s, u)
-    second = network.classify(jump(mean_row(first, network.table), x, s, u), u, t)
+    first, second, weight = two_jumps(
+        network.classify, lambda logits: mean_row(logits, network.table), x, s, u, t
+    )
 
     def probs(a: Array, b: Array, weight: Array) -> Array:
         a, b = (jnp.exp(first.log_probs(features)) for features in (a, b))
         return weight[..., None] * a + (1 - weight[..., None]) * b
 
-    weight = per_position(semigroup_weight(s, u, t), x)
-    return Target(probs, (first.features, second.features, weight))
+    return Target(probs, (first.features, second.features, per_position(weight, x)))
 
 
 def eulerian(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target:
