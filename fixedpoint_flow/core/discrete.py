@@ -1,6 +1,7 @@
 """Diffusion on tokens: masking and uniform noise, their reverse steps, and the sampler.
 
-The noise level n runs against flow time: 1 is pure noise. Of the V ids, the last is not the text's.
+The noise level n runs against flow time: 1 is pure noise. There are V token ids, of which the last
+never occurs in text.
 """
 
 import dataclasses
@@ -22,19 +23,38 @@ Classify = Callable[[Array, Array], Readout]
 
 
 def keep(n: Time) -> Array:
-    """The probability a that a token is untouched at level n."""
+    """Computes the probability `a = 1 - 0.999 n` that a token is not corrupted.
+
+    Args:
+      n: the noise level, a scalar or `[B]`.
+
+    Returns:
+      The probability, with the shape of `n`.
+    """
     return 1 - NOISE_RATE * jnp.asarray(n)
 
 
 def is_key(noise: Array) -> bool:
-    """Whether it is a random key, and not numbers that were drawn already."""
+    """Tells random keys from random numbers that were drawn already.
+
+    Args:
+      noise: an array of JAX random keys, or of numbers.
+
+    Returns:
+      True if `noise` holds keys.
+    """
     return bool(jnp.issubdtype(noise.dtype, jax.dtypes.prng_key))
 
 
 class Transition(NamedTuple):
-    """The law of the next tokens. Each stays, or is drawn from the logits, or from all ids alike.
+    """The distribution of the next tokens in one reverse step, as a mixture of three cases.
 
-    The three probabilities are `[B, L]`.
+    Attributes:
+      tokens: the current tokens, `[B, L]`.
+      logits: the network's logits for the clean tokens.
+      stay: the probability that a token stays as it is, `[B, L]`.
+      predicted: the probability that it is drawn from `logits`, `[B, L]`.
+      uniform: the probability that it is drawn uniformly from all ids, `[B, L]`.
     """
 
     tokens: Array
@@ -44,13 +64,21 @@ class Transition(NamedTuple):
     uniform: Array
 
     def probs(self) -> Array:
-        """The whole law, `[B, L, V]`."""
+        """Returns the probability of every next token at every position, `[B, L, V]`."""
         p = jax.nn.softmax(self.logits.logits())
         stays = self.stay[..., None] * jax.nn.one_hot(self.tokens, p.shape[-1])
         return stays + self.predicted[..., None] * p + self.uniform[..., None] / p.shape[-1]
 
     def draw(self, noise: Array) -> Array:
-        """The next tokens, from a key; or by a race, from uniform numbers `[B, L, V]`."""
+        """Samples the next tokens.
+
+        Args:
+          noise: a JAX random key, or uniform numbers `[B, L, V]`. Given numbers u, the sample is
+            `argmax(probs / -log u)`.
+
+        Returns:
+          The next tokens, `[B, L]`.
+        """
         if not is_key(noise):
             return jnp.argmax(self.probs() / -jnp.log(noise), axis=-1)
         toss_key, token_key, id_key = jax.random.split(noise, 3)
@@ -64,40 +92,95 @@ class Transition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Process:
-    """A way to corrupt tokens, among `size` ids."""
+    """The base class of the forward processes that corrupt tokens.
+
+    Attributes:
+      size: the number of token ids, V.
+    """
 
     size: int
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        """What takes the place of corrupted tokens."""
+        """Samples pure noise: the ids that replace corrupted tokens.
+
+        Args:
+          key: a JAX random key.
+          shape: the shape of the result.
+
+        Returns:
+          Token ids of that shape.
+        """
         raise NotImplementedError
 
     def is_clean(self, y: Array) -> Array:
-        """Where y is known to be the clean token, so that no network is asked."""
+        """Finds the positions whose token is known to be clean, so that it needs no prediction.
+
+        Args:
+          y: the noisy tokens, `[B, L]`.
+
+        Returns:
+          A boolean mask, `[B, L]`.
+        """
         raise NotImplementedError
 
     def scalar(self, n: Array) -> Array:
-        """What the network is told of the level."""
+        """Converts noise levels to the scalar on which the network is conditioned.
+
+        Args:
+          n: the noise levels, `[B]`.
+
+        Returns:
+          The conditioning scalars, `[B]`.
+        """
         raise NotImplementedError
 
     def transition(self, logits: Readout, y: Array, n: Time, m: Time) -> Transition:
-        """The reverse step from level n to a lower level m."""
+        """Builds the reverse step from noise level n to a lower level m.
+
+        Args:
+          logits: the network's logits for the clean tokens.
+          y: the noisy tokens, `[B, L]`.
+          n: the level of `y`, a scalar or `[B]`.
+          m: the level after the step, a scalar or `[B]`.
+
+        Returns:
+          The distribution of the tokens at level m.
+        """
         raise NotImplementedError
 
     def corrupt(self, key: Array, tokens: Array, n: Array) -> Array:
-        """The tokens at each row's level."""
+        """Replaces each token by noise with probability `1 - keep(n)`.
+
+        Args:
+          key: a JAX random key.
+          tokens: the clean tokens, `[B, L]`.
+          n: the noise levels, `[B]`.
+
+        Returns:
+          The noisy tokens, `[B, L]`.
+        """
         toss_key, noise_key = jax.random.split(key)
         tosses = jax.random.uniform(toss_key, tokens.shape)
         return corrupted(tokens, n, tosses, self.noise(noise_key, tokens.shape))
 
 
 def corrupted(tokens: Array, n: Array, tosses: Array, noise: Array) -> Array:
-    """`Process.corrupt`, given a uniform toss and a replacement for each token."""
+    """Corrupts tokens as `Process.corrupt` does, from random numbers that were drawn already.
+
+    Args:
+      tokens: the clean tokens, `[B, L]`.
+      n: the noise levels, `[B]`.
+      tosses: a uniform number for each token, `[B, L]`.
+      noise: the replacement for each token, `[B, L]`.
+
+    Returns:
+      The noisy tokens, `[B, L]`.
+    """
     return jnp.where(tosses < 1 - keep(per_position(n, tokens)), noise, tokens)
 
 
 class Masking(Process):
-    """MDLM's: the last id is a mask, which the logits must leave out."""
+    """MDLM's process: a corrupted token becomes the last id, which the logits must exclude."""
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
         return jnp.full(shape, self.size - 1, jnp.int32)
@@ -114,7 +197,7 @@ class Masking(Process):
 
 
 class Uniform(Process):
-    """Duo's: a corrupted token is any id."""
+    """Duo's process: a corrupted token is drawn uniformly from all ids."""
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
         return jax.random.randint(key, shape, 0, self.size)
@@ -126,7 +209,8 @@ class Uniform(Process):
         return -jnp.log1p(-NOISE_RATE * n)
 
     def transition(self, logits: Readout, y: Array, n: Time, m: Time) -> Transition:
-        # Written in 1 - a and 1 - b, which float32 holds better near the data than a and b.
+        # a and b are the keep probabilities at n and m. Near the data, float32 holds 1 - a and
+        # 1 - b more precisely, so the weights are written in those.
         lost, still_lost = (NOISE_RATE * per_position(level, y) for level in (n, m))
         a, b, gain = 1 - lost, 1 - still_lost, lost - still_lost
         own = self.size * a * jnp.exp(-cross_entropy(logits, y))
@@ -144,19 +228,23 @@ def sample_discrete(
     greedy_tail: bool = False,
     fresh: Array | None = None,
 ) -> Sample:
-    """Ancestral sampling on an even grid of levels, then a last pass for the noise that is left.
+    """Samples tokens by ancestral sampling on an even grid of noise levels.
 
-    That pass fills masks with their likeliest tokens, and is made only if there are any. Under
-    uniform noise it is one more step, or with `greedy_tail` the likeliest token everywhere.
+    A last pass after the N steps removes the noise that is left. Under masking it fills each mask
+    with its likeliest token, and runs only if a mask remains. Under uniform noise it is one more
+    ancestral step.
 
     Args:
       key: a JAX random key.
-      predict: `predict(key, y, c)`, a `Classify` that may draw a latent.
-      process: the noise.
-      start: tokens `[B, L]` at level 1.
-      num_steps: N.
-      greedy_tail: as above.
+      predict: `predict(key, y, c)`, a `Classify` that may use its key to draw a latent.
+      process: the forward process that the network was trained to reverse.
+      start: the tokens at level 1, `[B, L]`.
+      num_steps: the number of steps before the last pass, N.
+      greedy_tail: whether the last pass under uniform noise takes the likeliest token everywhere.
       fresh: uniform numbers `[N + 1, B, L, V]`, to use in place of draws from `key`.
+
+    Returns:
+      A `Sample` with the tokens `[B, L]` and the number of network calls for each row.
     """
     levels = jnp.append(jnp.linspace(1, LAST_LEVEL, num_steps + 1), 0)
 
@@ -179,6 +267,6 @@ def sample_discrete(
         y = jax.lax.fori_loop(0, num_steps + 1, step, start)
         return Sample(y, jnp.full(len(y), num_steps + 1))
     y = jax.lax.fori_loop(0, num_steps, step, start)
-    # Mapped over texts, a loop is still skipped when none needs it, and a `cond` would not be.
+    # Under `vmap`, a while loop is skipped when no text needs it, but a `cond` would always run.
     last = jax.lax.while_loop(lambda y: is_unfinished(y).any(), fill, y) if is_masking else fill(y)
     return Sample(last, num_steps + is_unfinished(y))

@@ -1,7 +1,7 @@
-"""Gaussian noise on one-hot tokens, seen through its argmax.
+"""The link between Gaussian noise on one-hot tokens and uniform noise on token ids.
 
-The argmax of `μ e_k + ε` is uniform noise on the token k. That gives Duo its curriculum, DCD its
-paths, and the one-hot flows their clock.
+The argmax of `μ e_k + ε`, for a one-hot vector e_k and standard normal ε, is the token k under
+uniform noise. Duo's curriculum, DCD's paths and the clock of the one-hot flows all rest on this.
 """
 
 import functools
@@ -22,7 +22,18 @@ _NODES, _POINTS, _LEVEL_STEP = 100, 10_000, 1e-3
 
 
 def keep_probability(mu: np.ndarray, size: int) -> np.ndarray:
-    """`A(μ) = (V E[Φ(ξ + μ)^(V - 1)] - 1) / (V - 1)`, by Gauss-Hermite quadrature in float64."""
+    """Computes the keep probability of the uniform noise that `argmax(μ e_k + ε)` follows.
+
+    It is `A(μ) = (V E[Φ(ξ + μ)^(V - 1)] - 1) / (V - 1)` for a standard normal ξ, by Gauss-Hermite
+    quadrature in float64.
+
+    Args:
+      mu: the signal strengths μ, of any shape.
+      size: the number of token ids, V.
+
+    Returns:
+      A(μ), with the shape of `mu`.
+    """
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
     wins = np.exp((size - 1) * special.log_ndtr(np.asarray(mu, float)[..., None] + nodes))
     return np.asarray((size * (wins @ weights) / weights.sum() - 1) / (size - 1))
@@ -30,25 +41,47 @@ def keep_probability(mu: np.ndarray, size: int) -> np.ndarray:
 
 @functools.cache
 def _table(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Even times t, and A at `μ = t / (1 - t)`."""
+    """Returns evenly spaced times t, and the `keep_probability` at `μ = t / (1 - t)`."""
     t = np.linspace(0, 1, _POINTS)
     inner = keep_probability(t[1:-1] / (1 - t[1:-1]), size)
     return t, np.maximum.accumulate(np.clip(np.concatenate([[0], inner, [1]]), 0, 1))
 
 
 def clock(t: Array, size: int) -> Array:
-    """FLM's τ: the keep probability of the interpolant's argmax at flow time t."""
+    """Converts flow time to FLM's τ, the keep probability of the interpolant's argmax.
+
+    Args:
+      t: flow times, of any shape.
+      size: the number of token ids, V.
+
+    Returns:
+      τ, with the shape of `t`.
+    """
     return jnp.interp(t, *_table(size))
 
 
 def time_at(tau: Array, size: int) -> Array:
-    """The inverse of `clock`, with 0 at 0 and 1 at 1."""
+    """Converts FLM's τ back to flow time. This inverts `clock`, and maps 0 to 0 and 1 to 1.
+
+    Args:
+      tau: values of τ, of any shape.
+      size: the number of token ids, V.
+
+    Returns:
+      The flow times, with the shape of `tau`.
+    """
     t, taus = _table(size)
     return jnp.where((tau > 0) & (tau < 1), jnp.interp(tau, taus, t), tau)
 
 
 class Level(NamedTuple):
-    """For each row: the signal μ, the keep probability a, and its derivative in the noise level."""
+    """A noise level in both its Gaussian and its discrete form.
+
+    Attributes:
+      mu: the signal strength μ, `[B]`.
+      a: the keep probability, `[B]`.
+      slope: the derivative of a with respect to the noise level, `[B]`.
+    """
 
     mu: Array
     a: Array
@@ -56,10 +89,19 @@ class Level(NamedTuple):
 
 
 def level(n: Array, ends: tuple[float, float], size: int, like: int = PAPER_SIZE) -> Level:
-    """At noise level n, where `g = -2 ln μ` runs evenly between the `ends`.
+    """Computes the signal strength and the keep probability at noise level n.
 
-    The ends are those for a vocabulary of `like` ids. One of another size gets the same a, and the
-    μ that gives it.
+    As n runs from 0 to 1, `g = -2 ln μ` runs linearly between the `ends`. A vocabulary whose size
+    differs from `like` gets the same keep probability, and the μ that gives it.
+
+    Args:
+      n: the noise levels, `[B]`.
+      ends: the values of g at n = 0 and at n = 1.
+      size: the number of token ids, V.
+      like: the vocabulary size for which `ends` was chosen.
+
+    Returns:
+      The `Level` of each row.
     """
     grid = np.linspace(0, 1, _POINTS)
     g = ends[0] + (ends[1] - ends[0]) * grid
@@ -73,7 +115,15 @@ def level(n: Array, ends: tuple[float, float], size: int, like: int = PAPER_SIZE
 
 
 def normal(noise: Array, size: int) -> Array:
-    """ε for each position, from its own key. Numbers that were drawn already pass through."""
+    """Draws a standard normal vector ε over the vocabulary for each position.
+
+    Args:
+      noise: a random key for each position, `[...]`; or ε itself, which is returned unchanged.
+      size: the number of token ids, V.
+
+    Returns:
+      ε, `[..., V]`.
+    """
     if not is_key(noise):
         return noise
     drawn = jax.vmap(lambda key: jax.random.normal(key, (size,)))(noise.ravel())
@@ -81,14 +131,28 @@ def normal(noise: Array, size: int) -> Array:
 
 
 class Race(NamedTuple):
-    """All of ε that decides an argmax: how far the best other id leads the token, and that id."""
+    """The two values of a noise vector ε that decide `argmax(μ e_k + ε)` for every μ.
+
+    Attributes:
+      lead: the largest entry of ε among the other ids, minus the entry of the token k, `[B, L]`.
+      rival: the id of that largest entry, `[B, L]`.
+    """
 
     lead: Array
     rival: Array
 
     @classmethod
     def draw(cls, key: Array, tokens: Array, size: int) -> "Race":
-        """With the law of V normal numbers a position, from three."""
+        """Samples a race with the law that V normal numbers give, from three numbers a position.
+
+        Args:
+          key: a JAX random key.
+          tokens: the clean tokens, `[B, L]`.
+          size: the number of token ids, V.
+
+        Returns:
+          The race at each position.
+        """
         own_key, best_key, rival_key = jax.random.split(key, 3)
         spread = jnp.maximum(jax.random.exponential(best_key, tokens.shape), 1e-7)
         best = -ndtri(-jnp.expm1(-spread / (size - 1)))
@@ -96,5 +160,13 @@ class Race(NamedTuple):
         return cls(best - jax.random.normal(own_key, tokens.shape), rival)
 
     def winner(self, tokens: Array, mu: Array) -> Array:
-        """`argmax(μ e_k + ε)`, with a μ for each row."""
+        """Computes `argmax(μ e_k + ε)` at each position.
+
+        Args:
+          tokens: the clean tokens, `[B, L]`.
+          mu: the signal strength of each row, `[B]`.
+
+        Returns:
+          The noisy tokens, `[B, L]`.
+        """
         return jnp.where(per_position(mu, tokens) > self.lead, tokens, self.rival)

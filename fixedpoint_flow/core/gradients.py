@@ -1,4 +1,4 @@
-"""Results that take no part in the gradient, or another's part."""
+"""Stop-gradient and straight-through estimators."""
 
 from collections.abc import Callable
 
@@ -10,14 +10,22 @@ _differentiated = jax.make_user_context(True)
 
 
 def is_differentiated() -> bool:
-    """False within `without_gradient`, where a network need keep nothing for a backward pass."""
+    """Returns False inside `without_gradient`, where no backward pass needs activations."""
     return bool(_differentiated.value)
 
 
 def without_gradient(f: Callable[[Array], Array], x: Array) -> Array:
-    """`stop_gradient(f(x))`, stopped at the inputs, the weights that f closes over among them.
+    """Computes `stop_gradient(f(x))` without differentiating f.
 
-    Stopped at the output, JAX would first differentiate f and then discard that work.
+    The gradient is stopped at the inputs, including the parameters that f closes over. If it were
+    stopped only at the output, JAX would first differentiate f and then discard that work.
+
+    Args:
+      f: a function of one array.
+      x: the input of f.
+
+    Returns:
+      `f(x)`, through which no gradient flows.
     """
     with _differentiated(False):
         # JAX caches the conversion by function, and the same f may close over other values later.
@@ -27,7 +35,16 @@ def without_gradient(f: Callable[[Array], Array], x: Array) -> Array:
 
 @jax.custom_jvp
 def straight_through(value: Array, smooth: Array) -> Array:
-    """`value`, with the gradient of `smooth`. Where none is taken, `smooth` is never computed."""
+    """Returns one array with the gradient of another.
+
+    Args:
+      value: the result of the forward pass.
+      smooth: an array of the same shape that receives the gradient. A compiled function that takes
+        no gradient never computes it.
+
+    Returns:
+      `value`.
+    """
     return value
 
 

@@ -1,7 +1,8 @@
 """Flows whose data are one-hot tokens.
 
-A network reads such a state x only as `x E`, and every jump is linear in x. So states are held in
-that form, `[B, L, width]`, and vectors over the vocabulary exist for a few positions at a time.
+A network reads a state x `[B, L, V]` only as `x E`, for its embedding table E, and every jump is
+linear in x. States are therefore held as `x E`, `[B, L, width]`, and vectors over the vocabulary
+exist for only a few positions at a time.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,15 @@ ClassifyJump = Callable[[Array, Array, Array], Readout]
 
 
 def embed_noise(noise: Array, table: Array) -> Array:
-    """`ε E`, from a key for each position `[B, L]`, or from ε itself."""
+    """Computes `ε E`, the embedding of standard normal noise over the vocabulary.
+
+    Args:
+      noise: a random key for each position, `[B, L]`, or ε itself, `[B, L, V]`.
+      table: the embedding table E, `[V, width]`.
+
+    Returns:
+      The embedded noise in float32, `[B, L, width]`.
+    """
 
     def embedded(noise: Array) -> Array:
         return dot_to_float32(gaussian_view.normal(noise, len(table)).astype(table.dtype), table)
@@ -30,7 +39,17 @@ def embed_noise(noise: Array, table: Array) -> Array:
 
 
 def embed_state(noise: Array, table: Array, tokens: Array, t: Array) -> Array:
-    """`I_t E`."""
+    """Computes `I_t E`, the embedding of the interpolant between noise and one-hot tokens.
+
+    Args:
+      noise: a random key for each position, `[B, L]`, or ε itself, `[B, L, V]`.
+      table: the embedding table E, `[V, width]`.
+      tokens: the clean tokens, `[B, L]`.
+      t: the times, `[B]`.
+
+    Returns:
+      The embedded state in float32, `[B, L, width]`.
+    """
     return interpolate(embed_noise(noise, table), table.astype(jnp.float32)[tokens], t)
 
 
@@ -43,10 +62,21 @@ def sample_one_hot(
     renoise: float = 0.0,
     noise_factor: float = 1.0,
 ) -> Readout:
-    """The jumps of `sample_flow_map`, up to the logits of the last. Their argmax is the text.
+    """Samples from a one-hot flow with the jumps of `sample_flow_map`.
 
-    `noise` is as for `embed_noise`, with a first axis of one entry a step. For a `classify` that
-    ignores the end of its jump, and no `renoise`, these are Euler steps.
+    If `classify` ignores the end time of its jump and `renoise` is 0, the jumps are Euler steps.
+
+    Args:
+      classify: the network, `classify(x E, s, t)`.
+      table: the embedding table E, `[V, width]`.
+      noise: random keys `[N, B, L]`, or standard normal numbers `[N, B, L, V]`. The first entry
+        gives the initial state, and each later one the new noise after a jump.
+      grid: N + 1 increasing times, from `time_grid`.
+      renoise: the amount of new noise in each step, from 0 to 1. See `RenoisedJump`.
+      noise_factor: multiplies the initial noise and all new noise.
+
+    Returns:
+      The logits of the last jump. Their argmax is the sampled text.
     """
     jump = RenoisedJump(renoise, noise_factor)
 

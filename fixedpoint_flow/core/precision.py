@@ -1,4 +1,4 @@
-"""Products that are as precise as their type says, on every platform."""
+"""Matrix products that have the full precision of their dtype on every platform."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,15 @@ from fixedpoint_flow.core.types import Array
 
 
 def dot(x: Array, matrix: Array) -> Array:
-    """`x @ matrix` in the precision of x."""
+    """Computes `x @ matrix` in the dtype of x, with all of that dtype's precision.
+
+    Args:
+      x: the left factor, `[..., n]`.
+      matrix: the right factor, `[n, m]`. It is cast to the dtype of x.
+
+    Returns:
+      The product, `[..., m]`.
+    """
     # Unless it is told otherwise, a GPU rounds float32 factors to TF32, and a TPU to bfloat16.
     precision = None if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
     return jnp.dot(x, jnp.asarray(matrix, x.dtype), precision=precision)
@@ -25,7 +33,17 @@ _unrounded.defjvps(
 
 
 def dot_to_float32(x: Array, matrix: Array) -> Array:
-    """`dot` whose result is not rounded to bfloat16. Its derivatives are, and so stay as fast."""
+    """Computes `dot(x, matrix)` without rounding the result to bfloat16.
+
+    The derivatives of a bfloat16 product are still rounded, and so are as fast as those of `dot`.
+
+    Args:
+      x: the left factor, `[..., n]`.
+      matrix: the right factor, `[n, m]`. It is cast to the dtype of x.
+
+    Returns:
+      The product in float32, `[..., m]`.
+    """
     if x.dtype != jnp.bfloat16:
         return dot(x, matrix).astype(jnp.float32)
     product: Array = _unrounded(x, jnp.asarray(matrix, x.dtype))

@@ -18,9 +18,13 @@ _KEPT = "one number a position"
 
 
 class Readout(NamedTuple):
-    """The logits `features @ kernel + bias`, with features `[B, L, d]` and a kernel `[d, V]`.
+    """Token logits `features @ kernel + bias`, held as their factors.
 
-    With a `cap` c, each logit l becomes `c tanh(l / c)`.
+    Attributes:
+      features: the network's last hidden states, `[B, L, d]`.
+      kernel: the output matrix, `[d, V]`.
+      bias: the output bias, a scalar or `[V]`.
+      cap: a soft bound c that turns each logit l into `c tanh(l / c)`, or None for no bound.
     """
 
     features: Array
@@ -29,19 +33,36 @@ class Readout(NamedTuple):
     cap: Array | float | None = None
 
     def logits(self) -> Array:
-        """All the logits, in float32."""
+        """Returns all the logits in float32, `[B, L, V]`."""
         logits = dot_to_float32(self.features, self.kernel) + self.bias
         return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
     def log_probs(self, features: Array) -> Array:
-        """The log softmax of this head's logits for some of the features."""
+        """Applies this readout's kernel, bias and cap to other features, then the log-softmax.
+
+        Args:
+          features: hidden states `[..., d]`, usually a few positions of `self.features`.
+
+        Returns:
+          The log-probabilities, `[..., V]`.
+        """
         return jax.nn.log_softmax(self._replace(features=features).logits())
 
 
 def in_chunks(function: Callable[..., Tree], width: int, *arrays: Array) -> Tree:
-    """A function of single positions, over arrays `[B, L, ...]`, a few positions at a time.
+    """Applies a position-wise function to a few positions at a time, to bound its memory.
 
-    It makes about `width` numbers for each position, and none is kept for the backward pass.
+    When more than one chunk is needed, the backward pass recomputes the large intermediate arrays
+    and does not store them.
+
+    Args:
+      function: takes one chunk of each array. It must treat each position on its own, and accept
+        chunks with and without the position axis.
+      width: about how many numbers `function` creates for each position.
+      *arrays: the inputs, each `[B, L, ...]`.
+
+    Returns:
+      `function(*arrays)`, a tree of arrays `[B, L, ...]`.
     """
     rows, length = arrays[0].shape[:2]
     positions = max(1, CHUNK_LOGITS // (rows * width))
@@ -57,7 +78,16 @@ def in_chunks(function: Callable[..., Tree], width: int, *arrays: Array) -> Tree
 
 
 def reduce_logits(reduce: Callable[..., Array], logits: Readout | Array, *extras: Array) -> Array:
-    """`reduce(logits, *extras)` for a function of single positions, by `in_chunks`."""
+    """Computes `reduce(logits, *extras)`, by `in_chunks` if the logits are a `Readout`.
+
+    Args:
+      reduce: a position-wise function of logits `[..., V]` and the matching part of each extra.
+      logits: a `Readout`, or an array `[B, L, V]`.
+      *extras: further inputs, each `[B, L, ...]`.
+
+    Returns:
+      The results, `[B, L, ...]`.
+    """
     if not isinstance(logits, Readout):
         return reduce(logits, *extras)
 
@@ -69,7 +99,15 @@ def reduce_logits(reduce: Callable[..., Array], logits: Readout | Array, *extras
 
 
 def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
-    """The negative log-likelihood of each token, `[B, L]`."""
+    """Computes the negative log-likelihood of each token under the softmax of its logits.
+
+    Args:
+      logits: a `Readout`, or an array `[B, L, V]`.
+      tokens: the target ids, `[B, L]`.
+
+    Returns:
+      The negative log-likelihoods in nats, `[B, L]`.
+    """
     chex.assert_rank(tokens, 2)
 
     def nll(chunk: Array, targets: Array) -> Array:
@@ -83,7 +121,18 @@ def cross_entropy(logits: Readout | Array, tokens: Array) -> Array:
 
 
 def mean_row(logits: Readout, table: Array, temperature: Array | None = None) -> Array:
-    """`softmax(logits / temperature) @ table`, `[B, L, d]`, in the precision of the features."""
+    """Computes the expected token embedding, `softmax(logits / temperature) @ table`.
+
+    The factors of the product have the precision of the features.
+
+    Args:
+      logits: the logits at `[B, L]` positions.
+      table: the embedding table, `[V, d]`.
+      temperature: the temperature of each row, `[B]`. None means 1.
+
+    Returns:
+      The expected embeddings in float32, `[B, L, d]`.
+    """
 
     def expectation(chunk: Array, *temperature: Array) -> Array:
         shifted = chunk - jax.lax.stop_gradient(chunk.max(axis=-1, keepdims=True))
@@ -98,9 +147,19 @@ def mean_row(logits: Readout, table: Array, temperature: Array | None = None) ->
 
 
 def penalised_mean_row(logits: Readout, table: Array, penalty: float, counted: Array) -> Array:
-    """`mean_row`, with each logit lowered by `penalty` times its token's expected count.
+    """Computes `mean_row` under a frequency penalty.
 
-    The count is over the row's other positions that are `counted`, a mask `[B, L]`.
+    Each logit is lowered by `penalty` times the expected count of its token at the other counted
+    positions of the same row.
+
+    Args:
+      logits: the logits at `[B, L]` positions.
+      table: the embedding table, `[V, d]`.
+      penalty: the decrease of a logit for each expected occurrence.
+      counted: a mask of the positions that enter the counts, `[B, L]`.
+
+    Returns:
+      The expected embeddings in float32, `[B, L, d]`.
     """
 
     def one_row(row: tuple[Array, Array]) -> Array:
@@ -114,7 +173,16 @@ def penalised_mean_row(logits: Readout, table: Array, penalty: float, counted: A
 
 
 def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readout]]) -> Array:
-    """`[B, L]`, against a mixture of softmaxes. Each has a weight `[B]`, and no gradient."""
+    """Computes the cross-entropy of the logits against the mixture `Σ wᵢ softmax(targetᵢ)`.
+
+    Args:
+      logits: the logits at `[B, L]` positions.
+      targets: pairs of weights wᵢ `[B]` and logits. The weights of a row must sum to 1. No gradient
+        reaches the targets.
+
+    Returns:
+      The cross-entropies, `[B, L]`.
+    """
     weights, parts = zip(*jax.lax.stop_gradient(list(targets)), strict=True)
     shares = jnp.stack(weights, axis=-1)[:, None].repeat(logits.features.shape[1], axis=1)
 
@@ -130,7 +198,15 @@ def mixture_cross_entropy(logits: Readout, targets: Sequence[tuple[Array, Readou
 
 
 def divergence(logits: Readout, target: Readout) -> Array:
-    """`KL(softmax(logits) ‖ softmax(target))`, `[B, L]`. The target gets no gradient."""
+    """Computes `KL(softmax(logits) ‖ softmax(target))` at each position.
+
+    Args:
+      logits: the logits at `[B, L]` positions.
+      target: the target logits. No gradient reaches them.
+
+    Returns:
+      The divergences, `[B, L]`.
+    """
     target = jax.lax.stop_gradient(target)
 
     def kl(chunk: Array, features: Array) -> Array:
@@ -141,11 +217,19 @@ def divergence(logits: Readout, target: Readout) -> Array:
 
 
 def categorical(key: Array, logits: Readout) -> Array:
-    """A token from the softmax at each position, `[B, L]`, with the law of a float64 draw.
+    """Samples a token from the softmax at each position, with the law of a float64 draw.
 
     Float32 Gumbel noise ends at 16, so it never picks a token that far behind the likeliest, though
-    there are thousands of them. This draws one of √V blocks by its total, then a token in it, each
-    with noise of a longer tail. That also takes 2√V random numbers in place of V.
+    there are thousands of such tokens. This function draws one of √V blocks by its total
+    probability, then a token in that block, each with noise of a longer tail. It also needs only
+    2√V random numbers in place of V.
+
+    Args:
+      key: a JAX random key.
+      logits: the logits at `[B, L]` positions.
+
+    Returns:
+      The token ids, `[B, L]`.
     """
     count = logits.kernel.shape[1]
     size = math.isqrt(count - 1) + 1
@@ -163,7 +247,14 @@ def categorical(key: Array, logits: Readout) -> Array:
 
 
 def argmax(logits: Readout | Array) -> Array:
-    """The likeliest token at each position, `[B, L]`."""
+    """Finds the likeliest token at each position. A tie goes to the lowest id.
+
+    Args:
+      logits: a `Readout`, or an array `[B, L, V]`.
+
+    Returns:
+      The token ids, `[B, L]`.
+    """
 
     def first_peak(chunk: Array) -> Array:
         # A CPU vectorises two plain reductions, and not the paired one of `jnp.argmax`.

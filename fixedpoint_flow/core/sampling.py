@@ -18,8 +18,8 @@ class Sample(NamedTuple):
     """The result of a sampler.
 
     Attributes:
-      x: the state at the grid's last time, ready to decode.
-      num_evals: network calls for each row, `[B]`. Decoding is not among them.
+      x: the final state `[B, ...]`: latents that are ready to decode, or token ids.
+      num_evals: the number of network calls for each row, `[B]`, not counting the decoder.
       trace: None, or `record` of the state at every grid time, stacked as `[N + 1, ...]`.
     """
 
@@ -37,7 +37,7 @@ _Step = Callable[[Array, Array, Array, Array, Array, Array], _Carry]
 def _walk(
     step: _Step, key: Array, x0: Array, grid: Array, fresh: Array | None, record: Record | None
 ) -> Sample:
-    """Takes `step` over each interval of the grid."""
+    """Applies `step` to each interval of the grid, and counts the network calls."""
     grid = jnp.asarray(grid)
     chex.assert_rank(grid, 1)
     chex.assert_axis_dimension_gt(grid, 0, 1)
@@ -63,7 +63,7 @@ def _walk(
 
 
 def _is_zero(value: object) -> bool:
-    """Whether an option is known to be off while tracing, so that no noise need be drawn."""
+    """Returns whether an option is known to be 0 while tracing, so that its noise is not needed."""
     return isinstance(value, int | float) and value == 0
 
 
@@ -89,28 +89,31 @@ def sample_flow(
     min_gap: float = 0.05,
     fresh: Array | None = None,
 ) -> Sample:
-    """Integrates the flow of a self-conditioned denoiser.
+    """Integrates the flow of a self-conditioned denoiser with Euler steps.
 
-    From time a to b it solves `z = denoise(x, a, z)` and sets
-    `x ← x + (b - a)(z - x) / max(1 - a, min_gap)`. The defaults are ordinary self-conditioning;
-    ELF* is `warm_start=False`.
+    A step from time a to b solves `z = denoise(x, a, z)` and sets
+    `x ← x + (b - a)(z - x) / max(1 - a, min_gap)`. The defaults give ordinary self-conditioning;
+    ELF* uses `warm_start=False`.
 
     Args:
-      key: draws the noise that `churn` adds.
-      denoise: `denoise(x, t, z, cond)`.
-      x0: the state at `grid[0]`, usually `noise_scale` times standard normal noise.
-      grid: increasing times, from `time_grid`.
-      noise_scale: the deviation of the noise at t = 0.
-      cond: reaches `denoise` untouched.
-      max_evals: calls a step, as in `fixed_point`.
-      solver: as in `fixed_point`.
-      tol: as in `fixed_point`.
-      warm_start: start each solve from the last step's estimate, and not from zero.
-      churn: before every step but the last, go back to time `α a` with
-        `α = clip(1 - churn (b - a), 0, 1)`, by `x ← α x + (1 - α) noise`.
-      record: what to keep of the state at each grid time.
-      min_gap: the floor under `1 - a`.
-      fresh: standard normal noise `[N - 1, *x0.shape]` to use in place of draws from `key`.
+      key: a JAX random key for the noise that `churn` adds.
+      denoise: the denoiser, `denoise(x, t, z, cond)`.
+      x0: the state at `grid[0]`, `[B, ...]`; usually `noise_scale` times standard normal noise.
+      grid: N + 1 increasing times, from `time_grid`.
+      noise_scale: the standard deviation of the noise at t = 0.
+      cond: the conditioning, passed unchanged to the network.
+      max_evals: the largest number of denoiser calls in each step.
+      solver: the solver of `fixed_point`, or its name.
+      tol: the relative residual at which a row's solve ends early, or None for no early end.
+      warm_start: whether each solve starts from the previous step's estimate, and not from zero.
+      churn: the amount of new noise. Before every step but the last, the state goes back to time
+        `α a` by `x ← α x + (1 - α) noise`, with `α = clip(1 - churn (b - a), 0, 1)`.
+      record: maps the state at each grid time to what the trace keeps of it.
+      min_gap: the lower bound on `1 - a`.
+      fresh: standard normal noise `[N - 1, *x0.shape]`, to use in place of draws from `key`.
+
+    Returns:
+      A `Sample`, whose `x` has the shape of `x0`.
     """
     _check_known("churn", churn, NonNegative)
 
@@ -133,16 +136,45 @@ def sample_flow(
 
 
 class RenoisedJump:
-    """One step of a flow-map sampler, which replaces part of the state's noise by new noise."""
+    """One step of a flow-map sampler, which replaces part of the state's noise by new noise.
+
+    With `r = sqrt(1 - renoise²)`, a step from time a to b evaluates δ for the jump from a to
+    `1 - (1 - b) r`, and sets
+    `x ← b δ + (1 - b)(r (x - a δ) / (1 - a) + renoise · noise_scale · ε)`.
+
+    Args:
+      renoise: the amount of new noise, from 0 for the plain `jump` to 1 for all new noise.
+      noise_scale: the standard deviation of the noise at t = 0.
+    """
 
     def __init__(self, renoise: float, noise_scale: float):
         self._renoise, self._noise_scale = renoise, noise_scale
         self._kept = jnp.sqrt(1 - renoise**2)
 
     def end_time(self, b: Array) -> Array:
+        """Computes the time that the flow map must jump to, so that new noise leads back to b.
+
+        Args:
+          b: the time at the end of the step, a scalar.
+
+        Returns:
+          The scalar `1 - (1 - b) r`.
+        """
         return 1 - (1 - b) * self._kept
 
     def next_state(self, x: Array, delta: Array, a: Array, b: Array, noise: Array) -> Array:
+        """Computes the state at the end of the step.
+
+        Args:
+          x: the state at time a, `[B, ...]`.
+          delta: δ for the jump from a to `end_time(b)`, with the shape of `x`.
+          a: the time at the start of the step, a scalar below 1.
+          b: the time at the end of the step, a scalar.
+          noise: the new noise ε, with the shape of `x`.
+
+        Returns:
+          The state at time b, with the shape of `x`.
+        """
         x0_hat = (x - a * delta) / (1 - a)
         if not _is_zero(self._renoise):
             x0_hat = self._kept * x0_hat + self._renoise * self._noise_scale * noise
@@ -161,12 +193,25 @@ def sample_flow_map(
     record: Record | None = None,
     fresh: Array | None = None,
 ) -> Sample:
-    """Jumps along a flow map, one call a step.
+    """Samples by jumping along a flow map, with one network call in each step.
 
     With `r = sqrt(1 - renoise²)`, a step from a to b takes `δ = two_time(x, a, 1 - (1 - b) r)` and
-    sets `x ← b δ + (1 - b)(r (x - a δ) / (1 - a) + renoise · noise)`. So `renoise=0` is the plain
-    `jump`, and `renoise=1` goes to the data and back with new noise. The other arguments are those
-    of `sample_flow`.
+    sets `x ← b δ + (1 - b)(r (x - a δ) / (1 - a) + renoise · noise)`.
+
+    Args:
+      key: a JAX random key for the new noise.
+      two_time: the two-time denoiser, `two_time(x, s, t, cond)`.
+      x0: the state at `grid[0]`, `[B, ...]`; usually `noise_scale` times standard normal noise.
+      grid: N + 1 increasing times, from `time_grid`.
+      noise_scale: the standard deviation of the noise at t = 0.
+      cond: the conditioning, passed unchanged to the network.
+      renoise: the amount of new noise. At 0 a step is the plain `jump`; at 1 it jumps to the data
+        and returns with all new noise.
+      record: maps the state at each grid time to what the trace keeps of it.
+      fresh: standard normal noise `[N - 1, *x0.shape]`, to use in place of draws from `key`.
+
+    Returns:
+      A `Sample`, whose `x` has the shape of `x0`.
     """
     _check_known("renoise", renoise, Share)
     jump = RenoisedJump(renoise, noise_scale)
@@ -181,10 +226,21 @@ def sample_flow_map(
 def sample_drafts(
     key: Array, draft: Denoise, x0: Array, grid: Array, *, noise_scale: float, cond: Cond = None
 ) -> Sample:
-    """Writes a whole text at each step, and noises it afresh to the next time.
+    """Samples by drafting a whole text at each step and noising it afresh to the next time.
 
-    A step from a to b takes `z ← draft(x, a, z)` and sets `x ← b z + (1 - b) noise`. For a draft
+    A step from a to b takes `z ← draft(x, a, z)` and sets `x ← b z + (1 - b) noise`. For a `draft`
     that ignores z, this is `sample_flow_map` with `renoise=1`.
+
+    Args:
+      key: a JAX random key for the new noise.
+      draft: the generator, `draft(x, t, z, cond)`, where z is the previous draft or at first zero.
+      x0: the state at `grid[0]`, `[B, ...]`; usually `noise_scale` times standard normal noise.
+      grid: N + 1 increasing times, from `time_grid`.
+      noise_scale: the standard deviation of the noise at t = 0.
+      cond: the conditioning, passed unchanged to the network.
+
+    Returns:
+      A `Sample`, whose `x` has the shape of `x0`.
     """
 
     def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:

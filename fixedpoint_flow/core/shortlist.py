@@ -1,7 +1,7 @@
-"""A softmax over a sample of the vocabulary, so that an update need not pay for all of it.
+"""A sampled softmax, so that a training step need not compute the logits of the whole vocabulary.
 
-Each token on the list has its logit lowered by the log of its chance of being there. A
-cross-entropy over such lists has the same minimum as the whole one.
+The logit of each token on the shortlist is lowered by the log of its probability of being listed. A
+cross-entropy over such lists has the same minimum as the full cross-entropy.
 """
 
 from typing import NamedTuple
@@ -16,27 +16,47 @@ _REPEAT, _OWN_DRAWS = -1e9, 2**31 - 1
 
 
 class Columns(NamedTuple):
-    """The `ids` that a softmax runs over, a `bias` for each, and each token's place among them."""
+    """The n vocabulary entries that a sampled softmax runs over.
+
+    Attributes:
+      ids: the token id of each column, `[n]`.
+      bias: the correction added to each column's logit, `[n]`.
+      places: the column of each token that was added to the shortlist, in the shape of those
+        tokens.
+    """
 
     ids: Array
     bias: Array
     places: Array
 
     def of(self, logits: Readout) -> Readout:
-        """These columns of logits that have no cap."""
+        """Restricts logits to these columns, and adds the correction.
+
+        Args:
+          logits: logits over the whole vocabulary. They must have no cap.
+
+        Returns:
+          Logits over the n columns.
+        """
         bias = jnp.broadcast_to(logits.bias, logits.kernel.shape[1:])[self.ids]
         return Readout(logits.features, logits.kernel[:, self.ids], bias + self.bias)
 
 
 class Shortlist(NamedTuple):
-    """The `ids` that were drawn. Each token of the vocabulary has a `chance` and a `frequency`."""
+    """A random subset of the vocabulary.
+
+    Attributes:
+      ids: the token ids that were drawn, `[size]`.
+      chance: each token's probability of being drawn, `[V]`.
+      frequency: each token's probability under the prior, `[V]`.
+    """
 
     ids: Array
     chance: Array
     frequency: Array
 
     def _with(self, tokens: Array, missed: Array) -> Columns:
-        """The drawn ids, then these tokens. One that stands twice counts at its first place."""
+        """Lists the drawn ids, then `tokens`. A repeated id counts only in its first column."""
         ids = jnp.concatenate([self.ids, tokens.ravel()])
         order = jnp.arange(len(ids))
         first = jnp.full(len(self.chance), len(ids)).at[ids].min(order)
@@ -44,18 +64,38 @@ class Shortlist(NamedTuple):
         return Columns(ids, bias, first[tokens])
 
     def including(self, tokens: Array) -> Columns:
-        """For a cross-entropy. The tokens count as further draws, at their frequencies."""
+        """Builds the columns for a cross-entropy against the given tokens.
+
+        Args:
+          tokens: the target ids, `[B, L]`. They count as further draws, at their prior frequencies.
+
+        Returns:
+          The drawn ids followed by `tokens`, with their corrections.
+        """
         return self._with(tokens, (1 - self.chance) * jnp.exp(-tokens.size * self.frequency))
 
     def beside(self, tokens: Array) -> Columns:
-        """For a sum over the vocabulary. It is unbiased, however the tokens were chosen."""
+        """Builds the columns for an unbiased estimate of a sum over the vocabulary.
+
+        Args:
+          tokens: ids that must be listed, `[B, L]`. They may have been chosen in any way.
+
+        Returns:
+          The drawn ids followed by `tokens`, with their corrections.
+        """
         return self._with(tokens, (1 - self.chance).at[tokens].set(0))
 
 
 def draw_shortlist(key: Array, log_prior: Array, size: int) -> Shortlist | None:
-    """`size` different tokens by priority sampling: all the common ones, and some of the rest.
+    """Draws distinct tokens by priority sampling: all the common ones, and some of the rest.
 
-    None for a size of 0 or of the whole vocabulary. `key` may also serve the loss that asks.
+    Args:
+      key: a JAX random key. A separate key is derived from it, so the caller's loss may use it too.
+      log_prior: the unnormalised log-frequency of each token, `[V]`.
+      size: the number of tokens to draw.
+
+    Returns:
+      The shortlist, or None if `size` is 0 or at least V.
     """
     if not 0 < size < len(log_prior):
         return None

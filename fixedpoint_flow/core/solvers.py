@@ -17,20 +17,39 @@ from fixedpoint_flow.support.options import OneOf, Range, check
 
 @runtime_checkable
 class Solver(Protocol):
-    """Any object with these two methods. It must treat each row of the batch on its own."""
+    """The interface of a rule that proposes the next input of a fixed-point iteration.
+
+    Any object with these two methods is a solver. It must treat each row of the batch on its own.
+    """
 
     def init(self, z: Array) -> Tree:
-        """The solver's state, a tree of arrays, before the first call at `z`."""
+        """Creates the solver's state before the first call of f.
+
+        Args:
+          z: the first input, `[B, ...]`.
+
+        Returns:
+          The state, a tree of arrays.
+        """
 
     def update(self, state: Tree, z: Array, fz: Array) -> tuple[Array, Tree]:
-        """The next input and state, given that `f(z) = fz`."""
+        """Proposes the next input after one call of f.
+
+        Args:
+          state: the state from `init` or from the previous `update`.
+          z: the latest input, `[B, ...]`.
+          fz: `f(z)`, with the shape of `z`.
+
+        Returns:
+          The next input, with the shape of `z`, and the next state.
+        """
 
 
 class Solution(NamedTuple):
     """The result of `fixed_point`.
 
     Attributes:
-      value: the last output of f.
+      value: the last output of f, `[B, ...]`.
       residual: `|f(z) - z| / |f(z)|` at the last call, `[B]`.
       num_evals: the calls that each row needed, `[B]`.
       converged: whether each row's residual reached `tol`, `[B]`; False without a `tol`.
@@ -74,8 +93,8 @@ class _Anderson:
 
         filled = (jnp.arange(self.history) <= count).astype(residuals.dtype)
         gram = jnp.einsum("bin,bjn->bij", residuals, residuals, precision="highest")
-        # The ridge is absolute and vanishes beside a large sum of squares. A few units in the last
-        # place keep parallel residuals solvable; what still fails takes the newest pair alone.
+        # The ridge is absolute, so it vanishes beside a large sum of squares. Adding a few units in
+        # the last place keeps parallel residuals solvable. If not, only the newest pair is used.
         eye = jnp.eye(self.history, dtype=gram.dtype)
         gram += eye * (self.ridge + 4 * jnp.finfo(gram.dtype).eps * gram + 1 - filled)
         with jax.default_matmul_precision("highest"):
@@ -87,17 +106,35 @@ class _Anderson:
 
 
 def picard(*, damping: float = 0.0) -> Solver:
-    """Plain iteration, `z ← damping · z + (1 - damping) f(z)`."""
+    """Builds the solver for plain iteration, `z ← damping · z + (1 - damping) f(z)`.
+
+    Args:
+      damping: the weight of the previous input. It must be below 1.
+
+    Returns:
+      A `Solver` for `fixed_point`.
+    """
     if isinstance(damping, int | float):
         check("damping", damping, Annotated[float, Range(high=1, open_high=True)])
     return _Picard(damping)
 
 
 def anderson(*, history: int = 3, mixing: float = 0.9, ridge: float = 1e-4) -> Solver:
-    """Anderson acceleration over each row's last `history` pairs `(zᵢ, fᵢ)`.
+    """Builds the solver for Anderson acceleration over each row's latest pairs `(zᵢ, fᵢ)`.
 
-    With the residuals `fᵢ - zᵢ` as the rows of R, it solves `(R Rᵀ + ridge I) α = 1`, scales α to
-    sum to 1, and proposes `Σ αᵢ (mixing · fᵢ + (1 - mixing) zᵢ)`.
+    With the residuals `fᵢ - zᵢ` as the rows of R, the solver solves `(R Rᵀ + ridge I) α = 1`,
+    scales α to sum to 1, and proposes `Σ αᵢ (mixing · fᵢ + (1 - mixing) zᵢ)`.
+
+    Args:
+      history: the number of pairs to keep.
+      mixing: the weight of the outputs fᵢ against the inputs zᵢ.
+      ridge: the regularisation of the linear system.
+
+    Returns:
+      A `Solver` for `fixed_point`.
+
+    Raises:
+      ValueError: if `history` is below 1.
     """
     if history < 1:
         raise ValueError(f"history must be at least 1, not {history}")
@@ -111,7 +148,15 @@ _Carry = tuple[Array | int, Array, Tree, Solution]
 
 
 def relative_distance(a: Array, b: Array) -> Array:
-    """`|a - b| / |b|` for each row; 0 where both are zero."""
+    """Computes the relative Euclidean distance `|a - b| / |b|` of each row.
+
+    Args:
+      a: an array `[B, ...]`.
+      b: the reference, with the shape of `a`.
+
+    Returns:
+      The distances, `[B]`. A row in which both arrays are zero has distance 0.
+    """
     a, b = (v.astype(jnp.result_type(v, "float32")) for v in (a, b))
     return jnp.sqrt(row_sum((a - b) ** 2)) / jnp.maximum(jnp.sqrt(row_sum(b**2)), 1e-12)
 
@@ -126,16 +171,25 @@ def fixed_point(
     record: Record | None = None,
     known: Array | None = None,
 ) -> Solution:
-    """Iterates towards `z = f(z)` in one `lax.while_loop`. No gradient flows through it.
+    """Iterates towards `z = f(z)` in one `lax.while_loop`. No gradient flows through the result.
 
     Args:
       f: maps a batch `[B, ...]` to one of the same shape, each row on its own.
-      z0: the first input.
-      max_evals: the most calls of f; exactly this many when `tol` is None.
-      solver: proposes each next input. "picard" and "anderson" name those with their defaults.
-      tol: a row whose relative residual is at most this freezes; the loop ends when all have.
-      record: what to keep of each iterate. After an early end the trace repeats the last entry.
-      known: a mask `[B, L]` of positions that f holds fixed. They count in no residual.
+      z0: the first input, `[B, ...]`.
+      max_evals: the largest number of calls of f. Without `tol`, exactly this many are made.
+      solver: proposes each next input. "picard" and "anderson" name those solvers with their
+        defaults.
+      tol: a row stops changing once its relative residual is at most `tol`. The loop ends when
+        every row has stopped.
+      record: maps each iterate to what the trace keeps of it. After an early end the trace repeats
+        its last entry.
+      known: a mask `[B, L]` of the positions that f holds fixed. Residuals leave them out.
+
+    Returns:
+      A `Solution`, whose `value` is the last output of f.
+
+    Raises:
+      ValueError: if `max_evals` is below 1, or `solver` is neither a solver nor the name of one.
 
     >>> solution = fixed_point(lambda z: z / 2 + 1, jnp.zeros(1), max_evals=3, record=lambda z: z)
     >>> solution.trace[:, 0].tolist()

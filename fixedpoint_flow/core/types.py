@@ -1,4 +1,4 @@
-"""The callables that a researcher brings. Arrays are `[B, ...]` and times arrive as `[B]`."""
+"""The types of the callables that a user supplies. Arrays are `[B, ...]` and times are `[B]`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ Time = jax.Array | float
 Cond = dict[str, jax.Array] | None
 
 Tree = Any
-"""Any tree of arrays that JAX can flatten: weights, a model, an optimiser's state."""
+"""Any tree of arrays that JAX can flatten: parameters, a model, an optimiser's state."""
 
 Denoise = Callable[[Array, Array, Array, Cond], Array]
 """`denoise(x, t, z, cond)`: the estimate of the data from state x and an earlier estimate z."""
@@ -25,4 +25,4 @@ Quantile = Callable[[Array], Array]
 """An increasing map from probabilities to times, with 0 to 0 and 1 to 1."""
 
 Record = Callable[[Array], Tree]
-"""What to keep of each iterate: any tree of arrays."""
+"""`record(z)`: the tree of arrays that a trace keeps of one iterate or state."""

@@ -1,6 +1,7 @@
-"""Softmax attention over `[B, S, heads, n]`, by the kernel that suits the platform.
+"""Softmax attention over `[B, S, heads, n]`, with a kernel for each platform.
 
-`reference` defines the result. The variable FIXEDPOINT_FLOW_ATTENTION=xla selects it everywhere.
+`reference` defines the result. Setting the environment variable FIXEDPOINT_FLOW_ATTENTION=xla
+selects it everywhere.
 """
 
 import functools
@@ -20,7 +21,17 @@ Kernel = Callable[[Array, Array, Array, bool], Array]
 
 
 def reference(q: Array, k: Array, v: Array, causal: bool) -> Array:
-    """XLA's own attention, which runs anywhere."""
+    """Computes attention with XLA's own implementation, which runs on every platform.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      causal: whether each position attends only to itself and to earlier positions.
+
+    Returns:
+      The attended values, `[B, S, heads, n]`.
+    """
     dtype = q.dtype
     if dtype == jnp.bfloat16 and chips.current().has_bfloat16:
         return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="xla")
@@ -31,7 +42,7 @@ def reference(q: Array, k: Array, v: Array, causal: bool) -> Array:
 
 
 def _weigh(q: Array, k: Array, v: Array, causal: bool) -> Array:
-    """One head, `[S, n]`. Fewer queries than keys stand at the last positions."""
+    """Computes one head, `[S, n]`. With fewer queries than keys, the queries are the last ones."""
     scores = jnp.dot(q, k.T, preferred_element_type=jnp.float32)
     if causal:
         queries, keys = scores.shape
@@ -41,7 +52,19 @@ def _weigh(q: Array, k: Array, v: Array, causal: bool) -> Array:
 
 
 def by_head(q: Array, k: Array, v: Array, causal: bool) -> Array:
-    """A head at a time, so that the scores stay in a CPU's cache and are never stored."""
+    """Computes attention one head at a time, for a CPU.
+
+    The scores stay in the CPU's cache, and are never stored for the backward pass.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      causal: whether each position attends only to itself and to earlier positions.
+
+    Returns:
+      The attended values, `[B, S, heads, n]`.
+    """
     rows, length, heads, n = q.shape
     q, k, v = (a.swapaxes(1, 2) for a in (q * n**-0.5, k, v))
 
@@ -65,7 +88,19 @@ def by_head(q: Array, k: Array, v: Array, causal: bool) -> Array:
 
 @functools.partial(jax.checkpoint, static_argnums=3)
 def capped(q: Array, k: Array, v: Array, cap: float) -> Array:
-    """With each score s made `cap tanh(s / cap)`. Unlike the fused kernels, it has a `jvp`."""
+    """Computes non-causal attention in which each score s becomes `cap tanh(s / cap)`.
+
+    Unlike the fused kernels, this function supports `jax.jvp`.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      cap: the soft bound on the scores.
+
+    Returns:
+      The attended values with the heads joined, `[B, S, heads * n]`.
+    """
     precision = None if q.dtype == jnp.bfloat16 else "highest"
     scores = jnp.einsum("bqhn,bkhn->bhqk", q, k, precision=precision).astype(jnp.float32)
     weights = jax.nn.softmax(cap * jnp.tanh(scores * (q.shape[-1] ** -0.5 / cap)))
@@ -78,7 +113,17 @@ def _padded(a: Array, axis: int, multiple: int) -> Array:
 
 
 def cudnn(q: Array, k: Array, v: Array, causal: bool) -> Array:
-    """cuDNN's fused kernel, whose heads must be a multiple of 8 wide."""
+    """Computes attention with cuDNN's fused kernel, padding each head to a multiple of 8.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      causal: whether each position attends only to itself and to earlier positions.
+
+    Returns:
+      The attended values, `[B, S, heads, n]`.
+    """
     n = q.shape[-1]
     q, k, v = (_padded(a, 3, 8) for a in (q, k, v))
     mixed = jax.nn.dot_product_attention(
@@ -105,7 +150,20 @@ def _stand_in_backward(causal: bool, kept: Tree, gradient: Array) -> Tree:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def stand_in(q: Array, k: Array, v: Array, causal: bool) -> Array:
-    """Reads and keeps the arrays that `cudnn` does, which cannot be compiled without its card."""
+    """Takes the place of `cudnn` in a program that is compiled for a GPU that is not present.
+
+    `cudnn` cannot be compiled without its GPU. This opaque call reads and keeps the same arrays, so
+    the program's memory can be analysed, but the program cannot run.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      causal: whether each position attends only to itself and to earlier positions.
+
+    Returns:
+      A placeholder for the attended values, `[B, S, heads, n]`.
+    """
     return _stand_in_forward(q, k, v, causal)[0]
 
 
@@ -113,9 +171,20 @@ stand_in.defvjp(_stand_in_forward, _stand_in_backward)
 
 
 def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = False) -> Array:
-    """The TPU's fused kernel, on rows padded to whole tiles.
+    """Computes attention with the TPU's fused kernel, on rows padded to whole tiles.
 
-    The compiler cannot split it across devices, so it needs one device or `devices.on_each`.
+    The compiler cannot split this kernel across devices, so it needs one device or
+    `devices.on_each`.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      causal: whether each position attends only to itself and to earlier positions.
+      interpret: whether to run the kernel in Pallas's interpreter, which needs no TPU.
+
+    Returns:
+      The attended values, `[B, S, heads, n]`.
     """
     from jax.experimental.pallas.ops.tpu import splash_attention as kernels
 
@@ -135,7 +204,16 @@ def splash(q: Array, k: Array, v: Array, causal: bool, *, interpret: bool = Fals
 
 
 def choose(length: int, n: int, dtype: np.dtype) -> Kernel:
-    """This chip's kernel for rows of this length, with heads of n channels."""
+    """Selects the attention kernel for the current chip and the given sizes.
+
+    Args:
+      length: the sequence length, S.
+      n: the number of channels in a head.
+      dtype: the dtype of the queries.
+
+    Returns:
+      A function `kernel(q, k, v, causal)`.
+    """
     if os.environ.get("FIXEDPOINT_FLOW_ATTENTION", "").lower() == "xla":
         return reference
     chip = chips.current()
@@ -152,5 +230,15 @@ def choose(length: int, n: int, dtype: np.dtype) -> Kernel:
 
 
 def attend(q: Array, k: Array, v: Array, *, causal: bool = False) -> Array:
-    """Attention, with the heads joined again: `[B, S, heads * n]`."""
+    """Computes softmax attention with the kernel that `choose` selects, and joins the heads.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      causal: whether each position attends only to itself and to earlier positions.
+
+    Returns:
+      The attended values, `[B, S, heads * n]`.
+    """
     return choose(q.shape[1], q.shape[3], q.dtype)(q, k, v, causal).reshape(*q.shape[:2], -1)

@@ -1,4 +1,4 @@
-"""The diffusion transformer of MDLM, which all the baselines share. LangFlow has its blocks."""
+"""MDLM's diffusion transformer, which all the baselines share. LangFlow reuses its blocks."""
 
 import flax.linen as nn
 import jax
@@ -19,16 +19,31 @@ _SCORE_CAP, _LOGIT_CAP, _LATENT_WIDTH = 50.0, 30.0, 512
 
 
 def modulated_norm(name: str, h: Array, shift: Array, scale: Array) -> Array:
-    """A layer norm, within the module that calls this, then shifted and scaled."""
+    """Computes `LayerNorm(h) (1 + scale) + shift`, inside a compact Flax method.
+
+    Args:
+      name: the name of the norm's parameters in the calling module.
+      h: the hidden states, `[B, S, width]`.
+      shift: the shift of each row, `[B, 1, width]`.
+      scale: the scale of each row, `[B, 1, width]`.
+
+    Returns:
+      The modulated states, `[B, S, width]`.
+    """
     normed = nn.LayerNorm(epsilon=1e-5, use_bias=False, dtype=h.dtype, name=name)(h)
     return normed * (1 + scale) + shift
 
 
 class Block(nn.Module):
-    """Attention and an MLP, each shifted, scaled and gated by the noise level.
+    """A block of attention and an MLP, each shifted, scaled and gated by the noise level.
 
     Attributes:
-      unrotated: the count of tokens at the end that have no position.
+      heads: the number of attention heads.
+      kernel_init: the initialiser of the attention and MLP kernels.
+      dropout: the dropout rate of each branch's output, in a call that has a dropout key.
+      causal: whether each position attends only to itself and to earlier positions.
+      capped: whether the attention scores have a soft bound.
+      unrotated: the number of tokens at the end that the rotary embedding leaves unchanged.
     """
 
     heads: int
@@ -57,7 +72,17 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, h: Array, level: Array, at: Array | None = None) -> Array:
-        """With `at`, h is the one token at that position, and the earlier ones are in the cache."""
+        """Applies the block.
+
+        Args:
+          h: the hidden states, `[B, S, width]`.
+          level: the embedding of the noise level, `[B, cond_width]`.
+          at: a scalar position, for cached decoding. If it is given, h is the one token at that
+            position, and the keys and values of earlier tokens are in the `cache` collection.
+
+        Returns:
+          The new hidden states, with the shape of `h`.
+        """
         width, init = h.shape[-1], self.kernel_init
         drop = nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))
         modulation = Linear(6 * width, kernel_init=layers.ZEROS, name="modulation")(level)
@@ -88,6 +113,15 @@ class LossScale(nn.Module):
 
     @nn.compact
     def __call__(self, s: Array, t: Array) -> Array:
+        """Computes ω for each row's jump.
+
+        Args:
+          s: the start times, `[B]`.
+          t: the end times, `[B]`.
+
+        Returns:
+          ω, `[B]`.
+        """
         angles = jnp.stack([s, t], axis=-1)[..., None] * (np.pi * np.arange(1, 9, dtype=np.float32))
         h = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(len(s), -1)
         h = nn.silu(Linear(32, name="hidden")(h))
@@ -95,19 +129,27 @@ class LossScale(nn.Module):
 
 
 class DiT(nn.Module):
-    """Logits over the text's ids and one more, which is a mask, a start or unused.
+    """A diffusion transformer that predicts logits over the text's ids and one more id.
+
+    The extra id is a mask, a start token or unused, depending on the method.
 
     Attributes:
-      dropout: of each branch's output, in a call that has a key.
-      causal: each position reads only those before it.
-      mixture: Di4C's student, which reads a latent as one more token.
-      capped: the one-hot flows' soft bounds on attention scores and logits.
-      jumps: a flow map, which also reads the end of its jump.
-      plain_time: DFM's clock. The network is told flow times, where FLM's is told τ.
-      weighted: it holds a `LossScale`.
-      shortlist: a causal one trains its softmax on this many sampled tokens and those of its rows.
-      remat: recompute each block in the backward pass.
-      dtype: the precision of the blocks.
+      vocab_size: the number of the text's token ids, without the extra id.
+      depth: the number of blocks.
+      width: the width of the hidden states.
+      heads: the number of attention heads.
+      cond_width: the width of the noise level's embedding.
+      dropout: the dropout rate of each branch's output, in a call that has a dropout key.
+      causal: whether each position attends only to itself and to earlier positions.
+      mixture: whether this is Di4C's student, which reads a latent as one more token.
+      capped: whether attention scores and logits have the one-hot flows' soft bounds.
+      jumps: whether this is a flow map, which also reads the end of its jump.
+      plain_time: whether the network is conditioned on flow time, as in DFM, and not on FLM's τ.
+      weighted: whether the parameters include those of a `LossScale`.
+      shortlist: if above 0, a causal network trains its softmax on this many sampled tokens and on
+        the tokens of its batch.
+      remat: whether the backward pass recomputes each block, to save memory.
+      dtype: the dtype in which the blocks compute.
     """
 
     vocab_size: int = 50257
@@ -136,7 +178,20 @@ class DiT(nn.Module):
         key: Array | None = None,
         at: Array | None = None,
     ) -> Readout:
-        """`state` is ids `[B, L]`, or mixed rows of the table `[B, L, width]`."""
+        """Computes the token logits at every position.
+
+        Args:
+          state: token ids `[B, L]`, or mixtures of rows of the embedding table, `[B, L, width]`.
+          c: the noise level or time on which each row is conditioned, `[B]`.
+          end: the end of each row's jump, `[B]`, for a network with `jumps`. None means `c`.
+          latent: the latent in (0, 1) of each row, `[B]`, for a `mixture`. None means 0.5.
+          key: a JAX random key that turns on the blocks' dropout, or None.
+          at: a scalar position, for cached decoding. `state` is then the one token at that
+            position.
+
+        Returns:
+          The logits, `[B, L, vocab_size + 1]`, as a `Readout`.
+        """
         shape = (self.vocab_size + 1, self.width)
         table = self.param("embedding", _UNIFORM_ROWS, shape)
         h = jnp.asarray(table)[state] if state.ndim == 2 else state

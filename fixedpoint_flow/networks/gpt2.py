@@ -1,4 +1,4 @@
-"""GPT-2, as the frozen encoder and as the judge, with weights from the Hub or a folder."""
+"""GPT-2, as the frozen encoder and as the judge, with parameters from the Hub or a folder."""
 
 import functools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from fixedpoint_flow.support.options import Json
 
 
 def _norm(name: str, h: Array, epsilon: float) -> Array:
-    """One pass gives the mean and the variance, unless the result is to have float32's digits."""
+    """Applies a layer norm. Only float32 pays for a second pass to get an accurate variance."""
     return nn.LayerNorm(epsilon, h.dtype, use_fast_variance=h.dtype != jnp.float32, name=name)(h)
 
 
@@ -56,10 +56,21 @@ class _Block(nn.Module):
 
 
 class GPT2(nn.Module):
-    """The causal transformer, up to its final norm.
+    """GPT-2's causal transformer, up to and including its final norm.
 
-    Parameters carry the Hub's names, with those of all blocks stacked under `h`. An
-    `mlp_width` of 0 is four times the width, and `scales` multiply each block's attention scores.
+    The parameters carry the Hub's names, with those of all blocks stacked under `h`.
+
+    Attributes:
+      vocab_size: the number of token ids, V.
+      context: the longest sequence that the network can read.
+      depth: the number of blocks.
+      width: the width of the hidden states.
+      heads: the number of attention heads.
+      epsilon: the constant that the layer norms add to the variance.
+      dtype: the dtype in which the blocks compute.
+      activation: the MLP's activation, by its name in the Hub's `config.json`.
+      mlp_width: the hidden width of the MLP. 0 means four times `width`.
+      scales: a factor on the attention scores of each block, or empty for none.
     """
 
     vocab_size: int
@@ -75,6 +86,14 @@ class GPT2(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
+        """Computes the last hidden states.
+
+        Args:
+          tokens: the token ids, `[B, L]`, with L at most the network's context.
+
+        Returns:
+          The hidden states in float32, `[B, L, width]`.
+        """
         chex.assert_rank(tokens, 2)
         chex.assert_axis_dimension_lteq(tokens, 1, self.context)
         init = nn.initializers.normal(0.02)
@@ -88,36 +107,81 @@ class GPT2(nn.Module):
 
 
 class Pretrained(struct.PyTreeNode):
-    """A GPT-2 with its weights, as a tree that can be passed to a compiled function."""
+    """A GPT-2 with its parameters, as a tree that can be passed to a compiled function.
+
+    Attributes:
+      params: the parameters.
+      network: the architecture.
+    """
 
     params: Tree
     network: GPT2 = struct.field(pytree_node=False)
 
     def hidden(self, tokens: Array) -> Array:
-        """The last hidden state, `[B, L, width]`."""
+        """Computes the last hidden states.
+
+        Args:
+          tokens: the token ids, `[B, L]`, with L at most the network's context.
+
+        Returns:
+          The hidden states in float32, `[B, L, width]`.
+        """
         return cast(Array, self.network.apply({"params": self.params}, tokens))
 
     def nll(self, hidden: Array, tokens: Array) -> Array:
-        """The negative log-likelihood of each token after the first, `[B, L - 1]`."""
+        """Computes the negative log-likelihood of each token after the first.
+
+        Args:
+          hidden: the last hidden states of `tokens`, `[B, L, width]`.
+          tokens: the token ids, `[B, L]`.
+
+        Returns:
+          The negative log-likelihoods in nats, `[B, L - 1]`.
+        """
         return cross_entropy(Readout(hidden[:, :-1], self.params["wte"].T), tokens[:, 1:])
 
 
 def read_settings(name: str) -> Json:
-    """The `config.json` of a Hub model or a folder."""
+    """Reads the `config.json` of a model.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+
+    Returns:
+      The contents of the file.
+    """
     return files.read_json(hub.model_file(name, "config.json"))
 
 
 def difference(settings: Json) -> str:
-    """Why this network cannot be the model of these settings; empty if it can."""
+    """Explains why `GPT2` cannot run a model.
+
+    Args:
+      settings: the contents of the model's `config.json`.
+
+    Returns:
+      A phrase to follow the model's name, such as "is a llama model"; empty if `GPT2` can run it.
+    """
     if settings.get("model_type") != "gpt2":
         return f"is a {settings.get('model_type')} model"
     if (activation := settings.get("activation_function", "gelu_new")) not in _ACTIVATIONS:
         return f"has the activation_function {activation}"
-    return "" if settings.get("tie_word_embeddings", True) else "has a head of its own"
+    return "" if settings.get("tie_word_embeddings", True) else "has an untied output head"
 
 
 def architecture(name: str, dtype: DTypeLike = jnp.float32) -> GPT2:
-    """The network that a Hub model or a folder describes, without its weights."""
+    """Builds the network that a model's `config.json` describes, without reading its parameters.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+      dtype: the dtype in which the blocks compute.
+
+    Returns:
+      The network.
+
+    Raises:
+      UserError: if `GPT2` cannot run the model.
+    """
     if fault := difference(settings := read_settings(name)):
         raise UserError(f"{name} {fault}; only a plain GPT-2 is supported")
     from transformers import GPT2Config  # Seconds to import, so only on demand.
@@ -131,13 +195,28 @@ def architecture(name: str, dtype: DTypeLike = jnp.float32) -> GPT2:
 
 
 def pass_flops(network: GPT2, length: int) -> float:
-    """The matrix multiplications of one pass over one row, without the head."""
+    """Counts the FLOPs of the matrix products in one forward pass, without the output head.
+
+    Args:
+      network: the architecture.
+      length: the sequence length.
+
+    Returns:
+      The FLOPs for one row.
+    """
     mlp = 2 * network.width * (network.mlp_width or 4 * network.width)
     return network.depth * layers.block_flops(length, network.width, mlp)
 
 
 def abstract(network: GPT2) -> Pretrained:
-    """The weights as shapes only. The blocks' maps have the type that the network computes in."""
+    """Builds a model whose parameters are only shapes and dtypes.
+
+    Args:
+      network: the architecture.
+
+    Returns:
+      The model. The dense layers of its blocks have `network.dtype`, and the rest is float32.
+    """
     shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, 1), int))["params"]
     flat = {
         path: jax.ShapeDtypeStruct(leaf.shape, network.dtype if ".c_" in path else leaf.dtype)
@@ -147,14 +226,22 @@ def abstract(network: GPT2) -> Pretrained:
 
 
 def hub_names(path: tuple[str, ...], depth: int) -> list[str]:
-    """The Hub's name for one of our weights, or its name for each block's part of it."""
+    """Translates the path of one parameter to the names of its tensors in a Hub checkpoint.
+
+    Args:
+      path: the parameter's path in `Pretrained.params`.
+      depth: the number of blocks.
+
+    Returns:
+      One name for each block if the parameter is stacked under `h`, and otherwise one name.
+    """
     layer = path[-2] if len(path) > 1 else path[0]
     name = f"{layer}.{'bias' if path[-1] == 'bias' else 'weight'}"
     return [f"h.{i}.{name}" for i in range(depth)] if path[0] == "h" else [name]
 
 
 def _read(name: str, wanted: str) -> np.ndarray:
-    """One tensor. A file that stayed open would keep all that was read from it in memory."""
+    """Reads one tensor and closes the file, since an open file keeps what was read in memory."""
     try:
         for file in hub.weight_files(name):
             with safetensors.safe_open(file, "numpy") as tensors:
@@ -166,16 +253,37 @@ def _read(name: str, wanted: str) -> np.ndarray:
 
 
 def input_embeddings(name: str) -> np.ndarray:
-    """The model's token embeddings, `[V, width]`."""
+    """Reads the token embeddings of a GPT-2, and none of its other parameters.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+
+    Returns:
+      The embeddings, `[V, width]`.
+
+    Raises:
+      UserError: if `GPT2` cannot run the model, or its files are damaged or lack the embeddings.
+    """
     architecture(name)
     return _read(name, "wte.weight")
 
 
 def load(name: str, dtype: DTypeLike = jnp.float32) -> Pretrained:
-    """A GPT-2 from the Hub or a folder, held on the host in the precision that it computes in."""
+    """Loads a GPT-2 into host memory, in the precision in which it computes.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+      dtype: the dtype in which the blocks compute.
+
+    Returns:
+      The network with its parameters.
+
+    Raises:
+      UserError: if `GPT2` cannot run the model, or a tensor is damaged, missing or misshapen.
+    """
     shaped = abstract(architecture(name, dtype))
     params = traverse_util.flatten_dict(shaped.params)
-    # The largest first, since each is in memory twice for a moment.
+    # The largest parameters are read first, since each is in memory twice for a moment.
     for path in sorted(params, key=lambda path: -params[path].size):
         names = hub_names(path, shaped.network.depth)
         weight = np.empty(params[path].shape, params[path].dtype)
@@ -183,6 +291,6 @@ def load(name: str, dtype: DTypeLike = jnp.float32) -> Pretrained:
             if (tensor := _read(name, wanted)).shape != part.shape:
                 raise UserError(f"{wanted} of {name} is not of the shape that config.json gives")
             part[...] = tensor
-        # A CPU device can use its own arrays where they lie, and would copy NumPy's.
+        # A CPU device uses a JAX array in place, but would copy a NumPy array.
         params[path] = jnp.asarray(weight) if chips.on_cpu() else weight
     return shaped.replace(params=traverse_util.unflatten_dict(params))

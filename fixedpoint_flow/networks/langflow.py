@@ -17,18 +17,30 @@ _JUMP_TIME_SCALE = 30.0
 
 
 def unit_rms(table: Array) -> Array:
-    """Each row scaled to length √width."""
+    """Scales each row of a table to a root mean square of 1, which is a length of √width.
+
+    Args:
+      table: the embedding table, `[V, width]`.
+
+    Returns:
+      The scaled table, `[V, width]`.
+    """
     return table * jax.lax.rsqrt(jnp.mean(table**2, axis=-1, keepdims=True))
 
 
 class LangFlow(nn.Module):
-    """Token logits from `y = α E[token] + σ ε` at the noise level `g = log(σ² / α²)`.
+    """A network that predicts tokens from `y = α E[token] + σ ε` at the level `g = log(σ² / α²)`.
 
     Attributes:
-      jumps: a flow-map student. It gains an embedder for the length of its jump, which starts at
-        zero, and its table stays the teacher's.
-      remat: recompute each block in the backward pass.
-      dtype: the precision of the blocks.
+      vocab_size: the number of token ids, V.
+      depth: the number of blocks.
+      width: the width of the hidden states.
+      heads: the number of attention heads.
+      cond_width: the width of the noise level's embedding.
+      jumps: whether this is a flow-map student. A student also embeds the length of its jump, with
+        an embedding that starts at zero, and its table stays the teacher's.
+      remat: whether the backward pass recomputes each block, to save memory.
+      dtype: the dtype in which the blocks compute.
     """
 
     vocab_size: int = 50257
@@ -42,12 +54,22 @@ class LangFlow(nn.Module):
 
     @property
     def latent_dim(self) -> int:
-        """The table is as wide as the network."""
+        """Returns the width of the latents, which is the width of the network."""
         return self.width
 
     @nn.compact
     def __call__(self, y: Array, z: Array, g: Array, span: Array) -> tuple[Readout, Array]:
-        """The logits, and the table E. `span` is `t - s` for a jump, and zero otherwise."""
+        """Computes the token logits at every position.
+
+        Args:
+          y: the noisy embeddings, `[B, L, width]`.
+          z: the earlier estimate for self-conditioning, `[B, L, width]`.
+          g: the noise levels, `[B]`.
+          span: the length `t - s` of each row's jump, `[B]`, or zeros where there is no jump.
+
+        Returns:
+          The logits `[B, L, V]` as a `Readout`, and the normalised table E, `[V, width]`.
+        """
         chex.assert_shape([y, z], (None, None, self.width))
         chex.assert_shape([g, span], y.shape[:1])
         shape = (self.vocab_size, self.width)

@@ -25,34 +25,73 @@ Depth = Annotated[int, Range(1, 512)]
 class Affine(NamedTuple):
     """The map `x @ kernel + bias`, computed in the precision of its input.
 
-    Rearranging a map costs far less than rearranging what it gives for every token.
+    Rearranging a map's parameters costs far less than rearranging its output for every token.
+
+    Attributes:
+      kernel: the matrix, `[inputs, features]`.
+      bias: the bias, `[features]`, or None.
     """
 
     kernel: Array
     bias: Array | None
 
     def __call__(self, x: Array) -> Array:
+        """Applies the map to the last axis.
+
+        Args:
+          x: the input, `[..., inputs]`.
+
+        Returns:
+          The output, `[..., features]`.
+        """
         y = dot(x.reshape(-1, x.shape[-1]), self.kernel)
         y = y if self.bias is None else y + self.bias.astype(x.dtype)
         return y.reshape(*x.shape[:-1], -1)
 
     def outputs(self, arrange: Callable[[Array], Array]) -> "Affine":
-        """The map followed by `arrange`, which picks or reorders entries of the last axis."""
+        """Folds a selection or reordering of the outputs into the parameters.
+
+        Args:
+          arrange: picks or reorders the entries of an array's last axis.
+
+        Returns:
+          The map `x ↦ arrange(self(x))`.
+        """
         return Affine(arrange(self.kernel), None if self.bias is None else arrange(self.bias))
 
     def split(self, parts: int) -> list["Affine"]:
-        """A map for each equal part of the output."""
+        """Splits the map along its outputs.
+
+        Args:
+          parts: the number of equal parts.
+
+        Returns:
+          One map for each part of the output, in order.
+        """
         kernels = jnp.split(self.kernel, parts, axis=-1)
         biases = [None] * parts if self.bias is None else jnp.split(self.bias, parts)
         return list(map(Affine, kernels, biases))
 
     def after(self, gain: Array) -> "Affine":
-        """The map of `gain * x`."""
+        """Folds a scaling of the inputs into the kernel.
+
+        Args:
+          gain: the factor of each input channel, `[inputs]`.
+
+        Returns:
+          The map `x ↦ self(gain * x)`.
+        """
         return Affine(gain[:, None] * self.kernel, self.bias)
 
 
 class Linear(nn.Module):
-    """The weights of an affine map of the last axis."""
+    """A dense layer on the last axis, whose parameters are also available as an `Affine`.
+
+    Attributes:
+      features: the number of output channels.
+      use_bias: whether the layer has a bias.
+      kernel_init: the initialiser of the kernel.
+    """
 
     features: int
     use_bias: bool = True
@@ -60,38 +99,84 @@ class Linear(nn.Module):
 
     @nn.compact
     def map(self, inputs: int) -> Affine:
-        """The map from this many channels."""
+        """Returns the layer's parameters without applying them.
+
+        Args:
+          inputs: the number of input channels.
+
+        Returns:
+          The map from `[..., inputs]` to `[..., features]`.
+        """
         kernel = self.param("kernel", self.kernel_init, (inputs, self.features))
         return Affine(
             kernel, self.param("bias", ZEROS, (self.features,)) if self.use_bias else None
         )
 
     def __call__(self, x: Array) -> Array:
+        """Applies the layer to the last axis.
+
+        Args:
+          x: the input, `[..., inputs]`.
+
+        Returns:
+          The output, `[..., features]`.
+        """
         return self.map(x.shape[-1])(x)
 
 
 class Gain(nn.Module):
-    """The gain of an RMS norm, for whatever follows the norm to take in."""
+    """The learned gain of an RMS norm, held apart so that the next operation can absorb it."""
 
     @nn.compact
     def __call__(self, channels: int) -> Array:
+        """Returns the gain, which is initialised to ones.
+
+        Args:
+          channels: the number of channels.
+
+        Returns:
+          The gain, `[channels]`.
+        """
         return self.param("scale", nn.initializers.ones, (channels,))
 
 
 def inverse_rms(x: Array) -> Array:
-    """What scales the last axis to unit RMS, in float32."""
+    """Computes the factor that scales the last axis to a root mean square of 1.
+
+    Args:
+      x: the activations, `[..., channels]`.
+
+    Returns:
+      `(mean(x²) + 1e-6)^(-1/2)` in float32, `[..., 1]`.
+    """
     return jax.lax.rsqrt(jnp.mean(x.astype(jnp.float32) ** 2, axis=-1, keepdims=True) + 1e-6)
 
 
 def rms_norm(x: Array) -> Array:
-    """The RMS norm without its gain."""
+    """Applies the RMS norm, without a gain, to the last axis.
+
+    Args:
+      x: the activations, `[..., channels]`.
+
+    Returns:
+      The normalised activations, with the shape and dtype of `x`.
+    """
     return (x * inverse_rms(x)).astype(x.dtype)
 
 
 def of_normed(maps: Sequence[Affine], x: Array) -> list[Array]:
-    """Each map of `rms_norm(x)`, for results that are next read entry by entry.
+    """Applies several maps to `rms_norm(x)`, for results that an element-wise operation reads next.
 
-    Scaling those results costs no pass over memory, though its gradient would cost several.
+    Where no gradient is taken, the norm's factor is applied to the results, which costs no extra
+    pass over memory. The gradient of that form would cost several passes, so elsewhere x is
+    normalised first.
+
+    Args:
+      maps: the affine maps.
+      x: the activations, `[..., channels]`.
+
+    Returns:
+      The output of each map, `[..., features]`.
     """
     if gradients.is_differentiated():
         normed = rms_norm(x)
@@ -102,7 +187,13 @@ def of_normed(maps: Sequence[Affine], x: Array) -> list[Array]:
 
 
 class ScalarEmbedder(nn.Module):
-    """Embeds `[B]` scalars: 128 cosines and 128 sines, then linear, SiLU, linear."""
+    """Embeds scalars such as times: 128 cosines and 128 sines, then linear, SiLU, linear.
+
+    Attributes:
+      features: the width of the embedding.
+      std: the standard deviation of the initial kernels.
+      starts_at_zero: whether the last kernel, and so the embedding, is initialised to zero.
+    """
 
     features: int
     std: float = 0.02
@@ -110,6 +201,14 @@ class ScalarEmbedder(nn.Module):
 
     @nn.compact
     def __call__(self, value: Array) -> Array:
+        """Embeds one scalar for each row.
+
+        Args:
+          value: the scalars, `[B]`.
+
+        Returns:
+          The embeddings, `[B, features]`.
+        """
         chex.assert_rank(value, 1)
         angles = value[:, None] * 10000 ** (-np.arange(128, dtype=np.float32) / 128)
         init = nn.initializers.normal(self.std)
@@ -121,7 +220,7 @@ class ScalarEmbedder(nn.Module):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _through(block: nn.Module, own: Tree, h: Array, extras: Sequence[Array]) -> Array:
-    """Compiled apart, so that JAX traces and differentiates one block for all."""
+    """Applies one block. It is jitted so that JAX traces and differentiates one block for all."""
     variables, rngs = own
     return cast(Array, block.apply(variables, h, *extras, rngs=rngs))
 
@@ -129,12 +228,22 @@ def _through(block: nn.Module, own: Tree, h: Array, extras: Sequence[Array]) -> 
 def run_blocks(
     blocks: Sequence[nn.Module], h: Array, *extras: Array, remat: bool, key: Array | None = None
 ) -> Array:
-    """`h` through blocks of one shape. With `remat` the backward pass recomputes each in turn.
+    """Applies transformer blocks of one shape in sequence, unrolled or as a loop.
 
-    A loop compiles in a fraction of a chain's time, but its backward pass must recompute or copy
-    what the forward one made. So an accelerator loops only where no gradient is taken. A CPU is
-    faster with a chain, but recomputes in a loop: given a chain, it would recompute all the blocks
-    first and save nothing. `key` turns on the blocks' dropout.
+    A loop compiles in a fraction of the time of unrolled blocks, but its backward pass must
+    recompute or copy the activations. An accelerator therefore loops only with `remat` or where no
+    gradient is taken. A CPU is faster with unrolled blocks, and loops only for a gradient with
+    `remat`: unrolled, it would recompute all the blocks first and save no memory.
+
+    Args:
+      blocks: the blocks, which must differ only in their parameters.
+      h: the hidden states, `[B, S, width]`.
+      *extras: further inputs that every block receives.
+      remat: whether the backward pass recomputes each block, to save memory.
+      key: a JAX random key that turns on the blocks' dropout, or None.
+
+    Returns:
+      The hidden states after the last block, `[B, S, width]`.
     """
     if blocks[0].is_initializing():
         return functools.reduce(lambda h, block: block(h, *extras), blocks, h)
@@ -164,6 +273,13 @@ def in_halves(channels: Array, heads: int) -> Array:
     """Reorders each head's channels, so that a pair (2i, 2i + 1) becomes (i, i + n/2).
 
     Queries and keys meet only in a dot product, which does not depend on the order.
+
+    Args:
+      channels: an array `[..., heads * n]`.
+      heads: the number of attention heads.
+
+    Returns:
+      The reordered array, with the shape of `channels`.
     """
     pairs = channels.reshape(*channels.shape[:-1], heads, -1, 2)
     return pairs.swapaxes(-1, -2).reshape(channels.shape)
@@ -172,11 +288,19 @@ def in_halves(channels: Array, heads: int) -> Array:
 def rotate(
     x: Array, positions: np.ndarray, gain: Array | None = None, *, at: Array | None = None
 ) -> Array:
-    """Rotary position embedding of `gain * x`, `[B, S, heads, n]`, in float32.
+    """Applies the rotary position embedding to `gain * x`, pairing channel i with i + n/2.
 
-    Channel i pairs with i + n/2. Exchanging the halves is one pass over x on an accelerator. A CPU
-    does not vectorise that, and is faster at slicing and joining them. With `at`, x is the one
-    token at that index of the positions.
+    Exchanging the halves is one pass over x on an accelerator. A CPU does not vectorise that, and
+    is faster at slicing and joining them.
+
+    Args:
+      x: queries or keys, `[B, S, heads, n]`.
+      positions: the position of each token of the sequence, `[S]`.
+      gain: the factor of each channel, `[n]`, or None.
+      at: a scalar index into `positions`. If it is given, x is that one token, `[B, 1, heads, n]`.
+
+    Returns:
+      The rotated array in float32, with the shape of `x`.
     """
     half = x.shape[-1] // 2
     angles = positions[:, None, None] * 10000.0 ** (-np.arange(half) / half)
@@ -192,16 +316,42 @@ def rotate(
 
 
 def check_heads(stage: str, width: int, heads: int) -> None:
-    """Refuses heads whose channels `rotate` cannot pair."""
+    """Checks that each head has an even number of channels, as `rotate` needs.
+
+    Args:
+      stage: the name of the training stage, for the error message.
+      width: the width of the hidden states.
+      heads: the number of attention heads.
+
+    Raises:
+      UserError: if `width` is not a multiple of `2 * heads`.
+    """
     if width % (2 * heads):
         raise UserError(f"{stage}.network.width must be a multiple of twice the {heads} heads")
 
 
 def block_flops(tokens: int, width: int, mlp_weights: int) -> float:
-    """The matrix multiplications of one transformer block over one row."""
+    """Counts the FLOPs of the matrix products in one transformer block's forward pass.
+
+    Args:
+      tokens: the sequence length.
+      width: the width of the hidden states.
+      mlp_weights: the number of entries in the MLP's kernels.
+
+    Returns:
+      The FLOPs for one row.
+    """
     return 2.0 * tokens * (4 * width**2 + mlp_weights + 2 * tokens * width)
 
 
 def split_heads(x: Array, heads: int) -> Array:
-    """`[B, S, heads * n]` as `[B, S, heads, n]`."""
+    """Splits the last axis into attention heads.
+
+    Args:
+      x: an array `[B, S, heads * n]`.
+      heads: the number of attention heads.
+
+    Returns:
+      The same values as `[B, S, heads, n]`.
+    """
     return x.reshape(*x.shape[:2], heads, -1)

@@ -1,4 +1,4 @@
-"""A GPT-2 with random weights, for checks and benchmarks that may download nothing."""
+"""A GPT-2 with random parameters, for checks and benchmarks that must download nothing."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,16 @@ from fixedpoint_flow.networks import gpt2
 
 
 def write_gpt2(network: gpt2.GPT2, folder: Path, std: float = 0.02) -> None:
-    """Fills a folder as the Hub would, but for the tokenizer. Transformers can load it too."""
+    """Writes a GPT-2 with random parameters in the Hub's layout, without a tokenizer.
+
+    Both `gpt2.load` and the transformers library can load the folder.
+
+    Args:
+      network: the architecture.
+      folder: where to write `config.json` and `model.safetensors`. It is created if it is missing.
+      std: the standard deviation of the parameters, around 1 for the norms' scales and otherwise
+        around 0.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     settings = {
         "model_type": "gpt2",

@@ -17,7 +17,13 @@ _UNSNAPPED_TAIL = 3
 
 
 class Draw(NamedTuple):
-    """For each row its noising, the index j of its iterate, and whether it snaps to z*."""
+    """The random draws of `cdeq_loss`.
+
+    Attributes:
+      noising: the times, noise and conditioning.
+      iterate: the index j of the teacher's iterate that each row starts from, `[B]`.
+      snap: whether each row's iterates are replaced by the fixed point z*, `[B]`.
+    """
 
     noising: rows.Noising
     iterate: Array
@@ -39,16 +45,33 @@ def cdeq_loss(
     snap_share: Share = 0.1,
     local_weight: Share = 0.2,
 ) -> rows.Loss:
-    """Teaches the student to reach the teacher's fixed point z* from any of its iterates zʲ.
+    """Computes the loss that teaches a student to reach the fixed point z* from any iterate zʲ.
 
-    Let `cⱼ = 1 - exp(-0.3 j)`, and fⱼ the student's output at zʲ, told its place in the iteration
-    by `cond["phase"] = 0.002 + 4.998 cⱼ`. With Pⱼ the two-point Anderson combination of fⱼ and
-    fⱼ₋₁, and `gⱼ = cⱼ zʲ + (1 - cⱼ) Pⱼ`, the loss is
+    Let `cⱼ = 1 - exp(-0.3 j)`, and let fⱼ be the student's output at the teacher's iterate zʲ. The
+    student is told its place in the iteration by `cond["phase"] = 0.002 + 4.998 cⱼ`. With Pⱼ the
+    two-point Anderson combination of fⱼ and fⱼ₋₁, and `gⱼ = cⱼ zʲ + (1 - cⱼ) Pⱼ`, the loss is
     `(1 - local_weight) mse(gⱼ, z*) + local_weight · mse(gⱼ, sg gⱼ₋₁)`.
 
-    A row has j = 0 with probability `cold_share`, and otherwise j uniform on 2..`max_evals`. With
-    probability `snap_share`, a row with `1 ≤ j ≤ max_evals - 3` has its iterates replaced by z*.
-    The other options are those of `regression_loss`.
+    Args:
+      key: a JAX random key.
+      student: the denoiser in training, `student(x, t, z, cond)`.
+      teacher: the self-conditioned denoiser to distil, `teacher(x, t, z, cond)`.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+      max_evals: the number of teacher calls. The last one gives z*.
+      solver: the solver of `fixed_point`, or its name.
+      cold_share: the probability that a row has j = 0. Otherwise j is uniform on 2..`max_evals`.
+      snap_share: the probability that a row with `1 ≤ j ≤ max_evals - 3` has its iterates replaced
+        by z*.
+      local_weight: the weight of the consistency between neighbouring iterates.
+
+    Returns:
+      The scalar loss and its metrics: the two errors `global` and `local`, and `teacher_residual`.
+
+    Raises:
+      ValueError: if `max_evals` is below 2.
     """
     if max_evals < 2:
         raise ValueError(f"CDEQ needs max_evals of at least 2, not {max_evals}")
@@ -74,7 +97,7 @@ class _Point(NamedTuple):
 
 
 def _combine(newer: _Point, older: _Point) -> Array:
-    """gⱼ from the student's outputs at iterates j and j - 1."""
+    """Computes the estimate gⱼ from the student's outputs at iterates j and j - 1."""
     residual = older.output - older.z
     change = newer.output - newer.z - residual
     weight = per_row(-row_sum(residual * change) / (row_sum(change**2) + 1e-9), change)
@@ -92,7 +115,22 @@ def evaluate(
     solver: SolverOrName = anderson(),
     local_weight: float = 0.2,
 ) -> rows.Loss:
-    """The loss for one draw. gⱼ and gⱼ₋₁ share a call, so the student runs three times."""
+    """Computes `cdeq_loss` for given random draws.
+
+    The student runs three times, because gⱼ and gⱼ₋₁ share one call.
+
+    Args:
+      student: the denoiser in training, `student(x, t, z, cond)`.
+      teacher: the self-conditioned denoiser to distil, `teacher(x, t, z, cond)`.
+      x1: the clean latents, `[B, L, d]`.
+      draw: the noising and the iterate of each row.
+      max_evals: the number of teacher calls. The last one gives z*.
+      solver: the solver of `fixed_point`, or its name.
+      local_weight: the weight of the consistency between neighbouring iterates.
+
+    Returns:
+      The scalar loss and the metrics of `cdeq_loss`.
+    """
     x, t, cond = draw.noising.state(x1), draw.noising.t, draw.noising.cond
     solution = fixed_point(
         lambda z: teacher(x, t, z, cond),

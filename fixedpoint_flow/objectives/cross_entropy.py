@@ -1,4 +1,4 @@
-"""LangFlow's loss: name the tokens behind a noisy state, with self-conditioning."""
+"""LangFlow's loss: predict the tokens behind a noisy state, with self-conditioning."""
 
 from collections.abc import Callable
 
@@ -23,10 +23,23 @@ def cross_entropy_loss(
     guidance: rows.GuidanceRange = None,
     self_cond_share: Share = 0.5,
 ) -> rows.Loss:
-    """The cross-entropy of the logits `classify(I_t, t, z)` against `batch["tokens"]`.
+    """Computes the cross-entropy of the logits `classify(I_t, t, z)` against the clean tokens.
 
-    z is `sg denoise(I_t, t, 0)` on `self_cond_share` of the rows and zero on the rest. Gradients
+    z is `sg denoise(I_t, t, 0)` on the self-conditioned rows, and zero on the others. Gradients
     reach `batch["x1"]`, so that the embedding table can be learned.
+
+    Args:
+      key: a JAX random key.
+      classify: the network in training, `classify(x, t, z, cond)`, which returns token logits.
+      denoise: the same network as a denoiser, which returns an estimate of the clean latents.
+      batch: holds the clean latents `x1`, `[B, L, d]`, their `tokens`, `[B, L]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+      self_cond_share: the share of rows that are self-conditioned.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
     """
     draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance).given(batch)
     x = draw.state(batch["x1"])

@@ -11,7 +11,13 @@ from fixedpoint_flow.objectives import rows
 
 
 class Draw(NamedTuple):
-    """The share λ of signal at each position `[B, L]`, the noise, and the conditioning."""
+    """The random draws of `decoder_loss`.
+
+    Attributes:
+      signal: the share λ of signal at each position, `[B, L]`.
+      noise: the scaled noise, `[B, L, d]`.
+      cond: the conditioning that the decoder receives, or None.
+    """
 
     signal: Array
     noise: Array
@@ -28,10 +34,21 @@ def decoder_loss(
     std: float = 0.8,
     guidance: rows.GuidanceRange = rows.GUIDANCE,
 ) -> rows.Loss:
-    """The cross-entropy of `decode(λ x1 + (1 - λ) noise_scale ε)` against `batch["tokens"]`.
+    """Computes the cross-entropy of `decode(λ x1 + (1 - λ) noise_scale ε)` against the tokens.
 
-    Each position draws its own `λ = sigmoid(N(mean, std²))`. `guidance` is as in
-    `self_conditioned_loss`.
+    Each position draws its own `λ = sigmoid(N(mean, std²))`, and ε is standard normal.
+
+    Args:
+      key: a JAX random key.
+      decode: the decoder in training, `decode(x, cond)`, which returns token logits.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and their `tokens`, `[B, L]`.
+      noise_scale: the standard deviation of the noise.
+      mean: the mean of the logit of λ.
+      std: the standard deviation of the logit of λ.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+
+    Returns:
+      The scalar loss, which is also the metric `decoder`.
     """
     x1 = batch["x1"]
     signal_key, noise_key, cond_key = jax.random.split(key, 3)
@@ -44,7 +61,16 @@ def decoder_loss(
 
 
 def evaluate(decode: Decode, batch: rows.Batch, draw: Draw) -> rows.Loss:
-    """The loss for one draw."""
+    """Computes `decoder_loss` for given random draws.
+
+    Args:
+      decode: the decoder in training, `decode(x, cond)`, which returns token logits.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and their `tokens`, `[B, L]`.
+      draw: the signal shares, noise and conditioning.
+
+    Returns:
+      The scalar loss, which is also the metric `decoder`.
+    """
     chex.assert_equal_shape_prefix([batch["x1"], batch["tokens"], draw.signal], 2)
     signal = draw.signal[..., None]
     logits = decode(signal * batch["x1"] + (1 - signal) * draw.noise, draw.cond)

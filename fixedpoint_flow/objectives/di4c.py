@@ -14,13 +14,20 @@ from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.support.options import Count, Share
 
 Mixture = Callable[[Array, Array, Array], Readout]
-"""`classify(y, c, latent)`, with a latent in (0, 1) for each row."""
+"""`classify(y, c, latent)`: the logits of the clean tokens, given each row's latent in (0, 1)."""
 
 _LOW_SHARE, _DATA_WEIGHT = 0.3, 0.1
 
 
 class Networks(NamedTuple):
-    """`target` is the student without dropout. A teacher that is no mixture ignores its latent."""
+    """The three networks of Di4C's loss.
+
+    Attributes:
+      student: the mixture in training.
+      target: the student without dropout.
+      teacher: the network to distil.
+      teacher_is_mixture: whether the teacher reads its latent. Any other teacher ignores it.
+    """
 
     student: Mixture
     target: Mixture
@@ -29,7 +36,16 @@ class Networks(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """For one row: its level, its noisy tokens `[L]`, and M latents for each kind of call."""
+    """The random draws for one row, with M latents for each kind of network call.
+
+    Attributes:
+      n: the noise level, a scalar.
+      y: the noisy tokens, `[L]`.
+      latent: the latents of the student, `[M]`.
+      latent_target: the latents of the target network, `[M]`.
+      latent_teacher: the latents of the teacher's prediction at y, `[M]`.
+      latent_step: the latents of the teacher's reverse steps, `[M]`.
+    """
 
     n: Array
     y: Array
@@ -40,7 +56,13 @@ class Draw(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """The teacher's logits at y; the tokens `[M, L]` after its M steps; the student's there."""
+    """The values that the student is compared with on one row.
+
+    Attributes:
+      teacher: the teacher's logits at y, with M rows for a mixture and otherwise one.
+      later: the tokens after each of M independent teacher steps from y, `[M, L]`.
+      student: the target network's logits at `later`.
+    """
 
     teacher: Readout
     later: Array
@@ -53,7 +75,18 @@ def _at(classify: Mixture, process: Process, y: Array, n: Array, latents: Array)
 
 
 def targets(noise: Array, networks: Networks, process: Process, draw: Draw, grid: int) -> Targets:
-    """For one row. `noise` is that of `Transition.draw`."""
+    """Computes the targets for one row, by M teacher steps of size `min(1 / grid, n / 2)`.
+
+    Args:
+      noise: a JAX random key, or uniform numbers `[M, L, V]`, for `Transition.draw`.
+      networks: the student, its target network and the teacher.
+      process: the forward process that corrupts the tokens.
+      draw: the random draws for the row.
+      grid: the number of noise levels, which are the multiples of `1 / grid`.
+
+    Returns:
+      The targets, through which no gradient flows.
+    """
     n, y, count = draw.n, draw.y, len(draw.latent)
     m = n - jnp.minimum(1 / grid, n / 2)
     if networks.teacher_is_mixture:
@@ -72,9 +105,13 @@ def _log_mean_exp(values: Array, axis: int) -> Array:
 
 
 def correlation(log_probs: Array) -> Array:
-    """C(v): what the mixture loses on v against the product of its marginals.
+    """Computes C(v), the log-likelihood of v under the marginals' product minus the mixture's.
 
-    `log_probs` is `[L, M, ...]`: of the token at each position, under each latent.
+    Args:
+      log_probs: the log-probability of each token of the text v under each latent, `[L, M, ...]`.
+
+    Returns:
+      C(v), `[...]`. It is negative where the mixture explains v better than its marginals do.
     """
     return _log_mean_exp(log_probs, 1).sum(axis=0) - _log_mean_exp(log_probs.sum(axis=0), 0)
 
@@ -88,7 +125,20 @@ def terms(
     drawn: Array,
     threshold: float,
 ) -> dict[str, Array]:
-    """The three parts of one row's loss. `drawn` is a text `[M, L]` from each of the targets."""
+    """Computes the three terms of `di4c_loss` for one row and given random draws.
+
+    Args:
+      student: the mixture in training, `student(y, c, latent)`.
+      process: the forward process that corrupts the tokens.
+      tokens: the clean tokens, `[L]`.
+      draw: the random draws for the row.
+      found: the row's targets, from `targets`.
+      drawn: one text sampled from each of the target network's M predictions, `[M, L]`.
+      threshold: the noise level below which the `distil` term replaces the `consistency` term.
+
+    Returns:
+      The scalars `data`, `distil` and `consistency`, each summed over the positions.
+    """
     own = _at(student, process, draw.y, draw.n, draw.latent)
     size = own.kernel.shape[1]
 
@@ -127,10 +177,23 @@ def di4c_loss(
     grid: Count = 1024,
     threshold: Share = 0.02,
 ) -> rows.Loss:
-    """The mixture's mean matches the teacher, and its texts those of its own less noisy self.
+    """Computes Di4C's loss, summed over the positions of a row and averaged over the rows.
 
-    Levels are multiples of `1 / grid`. Below `threshold`, each latent matches the teacher instead.
-    The loss is a sum over a row's positions.
+    The `data` term matches the mixture's mean to the teacher, and its correlations to the clean
+    text. The `consistency` term matches the mixture to its own texts after one teacher step. At low
+    noise, the `distil` term instead matches the prediction under each latent to the teacher.
+
+    Args:
+      key: a JAX random key.
+      networks: the student, its target network and the teacher.
+      process: the forward process that corrupts the tokens.
+      batch: holds the clean `tokens`, `[B, L]`.
+      latents: the number of latents M that each row draws.
+      grid: the number of noise levels, which are the multiples of `1 / grid`.
+      threshold: the noise level below which the `distil` term replaces the `consistency` term.
+
+    Returns:
+      The scalar loss, and its terms as the metrics `data`, `distil` and `consistency`.
     """
 
     def one_row(key: Array, tokens: Array) -> dict[str, Array]:

@@ -1,4 +1,8 @@
-"""Flow-map distillation: match the teacher's fixed point, and agree with your own two jumps."""
+"""Flow-map distillation: the student matches the teacher's fixed point and its own two jumps.
+
+`flow_map_loss` compares latents by squared error, and `token_flow_map_loss` compares token
+probabilities by cross-entropy.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +24,13 @@ Classify = Callable[[Array, Array, Array, Cond], Readout]
 
 
 class Draw(NamedTuple):
-    """The noising at each row's start s, and the middle u and end t of its jump."""
+    """The random draws of a flow-map loss: one jump s → t for each row.
+
+    Attributes:
+      start: the noising of each row, whose time is the start s of the jump.
+      u: the intermediate times, `[B]`.
+      t: the end times, `[B]`.
+    """
 
     start: rows.Noising
     u: Array
@@ -72,18 +82,38 @@ def flow_map_loss(
     edge_share: Share = 0.0,
     student_start: bool = False,
 ) -> rows.Loss:
-    """`mse(δ_{t,t}, z*)` over the diagonal rows plus `mse(δ_{s,t}, sg T(δ))` over the others.
+    """Computes the loss that distils a self-conditioned teacher into a flow map δ.
 
-    z* is `max_evals` calls of the teacher from a cold start, and T the `semigroup_target`. The
-    online route passes ELF and 8 calls; the offline route passes ELF* and 1. With `student_start`
-    the calls start from `sg δ_{t,t}`, so the student carries the solve from update to update. It
-    carries its errors too: watch the samples' entropy in a long run.
+    The loss is `mse(δ_{t,t}, z*)` over the diagonal rows, which have s = t, plus
+    `mse(δ_{s,t}, sg T(δ))` over the other rows. z* is the result of `max_evals` teacher calls from
+    zero, T is the `semigroup_target`, and sg is the stop-gradient. The online route passes ELF and
+    8 calls; the offline route passes ELF* and 1.
 
-    `diagonal_share` of the rows have s = t. Each other row draws a width p and a start q, uniform
-    on (0, 1) and (0, 1 - p), and takes `(s, u, t) = Q(q, q + p/2, q + p)`; with probability
-    `full_jump_share` it jumps from 0 to 1. With probability `edge_share`, which is 0 in the paper,
-    it keeps its width and starts at 0 or ends at 1, as a sampler's first and last jumps do. The
-    other options are those of `regression_loss`.
+    Each row off the diagonal draws a width p and a start q, uniform on (0, 1) and (0, 1 - p), and
+    takes `(s, u, t) = Q(q, q + p/2, q + p)`, where Q is `quantile`.
+
+    Args:
+      key: a JAX random key.
+      two_time: the flow map in training, `two_time(x, s, t, cond)`.
+      teacher: the self-conditioned denoiser to distil, `teacher(x, t, z, cond)`.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+      max_evals: the largest number of teacher calls.
+      solver: the solver of `fixed_point`, or its name.
+      tol: the relative residual at which a row's solve ends early, or None for no early end.
+      diagonal_share: the share of rows with s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1, as a
+        sampler's first and last jumps do. The paper uses 0.
+      student_start: whether the teacher's calls start from `sg δ_{t,t}` and not from zero. The
+        student then carries the solve from update to update, but also its errors: watch the
+        samples' entropy in a long run.
+
+    Returns:
+      The scalar loss and its metrics: the terms `diagonal` and `semigroup`, and `teacher_residual`
+      if any row is on the diagonal.
     """
     x1, shares = batch["x1"], (diagonal_share, full_jump_share, edge_share)
     given = two_time, teacher, x1, *draw_jumps(key, batch, noise_scale, quantile, guidance, *shares)
@@ -102,7 +132,21 @@ def draw_jumps(
     full_jump_share: float,
     edge_share: float,
 ) -> tuple[Draw, int]:
-    """A jump for each row, and how many of the first have s = t."""
+    """Draws the noise, the guidance weight and the times of a jump for each row.
+
+    Args:
+      key: a JAX random key.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+      diagonal_share: the share of rows with s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+
+    Returns:
+      The draws, and the number of leading rows that have s = t.
+    """
     x1 = batch["x1"]
     diagonal = rows.count_rows(diagonal_share, len(x1))
     noising_key, times_key = jax.random.split(key)
@@ -114,7 +158,18 @@ def draw_jumps(
 def draw_levels(
     key: Array, count: int, diagonal: int, full_jump_share: float, edge_share: float = 0.0
 ) -> Array:
-    """The quantile levels `[3, count]` of s, u and t. The first `diagonal` rows have no width."""
+    """Draws the quantile levels of each row's times s, u and t, as `flow_map_loss` describes.
+
+    Args:
+      key: a JAX random key.
+      count: the number of rows.
+      diagonal: the number of leading rows that have s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+
+    Returns:
+      The levels in [0, 1], `[3, count]`. A quantile function turns them into times.
+    """
     width, start, coin = jax.random.uniform(key, (3, count))
     jumps = jnp.arange(count) >= diagonal
     width = jnp.where(coin < full_jump_share, 1.0, width)
@@ -137,7 +192,22 @@ def evaluate(
     tol: float | None = None,
     student_start: bool = False,
 ) -> rows.Loss:
-    """The loss for one draw, whose first `diagonal` rows have s = t."""
+    """Computes `flow_map_loss` for given random draws.
+
+    Args:
+      two_time: the flow map in training, `two_time(x, s, t, cond)`.
+      teacher: the self-conditioned denoiser to distil, `teacher(x, t, z, cond)`.
+      x1: the clean latents, `[B, L, d]`.
+      draw: the jump of each row.
+      diagonal: the number of leading rows that have s = t.
+      max_evals: the largest number of teacher calls.
+      solver: the solver of `fixed_point`, or its name.
+      tol: the relative residual at which a row's solve ends early, or None for no early end.
+      student_start: whether the teacher's calls start from the student's output and not from zero.
+
+    Returns:
+      The scalar loss and the metrics of `flow_map_loss`.
+    """
     jumps = _Jumps.of(draw, x1)
     prediction = two_time(jumps.x, jumps.s, jumps.t, jumps.cond)
 
@@ -180,9 +250,31 @@ def token_flow_map_loss(
     edge_share: float = 0.0,
     student_start: bool = False,
 ) -> rows.Loss:
-    """`flow_map_loss`, with each mean row of the table replaced by its token probabilities.
+    """Computes `flow_map_loss` by cross-entropy, for networks that return token logits.
 
-    `classify_jump(x, s, t, cond)` and `teacher(x, t, z, cond)` give the logits.
+    A squared error on the expected embedding hardly sees rare tokens, and lets their frequencies
+    drift. This loss compares token probabilities: with the teacher's last call on the diagonal, and
+    elsewhere with the mixture of the student's two jumps under the `semigroup_weight`.
+
+    Args:
+      key: a JAX random key.
+      classify_jump: the flow map in training, `classify_jump(x, s, t, cond)`.
+      teacher: the self-conditioned network to distil, `teacher(x, t, z, cond)`.
+      table: the embedding table `[V, d]`, with which `mean_row` turns logits into latents.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+      max_evals: the largest number of teacher calls, including the call that gives the target.
+      solver: the solver of `fixed_point`, or its name.
+      tol: the relative residual at which a row's solve ends early, or None for no early end.
+      diagonal_share: the share of rows with s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+      student_start: whether the teacher's calls start from the student's output and not from zero.
+
+    Returns:
+      The scalar loss, and its two terms as the metrics `diagonal` and `semigroup`.
     """
     x1, shares = batch["x1"], (diagonal_share, full_jump_share, edge_share)
     draw, diagonal = draw_jumps(key, batch, noise_scale, quantile, guidance, *shares)

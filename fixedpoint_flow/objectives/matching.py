@@ -1,6 +1,6 @@
-"""Distribution matching: losses on the law of a generator's samples, and not on single paths.
+"""Distribution matching: losses on the distribution of a generator's samples.
 
-In each, `batch["x1"]` holds the generator's samples, and the gradient reaches it through them.
+`batch["x1"]` holds the generator's samples, and a gradient reaches the generator through them.
 """
 
 import jax
@@ -36,23 +36,28 @@ def dmd_loss(
     max_evals: Count = 2,
     min_scale: Positive = 0.1,
 ) -> rows.Loss:
-    """Distribution matching distillation: descends the reverse KL from samples y to the teacher.
+    """Computes the loss of distribution matching distillation (DMD).
 
-    With `x = I_t` of y, C the critic at `(x, t, 0)` and D the teacher after `max_evals` calls from
-    zero, it is `mse(y, sg(y - g)) / 2` for `g = (C - D) / max(mean |y - D|, min_scale)`. The mean
-    is over one row. A denoiser's score is `(t D - x) / σ²(1 - t)²`, so g is the KL's gradient at
-    time t, but for a positive factor.
+    Its gradient descends the reverse KL divergence from the samples y to the teacher. Let x be the
+    interpolant `I_t` of y, C the critic at `(x, t, 0)`, and D the teacher after `max_evals` calls
+    from zero. The loss is `mse(y, sg(y - g)) / 2` with
+    `g = (C - D) / max(mean |y - D|, min_scale)`, where the mean is over one row. A denoiser's score
+    is `(t D - x) / σ²(1 - t)²`, so g is the gradient of the KL divergence at time t, up to a
+    positive factor.
 
     Args:
-      key: draws t and the noise.
-      teacher: the denoiser of the data.
-      critic: the denoiser of the samples, trained by `critic_loss`.
-      batch: holds the samples as `x1`.
-      noise_scale: the deviation of the noise.
-      quantile: the distribution of t, which is then clipped to [0.02, 0.98].
-      cond: reaches both denoisers untouched. The positions of its prompt are not scored.
-      max_evals: calls of the teacher.
-      min_scale: the floor under a row's scale.
+      key: a JAX random key.
+      teacher: the denoiser of the data, `teacher(x, t, z, cond)`.
+      critic: the denoiser of the samples, `critic(x, t, z, cond)`, which `critic_loss` trains.
+      batch: holds the generator's samples as `x1`, `[B, L, d]`.
+      noise_scale: the standard deviation σ of the noise at t = 0.
+      quantile: the quantile function of the times, which are then clipped to [0.02, 0.98].
+      cond: the conditioning, passed on unchanged. The positions of its prompt are not scored.
+      max_evals: the number of teacher calls.
+      min_scale: the lower bound on the denominator of g.
+
+    Returns:
+      The scalar loss, which is also the metric `dmd`.
     """
     y = batch["x1"]
     x, t = _renoised(key, y, noise_scale, quantile)
@@ -74,7 +79,21 @@ def critic_loss(
     quantile: Quantile = rows.QUANTILE,
     cond: Cond = None,
 ) -> rows.Loss:
-    """`mse(critic(I_t, t, 0), y)` for samples y, which get no gradient. Options as `dmd_loss`."""
+    """Computes the critic's denoising loss `mse(critic(I_t, t, 0), y)` on generated samples y.
+
+    No gradient reaches the samples.
+
+    Args:
+      key: a JAX random key.
+      critic: the denoiser in training, `critic(x, t, z, cond)`.
+      batch: holds the generator's samples as `x1`, `[B, L, d]`.
+      noise_scale: the standard deviation σ of the noise at t = 0.
+      quantile: the quantile function of the times, which are then clipped to [0.02, 0.98].
+      cond: the conditioning, passed on unchanged. The positions of its prompt are not scored.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
+    """
     y = jax.lax.stop_gradient(batch["x1"])
     x, t = _renoised(key, y, noise_scale, quantile)
     return rows.mse(critic(x, t, jnp.zeros_like(x), cond), y, cond).mean(), {}
@@ -85,14 +104,25 @@ def _squared_distances(a: Array, b: Array) -> Array:
 
 
 def mmd_loss(features: Array, real: Array, *, bandwidth: Positive | None = None) -> rows.Loss:
-    """The unbiased squared MMD between two sets of vectors `[..., n]`. `real` gets no gradient.
+    """Computes the unbiased squared maximum mean discrepancy (MMD) between two sets of vectors.
 
-    The kernel is `exp(-|a - b|² / 2 bandwidth²)`. By default the bandwidth is the root mean square
-    distance between real vectors. Memory grows with the square of their count.
+    The kernel is `exp(-|a - b|² / 2 bandwidth²)`. Memory grows with the square of the number of
+    vectors.
+
+    Args:
+      features: the vectors of the generated samples, `[..., n]`.
+      real: the vectors of the data, `[..., n]`. No gradient reaches them.
+      bandwidth: the kernel's width. None means the root mean square distance between real vectors.
+
+    Returns:
+      The scalar loss, which is also the metric `mmd`.
+
+    Raises:
+      ValueError: if either set has fewer than 2 vectors.
     """
     a, b = (v.reshape(-1, v.shape[-1]) for v in (features, jax.lax.stop_gradient(real)))
     if min(len(a), len(b)) < 2:
-        raise ValueError("an MMD needs at least 2 vectors a side")
+        raise ValueError(f"an MMD needs at least 2 vectors in each set, not {len(a)} and {len(b)}")
     a, b = a - b.mean(axis=0), b - b.mean(axis=0)
     width = 2 * b.var(axis=0, ddof=1).sum() + 1e-12 if bandwidth is None else bandwidth**2
 

@@ -20,21 +20,31 @@ _DATA_FLOOR, _JUMP_FLOOR, _LEAST_BRACKET = 1e-2, 1e-6, 1e-6
 
 
 class Network(NamedTuple):
-    """A `classify`, and the table E through which it reads its states."""
+    """A one-hot flow's network, with the table through which it reads its states.
+
+    Attributes:
+      classify: `classify(x E, s, t)`, which returns the logits of δ for a jump from s to t.
+      table: the embedding table E, `[V, width]`.
+    """
 
     classify: ClassifyJump
     table: Array
 
 
 class Target(NamedTuple):
-    """Token probabilities `probs(*inputs)`, made from inputs `[B, L, ...]` a few at a time."""
+    """Target token probabilities `probs(*inputs)`, to be computed a few positions at a time.
+
+    Attributes:
+      probs: a position-wise function from chunks of the inputs to probabilities `[..., V]`.
+      inputs: the arguments of `probs`, each `[B, L, ...]`.
+    """
 
     probs: Callable[..., Array]
     inputs: tuple[Array, ...]
 
 
 def _against(compare: Callable[[Array, Array], Array], logits: Readout, target: Target) -> Array:
-    """`compare(ln δ, sg q)` at each position."""
+    """Computes `compare(ln δ, sg q)`, `[B, L]`, for predicted probabilities δ and targets q."""
 
     def at_position(chunk: Array, *inputs: Array) -> Array:
         return compare(jax.nn.log_softmax(chunk), jax.lax.stop_gradient(target.probs(*inputs)))
@@ -47,7 +57,16 @@ def _cross_entropy(logits: Readout, target: Target) -> Array:
 
 
 def weighted_divergence(logits: Readout, target: Target, floor: float) -> Array:
-    """DFM's `sg[(|δ - q|² + floor)^(-1/2)] KL(q ‖ δ)` at each position."""
+    """Computes DFM's weighted divergence `sg[(|δ - q|² + floor)^(-1/2)] KL(q ‖ δ)`.
+
+    Args:
+      logits: the logits of the predicted probabilities δ.
+      target: the target probabilities q. No gradient reaches them.
+      floor: the constant that bounds the weight where δ equals q.
+
+    Returns:
+      The divergences, `[B, L]`.
+    """
 
     def compare(own: Array, q: Array) -> Array:
         distance = ((jnp.exp(jax.lax.stop_gradient(own)) - q) ** 2).sum(axis=-1)
@@ -57,7 +76,20 @@ def weighted_divergence(logits: Readout, target: Target, floor: float) -> Array:
 
 
 def semigroup(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target:
-    """What δ must be for one jump from s to t to equal two, by way of u."""
+    """Builds the target for δ under which one jump from s to t equals the two jumps s → u → t.
+
+    The target is that of `semigroup_target`, with token probabilities as δ.
+
+    Args:
+      network: the flow map that makes the target.
+      x: the embedded state at time s, `[B, L, width]`.
+      s: the start times, `[B]`.
+      u: the intermediate times, `[B]`.
+      t: the end times, `[B]`.
+
+    Returns:
+      The target probabilities.
+    """
     first, second, weight = two_jumps(
         network.classify, lambda logits: mean_row(logits, network.table), x, s, u, t
     )
@@ -70,7 +102,21 @@ def semigroup(network: Network, x: Array, s: Array, u: Array, t: Array) -> Targe
 
 
 def eulerian(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target:
-    """What δ must be for a jump's end to stay put as its start moves along the flow."""
+    """Builds the target for δ under which a jump's end stays put as its start follows the flow.
+
+    The target is `softmax(ln δ_{s,s} - ln((1 - t) - (1 - s)(t - s) D ln δ_{s,t}))`, where D is the
+    derivative in s along the flow. The bracket has a lower bound of 1e-6.
+
+    Args:
+      network: the flow map that makes the target.
+      x: the embedded state at time s, `[B, L, width]`.
+      s: the start times, `[B]`.
+      u: unused. It gives this function the signature of `semigroup`.
+      t: the end times, `[B]`.
+
+    Returns:
+      The target probabilities.
+    """
     here = network.classify(x, s, s)
     along = velocity(mean_row(here, network.table), x, s), jnp.ones_like(s)
     features, change = jax.jvp(lambda x, s: network.classify(x, s, t).features, (x, s), along)
@@ -92,7 +138,17 @@ def _diagonal(key: Array, network: Network, tokens: Array, quantile: Quantile) -
 
 
 def flm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quantile) -> rows.Loss:
-    """`-ln p_k` at the interpolant."""
+    """Computes FLM's loss, the mean cross-entropy of the clean tokens given the interpolant.
+
+    Args:
+      key: a JAX random key.
+      network: the network in training.
+      batch: holds the clean `tokens`, `[B, L]`.
+      quantile: the quantile function of the training times.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
+    """
     tokens = batch["tokens"]
     return cross_entropy(_diagonal(key, network, tokens, quantile), tokens).mean(), {}
 
@@ -106,7 +162,20 @@ def fmlm_terms(
     times: Array,
     diagonal: int,
 ) -> Array:
-    """The loss at each position, for one draw of the times `[3, B]`, s, u and t."""
+    """Computes `fmlm_loss` at each position, for given random draws.
+
+    Args:
+      student: the flow map in training.
+      target: the student without dropout.
+      teacher: the FLM to distil.
+      tokens: the clean tokens, `[B, L]`.
+      noise: a random key for each position, `[B, L]`, or standard normal numbers `[B, L, V]`.
+      times: the times s, u and t of each row, `[3, B]`.
+      diagonal: the number of leading rows that have s = t.
+
+    Returns:
+      The losses, `[B, L]`.
+    """
     s, u, t = times
     x = embed_state(noise, student.table, tokens, s)
     logits = student.classify(x, s, t)
@@ -136,9 +205,24 @@ def fmlm_loss(
     full_jump_share: float = 1 / 32,
     edge_share: float = 0.0,
 ) -> rows.Loss:
-    """Cross-entropy against the teacher where s = t, and against the `semigroup` elsewhere.
+    """Computes FMLM's loss, which distils an FLM into a flow map.
 
-    `target` is the student without dropout. The shares are those of `flow_map_loss`.
+    The loss is the mean cross-entropy against the teacher on the rows with s = t, and against the
+    `semigroup` target on the other rows.
+
+    Args:
+      key: a JAX random key.
+      student: the flow map in training.
+      target: the student without dropout.
+      teacher: the FLM to distil.
+      batch: holds the clean `tokens`, `[B, L]`.
+      quantile: the quantile function of the training times.
+      diagonal_share: the share of rows with s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
     """
     tokens, (time_key, noise_key) = batch["tokens"], jax.random.split(key)
     diagonal = rows.count_rows(diagonal_share, len(tokens))
@@ -148,7 +232,17 @@ def fmlm_loss(
 
 
 def dfm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quantile) -> rows.Loss:
-    """DFM where s = t: the `weighted_divergence` from the clean token."""
+    """Computes DFM's loss at s = t, the mean `weighted_divergence` from the clean token.
+
+    Args:
+      key: a JAX random key.
+      network: the network in training.
+      batch: holds the clean `tokens`, `[B, L]`.
+      quantile: the quantile function of the training times.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
+    """
     tokens = batch["tokens"]
     wanted = Target(lambda k: jax.nn.one_hot(k, len(network.table)), (tokens,))
     logits = _diagonal(key, network, tokens, quantile)
@@ -167,10 +261,25 @@ def dfm_jump_loss(
     full_jump_share: float = 0.0,
     edge_share: float = 0.0,
 ) -> rows.Loss:
-    """`dfm_loss` on some rows, plus `e^(-ω) weighted_divergence + ω` on the others.
+    """Computes the loss of a discrete flow map, which needs no teacher.
 
-    `make_target(x, s, u, t)` is `semigroup` for PSD or `eulerian` for ESD, and `log_scale(s, t)` is
-    the learned ω. The metrics are the two terms.
+    The loss is `dfm_loss` on the rows with s = t, plus the mean of `e^(-ω) weighted_divergence + ω`
+    on the other rows.
+
+    Args:
+      key: a JAX random key.
+      student: the flow map in training.
+      make_target: `make_target(x, s, u, t)`, which is `semigroup` for PSD or `eulerian` for ESD,
+        with its network bound.
+      log_scale: `log_scale(s, t)`, the learned ω of each row.
+      batch: holds the clean `tokens`, `[B, L]`.
+      quantile: the quantile function of the training times.
+      diagonal_share: the share of rows with s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+
+    Returns:
+      The scalar loss, and its two terms as the metrics `diagonal` and `jumps`.
     """
     keys = jax.random.split(key, 3)
     on, off = rows.split_rows(batch, rows.count_rows(diagonal_share, len(batch["tokens"])))
@@ -186,7 +295,17 @@ def dfm_jump_loss(
 
 
 def without_conflict(first: Tree, second: Tree) -> Tree:
-    """The sum of two gradients, less the part of the second that opposes the first."""
+    """Adds two gradients, after removing the part of the second that opposes the first.
+
+    The result is `first + second - min(⟨first, second⟩, 0) first / |first|²`.
+
+    Args:
+      first: the gradient that has priority, a tree of arrays.
+      second: the other gradient, with the same structure.
+
+    Returns:
+      The combined gradient, with the same structure.
+    """
     overlap = jnp.minimum(optax.tree.vdot(first, second), 0)
     share = overlap / jnp.maximum(optax.tree.vdot(first, first), 1e-30)
     return optax.tree.add_scale(second, 1 - share, first)

@@ -22,10 +22,24 @@ def regression_loss(
     solver: SolverOrName = anderson(),
     tol: Positive | None = None,
 ) -> rows.Loss:
-    """`mse(student(I_t, t, 0), z*)`, with z* the teacher's fixed point from a cold start.
+    """Computes `mse(student(I_t, t, 0), z*)`, where z* is the teacher's fixed point.
 
-    `max_evals`, `solver` and `tol` go to `fixed_point`. The other options are those of
-    `self_conditioned_loss`.
+    The teacher's iteration starts from z = 0, and no gradient flows through it.
+
+    Args:
+      key: a JAX random key.
+      student: the denoiser in training, `student(x, t, z, cond)`.
+      teacher: the self-conditioned denoiser to distil, `teacher(x, t, z, cond)`.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+      max_evals: the largest number of teacher calls.
+      solver: the solver of `fixed_point`, or its name.
+      tol: the relative residual at which a row's solve ends early, or None for no early end.
+
+    Returns:
+      The scalar loss, and the solve's mean relative residual as the metric `teacher_residual`.
     """
     draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance).given(batch)
     x = draw.state(batch["x1"])

@@ -1,4 +1,4 @@
-"""What the losses share: noisy rows, their errors, and static splits of a batch."""
+"""Helpers that the losses share: noising a batch, per-row errors, and static splits of a batch."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Self, TypeVar
@@ -12,8 +12,8 @@ from fixedpoint_flow.core.times import logit_normal, stratified
 from fixedpoint_flow.core.types import Array, Cond, Quantile
 
 Batch = Mapping[str, Array]
-"""`x1`, the clean latents `[B, L, d]`; `tokens` `[B, L]` for the losses that read them; and any
-prompt, which a loss passes on in `cond`. It then scores only the positions that are not known."""
+"""A training batch: the clean latents `x1`, `[B, L, d]`, and `tokens`, `[B, L]`, if a loss reads
+them. A loss passes any prompt of the batch on in `cond`, and scores only the other positions."""
 
 Loss = tuple[Array, dict[str, Array]]
 GuidanceRange = tuple[float, float] | None
@@ -26,23 +26,52 @@ _LOWEST_LEVEL = 1e-3
 
 
 class Noising(NamedTuple):
-    """For each row a time, the noise x0, and the conditioning that the network gets."""
+    """The random draws that turn a batch of clean latents into noisy states.
+
+    Attributes:
+      t: the time of each row, `[B]`.
+      x0: the noise, `[B, L, d]`.
+      cond: the conditioning that the network receives, or None.
+    """
 
     t: Array
     x0: Array
     cond: Cond
 
     def state(self, x1: Array) -> Array:
-        """The interpolant `I_t`."""
+        """Computes the interpolant `I_t = (1 - t) x0 + t x1`.
+
+        Args:
+          x1: the clean latents, `[B, L, d]`.
+
+        Returns:
+          The noisy states, `[B, L, d]`.
+        """
         return interpolate(self.x0, x1, self.t)
 
     def given(self, batch: Batch) -> Self:
-        """With the batch's prompt in `cond`."""
+        """Adds the prompt of a batch, if it has one, to the conditioning.
+
+        Args:
+          batch: the training batch.
+
+        Returns:
+          A copy of this draw whose `cond` includes the prompt.
+        """
         return self._replace(cond=pinning.with_prompt(self.cond, batch))
 
 
 def draw_cond(key: Array, rows: int, guidance: GuidanceRange) -> Cond:
-    """A log-uniform guidance weight for each row, or None where there is no range."""
+    """Draws a log-uniform guidance weight for each row.
+
+    Args:
+      key: a JAX random key.
+      rows: the number of rows, B.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+
+    Returns:
+      `{"guidance": weights}` with weights `[B]`, or None if `guidance` is None.
+    """
     if guidance is None:
         return None
     low, high = guidance
@@ -52,7 +81,18 @@ def draw_cond(key: Array, rows: int, guidance: GuidanceRange) -> Cond:
 def draw_noising(
     key: Array, x1: Array, noise_scale: float, quantile: Quantile, guidance: GuidanceRange
 ) -> Noising:
-    """Draws a time from `quantile`, normal noise and a guidance weight for each row of `x1`."""
+    """Draws a time, normal noise and a guidance weight for each row.
+
+    Args:
+      key: a JAX random key.
+      x1: the clean latents, `[B, L, d]`. Only their shape and dtype are read.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
+
+    Returns:
+      The draws.
+    """
     time_key, noise_key, cond_key = jax.random.split(key, 3)
     return Noising(
         t=quantile(jax.random.uniform(time_key, x1.shape[:1])),
@@ -62,19 +102,47 @@ def draw_noising(
 
 
 def draw_noise_levels(key: Array, rows: int) -> Array:
-    """The levels of discrete diffusion, from 0.001 to 1, spread evenly over the rows."""
+    """Draws noise levels for discrete diffusion, stratified over the range from 0.001 to 1.
+
+    Args:
+      key: a JAX random key.
+      rows: the number of rows, B.
+
+    Returns:
+      The levels in increasing order, `[B]`.
+    """
     return _LOWEST_LEVEL + (1 - _LOWEST_LEVEL) * stratified(key, rows)
 
 
 def mse(prediction: Array, target: Array, cond: Cond = None) -> Array:
-    """The mean squared error of each row, `[B]`, with none at any prompt of `cond`."""
+    """Computes the mean squared error of each row.
+
+    Args:
+      prediction: the predicted values, `[B, ...]`.
+      target: the target values, with the shape of `prediction`.
+      cond: the conditioning. The positions of its prompt count as zero error.
+
+    Returns:
+      The errors, `[B]`.
+    """
     chex.assert_equal_shape([prediction, target])
     errors = pinning.scored((prediction - target) ** 2, cond)
     return errors.mean(axis=tuple(range(1, target.ndim)))
 
 
 def count_rows(share: float, rows: int) -> int:
-    """`share` of `rows`, rounded so that a share inside (0, 1) leaves neither part empty."""
+    """Rounds a share of a batch to whole rows. A share inside (0, 1) leaves neither part empty.
+
+    Args:
+      share: the share, from 0 to 1.
+      rows: the number of rows, B.
+
+    Returns:
+      The number of rows in the share.
+
+    Raises:
+      ValueError: if the share lies outside [0, 1], or would split fewer than 2 rows.
+    """
     if not 0 <= share <= 1:
         raise ValueError(f"a share must lie in [0, 1], not {share}")
     if share in (0, 1):
@@ -85,5 +153,13 @@ def count_rows(share: float, rows: int) -> int:
 
 
 def split_rows(tree: Tree, count: int) -> tuple[Tree, Tree]:
-    """The first `count` rows of every array in `tree`, and the rest."""
+    """Splits every array of a tree along the batch axis.
+
+    Args:
+      tree: a tree of arrays `[B, ...]`.
+      count: the number of rows in the first part.
+
+    Returns:
+      A tree of the first `count` rows, and a tree of the remaining rows.
+    """
     return jax.tree.map(lambda a: a[:count], tree), jax.tree.map(lambda a: a[count:], tree)

@@ -22,25 +22,25 @@ def self_conditioned_loss(
     min_gap: float = 0.05,
     plain: bool = False,
 ) -> rows.Loss:
-    """Trains a self-conditioned denoiser D, with guidance trained in.
+    """Computes the loss of a self-conditioned denoiser D, with guidance trained in.
 
     With `x = I_t`, `z1 = sg D(x, t, 0)`, `z2 = sg D(x, t, z1)` and m = 1 on self-conditioned rows,
-    it is the mean of `mse(D(x, t, m z1), x1 + m (1 - 1/w)(z2 - z1)) / max(1 - t, min_gap)²`.
+    the loss is the mean of `mse(D(x, t, m z1), x1 + m (1 - 1/w)(z2 - z1)) / max(1 - t, min_gap)²`.
+    Here sg is the stop-gradient and w the guidance weight, which is 1 if `guidance` is None.
 
     Args:
-      key: draws t, the noise and w.
-      denoise: the network in training.
-      batch: holds `x1`.
-      noise_scale: the deviation of x0.
-      quantile: the distribution of t.
-      guidance: the range of the log-uniform w, passed as `cond["guidance"]`. With None, w is 1 and
-        `cond` is None.
+      key: a JAX random key.
+      denoise: the denoiser in training, `denoise(x, t, z, cond)`.
+      batch: holds the clean latents `x1`, `[B, L, d]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
       self_cond_share: the share of rows with m = 1. At 0 the model has no self-conditioning.
-      min_gap: the floor under `1 - t`.
-      plain: use the paper's Eq. 7, `(mse(D(x, t, 0), x1) + mse(D(x, t, z1), x1)) / 2`.
+      min_gap: the lower bound on `1 - t`.
+      plain: whether to use the paper's Eq. 7, `(mse(D(x, t, 0), x1) + mse(D(x, t, z1), x1)) / 2`.
 
     Returns:
-      The loss and a dict of metrics.
+      The scalar loss, and the metric `mse`; with `plain`, the metrics `first` and `second`.
     """
     x1 = batch["x1"]
     draw = rows.draw_noising(key, x1, noise_scale, quantile, guidance).given(batch)
@@ -52,7 +52,18 @@ def self_conditioned_loss(
 def evaluate(
     denoise: Denoise, x1: Array, draw: rows.Noising, conditioned: int, *, min_gap: float = 0.05
 ) -> rows.Loss:
-    """The loss for one draw, whose first `conditioned` rows have m = 1."""
+    """Computes `self_conditioned_loss` for given random draws.
+
+    Args:
+      denoise: the denoiser in training, `denoise(x, t, z, cond)`.
+      x1: the clean latents, `[B, L, d]`.
+      draw: the times, noise and conditioning.
+      conditioned: the number of leading rows that are self-conditioned.
+      min_gap: the lower bound on `1 - t`.
+
+    Returns:
+      The scalar loss, and the unweighted error as the metric `mse`.
+    """
     x, z, target = draw.state(x1), jnp.zeros_like(x1), x1
     if conditioned:
         (x_m, t_m, z0, cond), _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
@@ -72,7 +83,16 @@ def evaluate(
 
 
 def evaluate_plain(denoise: Denoise, x1: Array, draw: rows.Noising) -> rows.Loss:
-    """Eq. 7 for one draw."""
+    """Computes the paper's Eq. 7, `self_conditioned_loss` with `plain`, for given random draws.
+
+    Args:
+      denoise: the denoiser in training, `denoise(x, t, z, cond)`.
+      x1: the clean latents, `[B, L, d]`.
+      draw: the times, noise and conditioning.
+
+    Returns:
+      The scalar loss, and the errors of the two calls as the metrics `first` and `second`.
+    """
     x = draw.state(x1)
     z1 = denoise(x, draw.t, jnp.zeros_like(x), draw.cond)
     z2 = denoise(x, draw.t, jax.lax.stop_gradient(z1), draw.cond)

@@ -18,7 +18,14 @@ CURRICULUM_ENDS, DCD_ENDS = (-3.55, -1.85), (-4.0, -1.0)
 
 
 class Noisy(NamedTuple):
-    """What the network reads, as rows of its table; the noisy tokens; each row's a and da/dn."""
+    """A batch of noisy tokens, in the form that Duo's loss needs.
+
+    Attributes:
+      state: the network's input, as rows or mixtures of rows of its table, `[B, L, width]`.
+      y: the noisy tokens, `[B, L]`.
+      a: the keep probability of each row, `[B]`.
+      slope: the derivative da/dn of each row, `[B]`.
+    """
 
     state: Array
     y: Array
@@ -27,12 +34,34 @@ class Noisy(NamedTuple):
 
 
 def hard(table: Array, y: Array, n: Array) -> Noisy:
-    """Noisy tokens as they are."""
+    """Embeds noisy tokens as they are, without the curriculum's relaxation.
+
+    Args:
+      table: the network's embedding table, `[V, width]`.
+      y: the noisy tokens, `[B, L]`.
+      n: the noise levels, `[B]`.
+
+    Returns:
+      The embedded tokens with their noise schedule.
+    """
     return Noisy(table.astype(jnp.float32)[y], y, keep(n), jnp.full_like(n, -NOISE_RATE))
 
 
 def soft(noise: Array, table: Array, tokens: Array, level: Level, temperature: float) -> Noisy:
-    """The curriculum's: the softmax of the Gaussian state `w = α e_k + σ ε`, and its argmax."""
+    """Builds the relaxed input of Duo's curriculum from the Gaussian state `w = α e_k + σ ε`.
+
+    The network reads `softmax(w / temperature) @ table`, and the noisy token is the argmax of w.
+
+    Args:
+      noise: a random key for each position, `[B, L]`, or ε itself, `[B, L, V]`.
+      table: the network's embedding table, `[V, width]`.
+      tokens: the clean tokens, `[B, L]`.
+      level: the noise level of each row. Its μ is `α / σ`, with `α² + σ² = 1`.
+      temperature: the temperature of the curriculum's softmax.
+
+    Returns:
+      The relaxed input with its noisy tokens and noise schedule.
+    """
 
     def read(noise: Array, tokens: Array, mu: Array) -> tuple[Array, Array]:
         w = mu[..., None] * jax.nn.one_hot(tokens, len(table))
@@ -45,7 +74,16 @@ def soft(noise: Array, table: Array, tokens: Array, level: Level, temperature: f
 
 
 def duo_terms(classify: Classify, tokens: Array, noisy: Noisy) -> Array:
-    """The loss at each position, for one draw."""
+    """Computes `duo_loss` at each position, for given random draws.
+
+    Args:
+      classify: the network in training, `classify(state, c)`, which reads embedded tokens.
+      tokens: the clean tokens, `[B, L]`.
+      noisy: the corrupted batch, from `hard` or `soft`.
+
+    Returns:
+      The losses, `[B, L]`.
+    """
 
     def term(logits: Array, k: Array, y: Array, a: Array) -> Array:
         size, a = logits.shape[-1], a[..., None]
@@ -71,10 +109,23 @@ def duo_loss(
     curriculum: Array | None = None,
     temperature: float = 1e-3,
 ) -> rows.Loss:
-    """`-a′/(V a) Σ [S - R + R ln(R/S)]`, where R and S are the true and predicted ratios of mass.
+    """Computes Duo's loss, the mean over positions of `-a′/(V a) Σ [S - R + R ln(R/S)]`.
 
-    `classify` reads rows of `table`. Where `curriculum` is true the noise is `soft`. Without it the
-    mean bounds the negative log-likelihood of a token.
+    a is the keep probability and a′ its derivative in the noise level. The sum is over the V ids. R
+    and S are the true and the predicted ratio of an id's probability to that of the noisy token.
+    Without the curriculum, the expected loss is an upper bound on the negative log-likelihood per
+    token.
+
+    Args:
+      key: a JAX random key.
+      classify: the network in training, `classify(state, c)`, which reads embedded tokens.
+      table: the network's embedding table, `[V, width]`.
+      batch: holds the clean `tokens`, `[B, L]`.
+      curriculum: a boolean scalar. If it is true the input is `soft`; if false or None, `hard`.
+      temperature: the temperature of the curriculum's softmax.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
     """
     tokens, (level_key, noise_key) = batch["tokens"], jax.random.split(key)
     n = rows.draw_noise_levels(level_key, len(tokens))
@@ -97,7 +148,18 @@ def dcd_levels(
     ends: tuple[float, float] = DCD_ENDS,
     like: int = PAPER_SIZE,
 ) -> list[Level]:
-    """The student's level, and the teacher's, which is one step less noisy."""
+    """Computes the student's noise level `min(n + step, 1)`, and the teacher's, one step lower.
+
+    Args:
+      n: the noise levels, `[B]`.
+      step: the difference in noise level between the student and the teacher, a scalar.
+      size: the number of token ids, V.
+      ends: the values of `-2 ln μ` at the levels 0 and 1.
+      like: the vocabulary size for which `ends` was chosen.
+
+    Returns:
+      The student's `Level`, then the teacher's.
+    """
     n = jnp.minimum(n + step, 1)
     return [gaussian_view.level(level, ends, size, like) for level in (n, n - step)]
 
@@ -105,7 +167,18 @@ def dcd_levels(
 def dcd_terms(
     student: Classify, teacher: Classify, tokens: Array, race: Race, levels: list[Level]
 ) -> Array:
-    """The loss at each position, for one draw."""
+    """Computes `dcd_loss` at each position, for given random draws.
+
+    Args:
+      student: the network in training, `student(y, c)`.
+      teacher: the network to distil, `teacher(y, c)`.
+      tokens: the clean tokens, `[B, L]`.
+      race: the Gaussian noise that both networks' inputs share.
+      levels: the student's level and the teacher's, from `dcd_levels`.
+
+    Returns:
+      The losses, `[B, L]`.
+    """
     own, target = (
         classify(race.winner(tokens, level.mu), -jnp.log(level.a))
         for classify, level in zip((student, teacher), levels, strict=True)
@@ -122,7 +195,19 @@ def dcd_loss(
     *,
     step: Array | float,
 ) -> rows.Loss:
-    """`KL(student ‖ teacher)` at two points of one Gaussian path, a `step` apart."""
+    """Computes DCD's loss, the mean of `KL(student ‖ teacher)` at two points of a Gaussian path.
+
+    Args:
+      key: a JAX random key.
+      student: the network in training, `student(y, c)`.
+      teacher: the network to distil, `teacher(y, c)`.
+      process: the uniform process.
+      batch: holds the clean `tokens`, `[B, L]`.
+      step: the difference in noise level between the student and the teacher, a scalar.
+
+    Returns:
+      The scalar loss, and an empty dict of metrics.
+    """
     tokens, (level_key, noise_key) = batch["tokens"], jax.random.split(key)
     levels = dcd_levels(rows.draw_noise_levels(level_key, len(tokens)), step, process.size)
     race = Race.draw(noise_key, tokens, process.size)

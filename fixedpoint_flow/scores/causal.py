@@ -14,7 +14,14 @@ from fixedpoint_flow.support.errors import INSTALL_TORCH, UserError, brief
 
 
 class CausalModel:
-    """In float32. Its weights are read on first use."""
+    """A `Judge` that runs any causal language model in float32, loading it on first use.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+
+    Raises:
+      UserError: if the model is not a causal language model, or PyTorch is not installed.
+    """
 
     knows_end = True
 

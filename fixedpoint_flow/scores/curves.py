@@ -10,7 +10,7 @@ from fixedpoint_flow.scores.scoring import EACH, Scores
 from fixedpoint_flow.support.options import Range
 
 INFLUENCE = "influence"
-"""For each sample, its share in the error of the log of `matched_gppl`, times their count."""
+"""The key of each sample's part of the error in log `matched_gppl`, times the sample count."""
 
 _FACTORS = (1.1, 1.25, 1.6, 2.5, 4.0, 8.0, 16.0)
 _NARROWEST, _WIDEST, _HALVINGS = 0.015, 0.06, 4
@@ -24,10 +24,19 @@ def _rounded(value: float) -> float:
 def bracket(
     entropy_at: Callable[[float], float], start: float, target: float, limits: Range
 ) -> list[float]:
-    """Two values of a setting whose entropies lie on either side of `target`; else the nearest one.
+    """Searches for two values of a sampler setting whose entropies lie on either side of a target.
 
-    Entropy rises with the setting. The two are near enough for a straight line between them, and
-    far enough apart to give it a slope.
+    The search aims for entropies that are near enough for a straight line between them, and far
+    enough apart to give that line a slope.
+
+    Args:
+      entropy_at: gives the samples' entropy at a value of the setting. It must rise with the value.
+      start: the first value to try.
+      target: the entropy to reach, usually that of the data.
+      limits: the values that the setting allows.
+
+    Returns:
+      The two values; or, if none crosses the target, the one value whose entropy came nearest.
     """
     error = functools.cache(lambda value: entropy_at(value) - target)
     too_low = error(start) < 0
@@ -60,10 +69,19 @@ def _influence(point: Scores, slope: float) -> np.ndarray:
 
 
 def at_data_entropy(ends: Sequence[Scores], target: float) -> Scores:
-    """The scores on the line between the two ends of a `bracket`; or those of its one point.
+    """Interpolates the scores at a target entropy between the two ends of a `bracket`.
 
-    The ends share their random draws, so each sample's errors in gPPL and in entropy, which partly
-    cancel, are taken together.
+    The log of gPPL is taken to be linear in entropy. The ends share their random draws, so each
+    sample's errors in gPPL and in entropy, which partly cancel, enter the interval together.
+
+    Args:
+      ends: the scores at the values that `bracket` returned, each with its per-sample records.
+      target: the entropy to reach, usually that of the data.
+
+    Returns:
+      `matched_gppl` with its 95% `matched_interval`, `matched_entropy`, the interpolated diversity
+      and copying scores, and `influence`. If there is one end, or both have the same entropy, the
+      scores are those of the first, `matched` is False and the interval is None.
     """
     first, last = ends[0], ends[-1]
     rise = last["entropy"] - first["entropy"]

@@ -1,4 +1,4 @@
-"""Judges: models that say how likely a text is."""
+"""Judges: the models under which the likelihood of generated text is measured."""
 
 import functools
 import math
@@ -23,7 +23,14 @@ _TOKENS_A_BATCH = 512
 
 
 class Judge(Protocol):
-    """Reads at most `context` tokens of a text. `knows_end` says if it can score end-of-text."""
+    """The interface of a model that scores texts.
+
+    Attributes:
+      name: the name that opens this judge with `open_judge`.
+      tokenizer: the tokenizer whose ids the judge reads.
+      context: the largest number of tokens that the judge reads of one text.
+      knows_end: whether the judge can score the end-of-text token.
+    """
 
     name: str
     tokenizer: Tokenizer
@@ -32,10 +39,18 @@ class Judge(Protocol):
 
     @property
     def content(self) -> str:
-        """Changes with the judge's weights, settings or tokenizer. Asking downloads them."""
+        """Returns a fingerprint of the parameters, settings and tokenizer, downloading them."""
 
     def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's total negative log-likelihood from its second token on, and its features."""
+        """Scores tokenised texts.
+
+        Args:
+          rows: N sequences of token ids, each of at most `context` tokens.
+
+        Returns:
+          Each row's total negative log-likelihood from its second token on, `[N]`, and a feature
+          vector for each row, `[N, d]`.
+        """
 
 
 def _read(model: gpt2.Pretrained, batch: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -47,13 +62,17 @@ def _read(model: gpt2.Pretrained, batch: tuple[Array, Array]) -> tuple[Array, Ar
 
 
 def _padded_length(length: int, context: int) -> int:
-    """One of a few lengths, so that few shapes are compiled. It allows for one added token."""
+    """Rounds a length up, so that few shapes are compiled. It allows for one added token."""
     step = max(16, 2 ** (length.bit_length() - 2))
     return min(context, -(-(length - 2) // step) * step + 2)
 
 
 class LanguageModel:
-    """A GPT-2 in float32. Its weights are read on first use."""
+    """A `Judge` that runs a GPT-2 in JAX in float32, loading its parameters on first use.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+    """
 
     knows_end = True
 
@@ -76,7 +95,7 @@ class LanguageModel:
         nll, features = np.zeros(len(rows)), np.zeros((len(rows), self._model.network.width))
         for width in np.unique(widths):
             members = np.flatnonzero(widths == width)
-            # A power of two, as counts of samples tend to be, leaves the least padding.
+            # Sample counts tend to be powers of two, so such a batch size leaves the least padding.
             batch_size = 2 ** round(math.log2(devices.rows_at_a_time(width, _TOKENS_A_BATCH)))
             # Whole batches, even of padding, keep to one compiled shape for each width.
             whole = batch_size * jax.device_count()
@@ -88,7 +107,7 @@ class LanguageModel:
 
 
 class TrueChain:
-    """The Markov chain itself, which gives its own text's exact likelihood."""
+    """A `Judge` that is the Markov source's own chain, and so gives exact likelihoods."""
 
     name, content, context, knows_end = markov.NAME, markov.NAME, 1024, False
 
@@ -104,7 +123,15 @@ class TrueChain:
 
 
 def open_judge(name: str) -> Judge:
-    """A causal language model from the Hub or a folder, or "markov". It reads no weights yet."""
+    """Opens a judge without reading its parameters.
+
+    Args:
+      name: a causal language model's name on the Hub or its folder, or "markov".
+
+    Returns:
+      A `TrueChain` for "markov", a `LanguageModel` for a GPT-2 that runs in JAX, and otherwise a
+      `CausalModel`.
+    """
     if name == markov.NAME:
         return TrueChain()
     return CausalModel(name) if gpt2.difference(gpt2.read_settings(name)) else LanguageModel(name)
@@ -116,11 +143,25 @@ def _shared(name: str, content: str) -> Judge:
 
 
 def load_judge(name: str) -> Judge:
-    """As `open_judge`, after its download. One copy of the weights serves all who ask."""
+    """Downloads a judge and opens it. Successive calls for one judge share its parameters.
+
+    Args:
+      name: a causal language model's name on the Hub or its folder, or "markov".
+
+    Returns:
+      The judge, which is opened anew if its files have changed.
+    """
     return _shared(name, open_judge(name).content)
 
 
 def suited_to(tokenizer: Tokenizer | None) -> str:
-    """The default judge: the chain for its own words, and else distilgpt2."""
+    """Chooses the default judge for a model's tokenizer.
+
+    Args:
+      tokenizer: the tokenizer of the model to be scored, or None if it is unknown.
+
+    Returns:
+      The judge's name: "markov" for the Markov source's tokenizer, and otherwise distilgpt2's.
+    """
     is_chain = tokenizer and tokenizer.digest() == markov.tokenizer().digest()
     return markov.NAME if is_chain else DEFAULT

@@ -11,7 +11,14 @@ SHARED_RUN, COPIED_RUN, INDEXED_TOKENS = 8, 12, 2**25
 
 
 def entropy(tokens: Tokens) -> float:
-    """The entropy of one sample's token counts, in nats."""
+    """Computes the entropy of the token frequencies within one sample.
+
+    Args:
+      tokens: the token ids of the sample.
+
+    Returns:
+      The entropy in nats.
+    """
     shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
     return float(shares @ np.log(1 / shares))
 
@@ -21,13 +28,24 @@ def _grams(tokens: Tokens, n: int) -> list[tuple[int, ...]]:
 
 
 def repetition(tokens: Tokens, n: int = 4) -> float:
-    """rep-n: one minus the share of a sample's n-grams that are distinct."""
+    """Computes rep-n, which is one minus the share of a sample's n-grams that are distinct.
+
+    Args:
+      tokens: the token ids of the sample.
+      n: the length of the n-grams.
+
+    Returns:
+      A value from 0 to 1. A sample shorter than n gives 0.
+    """
     grams = _grams(tokens, n)
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
 def _precisions(samples: Sequence[Tokens], n: int) -> np.ndarray:
-    """Each sample's clipped n-gram precision against the others. A shorter one is taken whole."""
+    """Computes each sample's clipped n-gram precision against the other samples.
+
+    A sample shorter than n counts as one n-gram.
+    """
     counts = [collections.Counter(_grams(tokens, n) or [tuple(tokens)]) for tokens in samples]
     top: dict[tuple[int, ...], tuple[int, int]] = {}
     for sample in counts:
@@ -39,12 +57,27 @@ def _precisions(samples: Sequence[Tokens], n: int) -> np.ndarray:
 
 
 def self_bleu(samples: Sequence[Tokens]) -> float:
-    """The mean over samples of the geometric mean of their 1- to 4-gram precisions."""
+    """Computes self-BLEU, which rises as the samples resemble each other more.
+
+    Args:
+      samples: the token ids of each sample.
+
+    Returns:
+      The mean over samples of the geometric mean of their 1- to 4-gram precisions against the other
+      samples, from 0 to 1.
+    """
     return float(np.mean(np.prod([_precisions(samples, n) for n in range(1, 5)], axis=0) ** 0.25))
 
 
 def shared(samples: Sequence[Tokens]) -> float:
-    """The mean share of a sample's 8-grams that another sample has too."""
+    """Measures how much text the samples have in common, as a sign of mode collapse.
+
+    Args:
+      samples: the token ids of each sample.
+
+    Returns:
+      The mean share of a sample's 8-grams that another sample has too.
+    """
     return float(_precisions(samples, SHARED_RUN).mean())
 
 
@@ -58,20 +91,40 @@ def _hashed_runs(tokens: Tokens | np.ndarray) -> np.ndarray:
 
 
 class CopyIndex:
-    """The 12-grams of a training stream's first 2²⁵ tokens."""
+    """An index of hashed 12-grams, which detects text that is copied from the training data.
+
+    Args:
+      stream: the token ids of the training data. Only the first 2²⁵ are indexed.
+    """
 
     def __init__(self, stream: Tokens | np.ndarray):
         self._hashes = np.sort(_hashed_runs(stream[:INDEXED_TOKENS]))
 
     def copied(self, samples: Iterable[Tokens]) -> float:
-        """The share of the samples' 12-grams that the stream holds."""
+        """Measures how much of the samples' text occurs in the indexed training data.
+
+        Args:
+          samples: the token ids of each sample.
+
+        Returns:
+          The share of the samples' 12-grams that are in the index, or 0 if they have no 12-gram.
+        """
         runs = np.concatenate([_hashed_runs(tokens) for tokens in samples])
         left, right = self._hashes.searchsorted(runs), self._hashes.searchsorted(runs, "right")
         return float(np.mean(right > left)) if len(runs) else 0.0
 
 
 def bootstrap(totals: np.ndarray, weights: np.ndarray, draws: int = 1000) -> np.ndarray:
-    """A 95% interval for `sum(totals) / sum(weights)`, by resampling whole samples."""
+    """Estimates a 95% interval for `sum(totals) / sum(weights)` by resampling whole samples.
+
+    Args:
+      totals: each sample's part of the numerator, `[N]`.
+      weights: each sample's part of the denominator, `[N]`.
+      draws: the number of resamplings. Their seed is fixed.
+
+    Returns:
+      The lower and the upper end of the interval, `[2]`.
+    """
     random = np.random.RandomState(0)
     picks = (random.randint(len(totals), size=len(totals)) for _ in range(draws))
     ratios = [totals[pick].sum() / weights[pick].sum() for pick in picks if weights[pick].any()]
@@ -79,9 +132,14 @@ def bootstrap(totals: np.ndarray, weights: np.ndarray, draws: int = 1000) -> np.
 
 
 def at_entropy(points: Iterable[tuple[float, float]], target: float) -> tuple[float, float]:
-    """The (entropy, gPPL) at `target`, with log gPPL interpolated between its two neighbours.
+    """Interpolates gPPL at a target entropy, linearly in log gPPL between the neighbouring points.
 
-    Where no two points bracket the target, the nearest point itself.
+    Args:
+      points: pairs of entropy and gPPL, in any order.
+      target: the entropy to reach, usually that of the data.
+
+    Returns:
+      The pair of entropy and gPPL at `target`; or the nearest point, if no two points bracket it.
     """
     points = sorted(points)
     if not points[0][0] <= target <= points[-1][0]:

@@ -12,14 +12,31 @@ from fixedpoint_flow.data.markov import Chain
 
 
 class Oracle(struct.PyTreeNode):
-    """The Bayes denoiser. `I_t` is a hidden Markov model with Gaussian emissions."""
+    """The Bayes-optimal denoiser of a Markov chain's embedded text.
+
+    The interpolant `I_t` is a hidden Markov model with Gaussian emissions, so its posterior is
+    exact.
+
+    Attributes:
+      chain: the Markov chain over V states.
+      table: the embedding of each state, `[V, d]`.
+      noise_scale: the standard deviation of the noise at t = 0.
+    """
 
     chain: Chain
     table: Array
     noise_scale: float
 
     def posterior(self, x: Array, t: Time) -> Array:
-        """`P(token at each position | I_t = x)`, `[B, L, V]`, by forward-backward."""
+        """Computes `P(token at each position | I_t = x)` by the forward-backward algorithm.
+
+        Args:
+          x: the noisy latents, `[B, L, d]`.
+          t: the time, a scalar or `[B]`.
+
+        Returns:
+          The probabilities, `[B, L, V]`.
+        """
         chex.assert_shape(x, (None, None, self.table.shape[1]))
         t = per_row(row_times(t, x), x)
         variance = (jnp.maximum(1 - t, 1e-4) * self.noise_scale) ** 2
@@ -41,16 +58,41 @@ class Oracle(struct.PyTreeNode):
         return jax.nn.softmax(forward + evidence + backward).swapaxes(0, 1)
 
     def denoise(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
-        """`E[x1 | I_t = x]`, which needs no earlier estimate z."""
+        """Computes the posterior mean `E[x1 | I_t = x]`, with the signature of a `Denoise`.
+
+        Args:
+          x: the noisy latents, `[B, L, d]`.
+          t: the time, a scalar or `[B]`.
+          z: unused, since the exact mean needs no earlier estimate.
+          cond: unused.
+
+        Returns:
+          The mean of the clean latents, `[B, L, d]`.
+        """
         return jnp.dot(self.posterior(x, t), self.table, precision="highest")
 
     def nearest(self, x: Array) -> Array:
-        """The state whose row is nearest to each latent."""
+        """Decodes each latent to the state whose embedding is nearest.
+
+        Args:
+          x: the latents, `[..., d]`.
+
+        Returns:
+          The states, `[...]`.
+        """
         return jnp.argmin(jnp.sum((x[..., None, :] - self.table) ** 2, axis=-1), axis=-1)
 
 
 def transition_distance(chain: Chain, states: np.ndarray) -> float:
-    """The total variation between the neighbouring pairs of `[B, L]` states and the chain's."""
+    """Measures how far the neighbouring pairs of sampled states are from those of the chain.
+
+    Args:
+      chain: the true Markov chain.
+      states: the sampled states, `[B, L]`.
+
+    Returns:
+      The total variation distance between the two distributions of pairs, from 0 to 1.
+    """
     counts = np.zeros_like(chain.transitions)
     np.add.at(counts, (states[:, :-1], states[:, 1:]), 1)
     return float(np.abs(counts / counts.sum() - chain.start[:, None] * chain.transitions).sum() / 2)
