@@ -19,7 +19,7 @@ from fixedpoint_flow.hardware import cards, cluster, runtime
 from fixedpoint_flow.jobs import planning, preflight
 from fixedpoint_flow.reports import report
 from fixedpoint_flow.reports.findings import Findings
-from fixedpoint_flow.runs import orbax_repairs, places, provenance
+from fixedpoint_flow.runs import places, provenance
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import SCORES
 from fixedpoint_flow.studies import catalogue
@@ -94,7 +94,6 @@ def train_and_score(
     pipelines = [Pipeline(_experiment(config, overrides, point, root), root) for point in points]
     compute = pipelines[0].experiment.compute
     runtime.start(compute.cpu_devices, compute.fast_compile and not target)
-    orbax_repairs.report_failed_saves_once()
     cluster.join(distributed, coordinator, num_processes, process_id)
     for pipeline in pipelines:
         preflight.check_settings(pipeline)

@@ -1,25 +1,54 @@
 """Orbax folders: a run's final weights, and the checkpoints that training resumes from."""
 
 import contextlib
+import glob
 import logging
+import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from etils.epath import gpath
 from jax.experimental import multihost_utils
 
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.runs.orbax_repairs import root_cause
-from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.errors import UserError, brief
 from fixedpoint_flow.support.options import Json
 
 FOLDER = "checkpoints"
 _log = logging.getLogger(__name__)
+
+
+class _LiteralPath(gpath.PosixGPath):
+    """A path for Orbax whose `glob` does not read a `[` in the folder's own name as a pattern.
+
+    Orbax finds its files with `glob`, and keeps this type in the paths that it derives.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return (self / name for name in glob.glob(pattern, root_dir=self))
+
+
+def _for_orbax(folder: Path) -> _LiteralPath:
+    return _LiteralPath(folder.absolute())
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [error, *_causes(error.__cause__)] if error else []
+
+
+def _root_cause(error: BaseException) -> str:
+    """Returns a few words on why Orbax failed. Tensorstore buries the errno in a long line."""
+    causes = _causes(error)
+    errno = re.search(r"(?:os_error_code='|\[Errno )(\d+)", " ".join(map(str, causes)))
+    return os.strerror(int(errno[1])) if errno else brief(causes[-1])
 
 
 @contextlib.contextmanager
@@ -27,7 +56,7 @@ def _reported(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax and tensorstore raise many unrelated types.
-        raise UserError(f"cannot {action}: {root_cause(error)}") from error
+        raise UserError(f"cannot {action}: {_root_cause(error)}") from error
 
 
 def require_room(folder: Path, tree: Tree) -> None:
@@ -43,17 +72,17 @@ def require_room(folder: Path, tree: Tree) -> None:
 def save_weights(folder: Path, params: Tree) -> None:
     """Stores weights with no record of the devices that held them."""
     with _reported(f"write {folder}"), ocp.StandardCheckpointer() as writer:
-        writer.save(folder.absolute(), jax.tree.map(np.asarray, params), force=True)
+        writer.save(_for_orbax(folder), jax.tree.map(np.asarray, params), force=True)
 
 
 def load_weights(folder: Path, shapes: Tree) -> Tree:
     """Weights as NumPy arrays. With None for their shapes, whichever the folder has."""
     with _reported(f"read {folder}"), ocp.PyTreeCheckpointer() as reader:
         if shapes is None:
-            stored = reader.metadata(folder.absolute()).item_metadata.tree
+            stored = reader.metadata(_for_orbax(folder)).item_metadata.tree
             shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), stored)
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
-        return reader.restore(folder.absolute(), ocp.args.PyTreeRestore(shapes, as_numpy))
+        return reader.restore(_for_orbax(folder), ocp.args.PyTreeRestore(shapes, as_numpy))
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -85,7 +114,7 @@ class Checkpoints:
 
     def _open(self) -> ocp.CheckpointManager:
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        return ocp.CheckpointManager((self._run / FOLDER).absolute(), options=options)
+        return ocp.CheckpointManager(_for_orbax(self._run / FOLDER), options=options)
 
     def _read(
         self, manager: ocp.CheckpointManager, step: int, target: dict[str, Tree]
@@ -107,7 +136,7 @@ class Checkpoints:
                 with self._open() as manager:
                     restored = self._read(manager, step, target)
             except Exception as error:  # Damage shows as any of many types.
-                problem = root_cause(error)
+                problem = _root_cause(error)
                 if step != steps[-1]:
                     _log.warning(
                         "checkpoint %d is damaged (%s): falling back to the one before",

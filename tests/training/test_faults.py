@@ -118,8 +118,10 @@ def test_a_save_that_finds_no_room_loses_no_checkpoint(undisturbed, tmp_path):
     )
     options = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1e9"}
     outcome = finish(spawn(*FLAGS, f"--workdir={tmp_path}", program=("-c", cramped), **options))
-    assert outcome.status == 1 and "error: cannot save a checkpoint" in outcome.err, outcome.err
-    assert "are intact): File too large" in outcome.err and "Traceback" not in outcome.err
+    assert outcome.status == 1, outcome.err
+    # Orbax's threads may log tracebacks of their own around this line.
+    (line,) = (line for line in outcome.err.splitlines() if "error: cannot save" in line)
+    assert line.endswith("are intact): File too large")
     assert checkpoints.saved_steps(folder) == [STEPS - 25]
     assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
 
