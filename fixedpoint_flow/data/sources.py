@@ -4,10 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.metadata
-import importlib.util
-import inspect
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -26,8 +23,6 @@ _SOTU: dict[str, Callable[[], Iterable[str]]] = {
 _COLUMNS = {"column", "target_column"}
 _TABLE_RULES = 2
 """Raised when a table may be read otherwise than before, so that its cached store is not used."""
-
-_TFDS_NEEDS = {"tensorflow": r"\btf\.\w", "apache_beam": r"(import |lazy_imports\.)apache_beam\b"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,23 +88,20 @@ def _tfds_records(name: str) -> Iterable[Json]:
 
 
 def _fetch_tfds(name: str) -> None:
-    """Many builders need TensorFlow or Beam, and would say so only after their download."""
     import tensorflow_datasets as tfds
 
     with _reading(f"tfds:{name}"), contextlib.redirect_stdout(sys.stderr):
         # The library's own search stops at the first builder that it cannot import, before these.
         importlib.import_module("tensorflow_datasets.text")
-        builder = tfds.builder(name, data_dir=str(_tfds_folder()))
-        if builder.is_prepared():
-            return
-        code = inspect.getsource(sys.modules[type(builder).__module__])
-        for package, use in _TFDS_NEEDS.items():
-            if re.search(use, code) and importlib.util.find_spec(package) is None:
-                raise UserError(
-                    f"preparing tfds:{name} needs a package more: pip install {package}; or "
-                    "prepare it elsewhere with --file_format=array_record, and give its folder"
-                )
-        builder.download_and_prepare(file_format="array_record")
+        try:
+            builder = tfds.builder(name, data_dir=str(_tfds_folder()))
+            if not builder.is_prepared():
+                builder.download_and_prepare(file_format="array_record")
+        except ImportError as error:  # Many builders need TensorFlow or Apache Beam.
+            raise UserError(
+                f"preparing tfds:{name} needs another package ({brief(error)}); pip install it, or "
+                "prepare the data set elsewhere with --file_format=array_record and give its folder"
+            ) from error
 
 
 def _hub_records(name: str) -> Iterable[Json]:

@@ -115,16 +115,31 @@ def test_a_tensorflow_dataset_is_prepared_and_tokenised_once(clean, tmp_path):
         assert digest(tmp_path / "tfds/harbour/1.0.0", tmp_path) == clean.index["digest"]
 
 
-@pytest.mark.parametrize("name", ["lm1b", "c4"])
-def test_a_builder_that_lacks_a_package_says_so_before_its_download(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("package", ["tensorflow", "apache_beam"])
+def test_a_builder_that_lacks_a_package_names_it(package, tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import lazy_imports_utils
 
-    if importlib.util.find_spec("tensorflow"):
-        pytest.skip("TensorFlow is installed")
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+
+    class Needy(tfds.core.GeneratorBasedBuilder):
+        name, VERSION = f"needs_{package}", tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = tfds.features.FeaturesDict({"text": tfds.features.Text()})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield 0, {"text": str(getattr(lazy_imports_utils, package).io)}
+
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-    with pytest.raises(UserError, match="pip install (tensorflow|apache_beam)"):
-        preparing.obtain(f"tfds:{name}", tmp_path / "stores", Reading())
+    with pytest.raises(UserError, match=f"needs another package .*{package}.*; pip install it"):
+        preparing.obtain(f"tfds:{Needy.name}", tmp_path / "stores", Reading())
 
 
 def test_a_hugging_face_dataset_in_a_folder(clean, tmp_path, monkeypatch):
