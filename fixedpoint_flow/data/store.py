@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fixedpoint_flow.data import markov, sources
+from fixedpoint_flow.data import sources
 from fixedpoint_flow.data.documents import Reading
-from fixedpoint_flow.data.tokenizer import END_OF_TEXT, FILENAME, GPT2, Tokenizer
+from fixedpoint_flow.data.tokenizer import END_OF_TEXT, FILENAME, Tokenizer
 from fixedpoint_flow.support import files, hub
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
@@ -134,11 +134,7 @@ def find(name: str, cache: Path, reading: Reading) -> Store | None:
     if store := at(name):
         return store
     source = sources.resolve(name, reading)
-    # Release 1 named a store after its tokenizer's name, and the Markov chain's after nothing.
-    tokenizer = reading.tokenizer if isinstance(reading.tokenizer, str) else GPT2
-    named = name if name == markov.NAME else [*source.stamp, tokenizer]
-    for path in (place(source, cache), cache / files.fingerprint([FORMAT, named])):
-        store = open_store(path) if (path / INDEX).is_file() else None
-        if store and store.tokenizer.content == source.tokenizer().content:
-            return with_warnings(store)
+    store = at(str(place(source, cache)))
+    if store and store.tokenizer.content == source.tokenizer().content:
+        return with_warnings(store)
     return None

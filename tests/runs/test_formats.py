@@ -10,9 +10,7 @@ from conftest import ROOT, cli, unfinish
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.runs import checkpoints
-from fixedpoint_flow.support import files
 
 STORED = ROOT / "tests" / "stored" / "format_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -62,8 +60,3 @@ def test_a_damaged_manifest_names_its_field(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(record | {"length": "long"}))
     with pytest.raises(ValueError, match="is damaged: the manifest's length must be"):
         fpf.load_run(tmp_path)
-
-
-def test_a_store_under_release_1s_name_is_found(tmp_path):
-    shutil.copytree(STORED / "store", tmp_path / files.fingerprint([1, "markov"]))
-    assert stores.find("markov", tmp_path, Reading()).path.parent == tmp_path
