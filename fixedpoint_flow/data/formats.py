@@ -88,6 +88,18 @@ def _picked(
     return names
 
 
+def _narrowed(column: Column, record: Mapping[str, object], chosen: str) -> Column:
+    """Returns the column for later records, given the field `chosen` from this record.
+
+    A guessed field stays fixed. A name seen beside the chosen field holds some other text, such
+    as the answer to a prompt, so it cannot stand in when a later record lacks the chosen field.
+    """
+    if column.find(record) is None:
+        return Column((chosen,))
+    beside = {field.strip().lower() for field in record} - {chosen.strip().lower()}
+    return Column(tuple(name for name in column.names if name.lower() not in beside))
+
+
 def of_objects(
     objects: Iterable[tuple[str, object]], columns: Sequence[Column]
 ) -> Iterator[Record]:
@@ -97,8 +109,7 @@ def of_objects(
             yield Record(where, [as_text(value, where), *[""] * len(columns[1:])])
             continue
         names = _picked(value, columns, where)
-        # A column that had to be guessed stays the same for the records that follow.
-        columns = [Column((names[0] or "",)), *columns[1:]]
+        columns = [_narrowed(columns[0], value, names[0] or ""), *columns[1:]]
         yield Record(where, [as_text(name and value[name], where) for name in names])
 
 

@@ -180,3 +180,30 @@ def test_one_long_line_prepares_in_bounded_memory(tmp_path):
     outcome = finish(spawn("--mode=prepare", *flags, program=("-c", code)))
     assert stores.open_store(tmp_path / "s").index["documents"] == 1
     assert int(outcome.out.split()[-1]) < 500_000
+
+
+def prompts_in(*records):
+    column = formats.Column(("prompt", "text"), or_only=True)
+    found = formats.of_objects(((f"line {n}", r) for n, r in enumerate(records, 1)), [column])
+    return [record.texts[0] for record in found]
+
+
+@pytest.mark.parametrize(
+    "fields", ["prompt text prompt", "text prompt text", "Text text PROMPT", "body Body body"]
+)
+def test_records_may_name_their_column_in_different_ways(fields):
+    records = ({field: text} for field, text in zip(fields.split(), "abc", strict=True))
+    assert prompts_in(*records) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ({"prompt": "a"}, {"id": "7"}),
+        ({"body": "a"}, {"id": "7"}),
+        ({"prompt": "a", "text": "its answer"}, {"text": "another answer"}),
+    ],
+)
+def test_a_record_without_its_text_is_not_read_from_another_field(first, second):
+    with pytest.raises(formats.MissingColumn, match="line 2 has no column"):
+        prompts_in(first, second)
