@@ -58,17 +58,13 @@ def _write_tokens(source: sources.Source, partial: Path, dtype: str) -> Json:
     tokenizer, size = source.tokenizer(), np.dtype(dtype).itemsize
     marks = dict.fromkeys(sorted({END_OF_TEXT, tokenizer.end_token}), 0)
     batches = streaming.batches(_counting(source.documents(), marks), tokenizer)
-    done, text = (
-        _saved(partial) or _Progress(source.name),
-        hashlib.sha256(tokenizer.content.encode()),
-    )
+    done = _saved(partial) or _Progress(source.name)
+    text, path = hashlib.sha256(tokenizer.content.encode()), partial / TOKENS
     if done.batches:
         _log.info("resuming %s after %s tokens", partial.name, f"{done.tokens:,}")
         for batch in itertools.islice(batches, done.batches):
             text.update(streaming.content(batch))
-        has_tokens = (partial / TOKENS).is_file() and (
-            partial / TOKENS
-        ).stat().st_size >= size * done.tokens
+        has_tokens = path.is_file() and path.stat().st_size >= size * done.tokens
         if text.hexdigest() != done.text or not has_tokens:
             _log.warning("the text or its tokenizer has changed, so tokenising starts again")
             (partial / PROGRESS).unlink()
@@ -81,7 +77,7 @@ def _write_tokens(source: sources.Source, partial: Path, dtype: str) -> Json:
         mininterval=1,
         initial=done.tokens,
     )
-    with (partial / TOKENS).open("ab") as file, bar:
+    with path.open("ab") as file, bar:
         file.truncate(size * done.tokens)
         last_save = time.monotonic()
         for batch, tokens in streaming.encoded(batches, tokenizer, dtype):

@@ -55,6 +55,10 @@ class Speller:
     def _by_piece(self) -> dict[str, int]:
         return {p: token for token, p in self.pieces.items() if p and BROKEN not in p}
 
+    @functools.cached_property
+    def _longest_piece(self) -> int:
+        return max(map(len, self._by_piece), default=0)
+
     def _usual(self, text: str, after: str = "") -> list[int] | None:
         """The tokenizer's own tokens for a text that follows `after`, if all are known."""
         context, tokens = self._tokenizer.encode([after, after + text])
@@ -62,10 +66,10 @@ class Speller:
 
     def _in_pieces(self, text: str) -> Spelling:
         """The fewest tokens that lose the fewest characters."""
-        longest, best = max(map(len, self._by_piece), default=0), [Spelling([])]
+        best = [Spelling([])]
         for end in range(1, len(text) + 1):
             ways = [best[-1]._replace(lost=best[-1].lost + text[end - 1])]
-            for start in range(max(end - longest, 0), end):
+            for start in range(max(end - self._longest_piece, 0), end):
                 if (token := self._by_piece.get(text[start:end])) is not None:
                     ways.append(best[start]._replace(tokens=[*best[start].tokens, token]))
             best.append(min(ways, key=lambda way: (len(way.lost), len(way.tokens))))

@@ -30,9 +30,9 @@ def _cleaned(fields: Sequence[str]) -> list[str]:
     return names[: max((i + 1 for i, name in enumerate(names) if name), default=0)]
 
 
-def _names(fields: Sequence[str]) -> list[str]:
-    """Equal for two lines that name the same columns, in any order or letter case."""
-    return sorted(name.lower() for name in _cleaned(fields))
+def _names(cleaned: Sequence[str]) -> list[str]:
+    """Returns a key that is equal for lines that name the same columns, in any order or case."""
+    return sorted(name.lower() for name in cleaned)
 
 
 def _as_header(number: int, line: str, columns: Sequence[Column]) -> Header | None:
@@ -90,7 +90,7 @@ def header(path: Path, columns: Sequence[Column]) -> Header:
     if not found:
         raise _missing(top, columns, path)
     for later in found[1:]:
-        is_repeat = _names(later.fields) == _names(found[0].fields)
+        is_repeat = _names(_cleaned(later.fields)) == _names(_cleaned(found[0].fields))
         if not is_repeat and _is_title(found[0], later, top, columns[0], path):
             return later
     return found[0]
@@ -107,15 +107,14 @@ def _missing(top: list[str], columns: Sequence[Column], path: Path) -> UserError
     )
 
 
-def _places(fields: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
-    names = _cleaned(fields)
-    found = (column.find(names) for column in columns)
-    return [None if name is None else names.index(name) for name in found]
+def _places(cleaned: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
+    found = (column.find(cleaned) for column in columns)
+    return [None if name is None else cleaned.index(name) for name in found]
 
 
-def _is_another_header(row: Sequence[str], columns: Sequence[Column]) -> bool:
+def _is_another_header(cleaned: Sequence[str], columns: Sequence[Column]) -> bool:
     """One cell that is a column's name is ordinary text. Two such cells are not."""
-    return bool(columns[1:]) and None not in _places(row, columns)
+    return bool(columns[1:]) and None not in _places(cleaned, columns)
 
 
 def _rows_above(path: Path, number: int, delimiter: str) -> list[list[str]]:
@@ -143,26 +142,27 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     )
     above = _rows_above(path, skipped, delimiter)
     recent = collections.deque[list[str]](maxlen=len(above))
-    places, names, start = _places(fields, columns), _names(fields), skipped + 1
+    heading = _cleaned(fields)
+    places, names, start = _places(heading, columns), _names(heading), skipped + 1
     needed = max(
         p for p, c in zip(places, columns, strict=True) if p is not None and not c.optional
     )
     try:
         for row in rows:
             where, start = f"{path}, line {start}", skipped + rows.line_num + 1
-            before = list(recent)
-            recent.append(_cleaned(row))
+            before, cleaned = list(recent), _cleaned(row)
+            recent.append(cleaned)
             is_empty_cell = row == [""] and len(fields) == 1
-            if not is_empty_cell and (not _filled(row) or _cleaned(row) in above):
+            if not is_empty_cell and (not _filled(row) or cleaned in above):
                 continue
-            if _names(row) == names and (names[1:] or _cleaned(row) == _cleaned(fields)):
+            if _names(cleaned) == names and (names[1:] or cleaned == heading):
                 if before != above and list(map(_filled, before)) == list(map(_filled, above)):
                     raise UserError(
                         f"{where} repeats the header, perhaps under another title; delete both"
                     )
-                places = _places(row, columns)
+                places = _places(cleaned, columns)
                 continue
-            if _is_another_header(row, columns):
+            if _is_another_header(cleaned, columns):
                 raise UserError(
                     f"{where} is another header than line {skipped}; keep one table in a file"
                 )

@@ -161,16 +161,16 @@ def _by_transformers(model: str, end_token: str) -> tuple[str, str]:
     """The definition and end token of a tokenizer whose own files do not give them outright."""
     from transformers import AutoTokenizer  # Seconds to import, so only on demand.
 
-    remedy = "name one by --end_token or data.end_token"
+    no_end = f"the tokenizer {model} has no end token; name one by --end_token or data.end_token"
     name, revision = hub.place(model)
     try:
         loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # The library raises many unrelated types.
         if hub.optional_file(model, FILENAME):
-            raise UserError(f"the tokenizer {model} has no end token; {remedy}") from error
+            raise UserError(no_end) from error
         raise UserError(f"{model} has no tokenizer that loads: {brief(error)}") from error
     if not (end_token := end_token or loaded.eos_token or loaded.sep_token):
-        raise UserError(f"the tokenizer {model} has no end token; {remedy}")
+        raise UserError(no_end)
     if file := hub.optional_file(model, FILENAME):
         return file.read_text(encoding="utf-8-sig"), end_token
     if len(loaded) <= len(loaded.all_special_ids):
