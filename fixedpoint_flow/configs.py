@@ -13,7 +13,15 @@ _PACKAGE = Path(__file__).parent
 
 
 def flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Each value with its dotted key."""
+    """Walks through nested settings.
+
+    Args:
+      settings: nested mappings.
+      prefix: text to put before every key.
+
+    Yields:
+      The dotted key and the value of each setting.
+    """
     for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{name}.")
@@ -36,18 +44,47 @@ def _experiment_file(name: str) -> Path:
 
 
 def locate(config: str) -> tuple[Path, str]:
-    """The file and the preset, which may be empty, of `FILE[:PRESET]` or `NAME[:PRESET]`."""
+    """Finds the file of an experiment.
+
+    Args:
+      config: `FILE[:PRESET]`, or `NAME[:PRESET]` for one of the package's experiments.
+
+    Returns:
+      The file, and the preset's name, which is empty if none is given.
+
+    Raises:
+      UserError: if there is no such file or experiment.
+    """
     name, _, preset = (config, "", "") if Path(config).is_file() else config.rpartition(":")
     return _experiment_file(name or preset), preset if name else ""
 
 
 def is_ours(config: str) -> bool:
-    """Whether `FILE[:PRESET]` or `NAME[:PRESET]` is one of the package's own experiments."""
+    """Tells whether an experiment comes with the package.
+
+    Args:
+      config: `FILE[:PRESET]`, or `NAME[:PRESET]` for one of the package's experiments.
+
+    Returns:
+      True if the file lies in the package's folder of experiments.
+    """
     return locate(config)[0].resolve().parent == _experiments().resolve()
 
 
 def read(config: str) -> ConfigDict:
-    """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`."""
+    """Runs an experiment file and calls its `get_config`.
+
+    The folder of a user's file is added to `sys.path`.
+
+    Args:
+      config: `FILE[:PRESET]`, or `NAME[:PRESET]` for one of the package's experiments.
+
+    Returns:
+      The experiment's settings.
+
+    Raises:
+      UserError: if the file does not define an experiment.
+    """
     file, preset = locate(config)
     spec = importlib.util.spec_from_file_location(f"experiment_{file.stem}", file)
     if spec is None or spec.loader is None:

@@ -57,7 +57,14 @@ def _start(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str]) -> int:
-    """Runs one job and returns the exit status. A problem that the user can fix is one line."""
+    """Runs one job. A problem that the user can fix is reported as one line on stderr.
+
+    Args:
+      argv: the command line, starting with the program's name.
+
+    Returns:
+      The exit status: 0 for success, 1 for such a problem, or 128 plus a stopping signal's number.
+    """
     notices.to_stderr()
     try:
         _start(argv)

@@ -38,7 +38,18 @@ def _override(config: ConfigDict, overrides: Sequence[str]) -> Json:
 
 
 def load(config: str | ConfigDict, overrides: Sequence[str] = ()) -> Json:
-    """The settings of `FILE[:PRESET]` or `NAME[:PRESET]`, after `--config.key=value` overrides."""
+    """Reads an experiment's settings and applies overrides to them.
+
+    Args:
+      config: `FILE[:PRESET]`, `NAME[:PRESET]`, or a `ConfigDict`, which is left unchanged.
+      overrides: arguments of the form `--config.key=value`.
+
+    Returns:
+      The settings, as nested dicts.
+
+    Raises:
+      UserError: if an override names an unknown key or is malformed.
+    """
     if isinstance(config, str):
         return _override(configs.read(config), overrides)
     # The copy keeps the types of unset keys. Its values, such as a method, stay the same objects.
@@ -47,7 +58,17 @@ def load(config: str | ConfigDict, overrides: Sequence[str] = ()) -> Json:
 
 
 def grid(sweep: Sequence[str]) -> list[dict[str, str]]:
-    """Every combination of the values in `KEY=A,B,C` axes. Commas in brackets do not split."""
+    """Expands the axes of a sweep into every combination of their values.
+
+    Args:
+      sweep: axes of the form `KEY=A,B,C`. A comma within parentheses does not separate values.
+
+    Returns:
+      A dict for each combination, from each key to its unparsed value.
+
+    Raises:
+      UserError: if an axis has no values, or a key is repeated.
+    """
     axes = {}
     for axis in sweep:
         key, _, values = axis.partition("=")

@@ -29,9 +29,16 @@ Part = tuple[str, bool]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How a source becomes tokens. docs/data.md explains the fields.
+    """Holds the settings that turn a source into tokens. docs/data.md explains them.
 
-    `columns`, if set, takes the place of `column`.
+    Attributes:
+      column: the field of a record that holds the text, or the source of a pair.
+      target_column: the field that holds the target of a pair; empty for data without pairs.
+      unit: what a document is in a plain text file: a key of `UNITS`.
+      separator: the text between documents, if there is any.
+      tokenizer: a tokenizer, or its name or folder.
+      end_token: the token that ends a document; empty for the tokenizer's own.
+      columns: a `Column` that takes the place of `column`, if it is set.
     """
 
     column: str = "text"
@@ -48,18 +55,26 @@ class Reading:
 
     @property
     def field(self) -> formats.Column:
-        """The column to read."""
+        """Returns the column that holds the text, or the source of a pair."""
         return self.columns or formats.Column((self.column,))
 
     @property
     def fields(self) -> list[formats.Column]:
-        """The columns to read from each record: that of the text, or those of a pair."""
+        """Returns the columns to read from each record: the text, or a source and a target."""
         if self.target_column:
             return [self.field, formats.Column((self.target_column,))]
         return [self.field]
 
     def for_another(self, column: str = "") -> Self:
-        """For a second text, which has its own `column`, this one's, `text` or its only one."""
+        """Adapts these settings to a second corpus, such as a reference text.
+
+        Args:
+          column: the second corpus's column. If empty, a record is read from this reading's
+            `column`, or else from `text`, or else from its only field of text.
+
+        Returns:
+          A copy with `columns` set.
+        """
         guess = formats.Column((self.column, "text"), or_only=True)
         return dataclasses.replace(self, columns=formats.Column((column,)) if column else guess)
 
@@ -76,7 +91,17 @@ def _cut(blocks: Iterable[str], mark: str) -> Iterator[Part]:
 
 
 def split(blocks: Iterable[str], mark: str) -> Iterator[Part]:
-    """The documents between the marks, without blank ones or the line ends around them."""
+    """Splits a stream of text into documents.
+
+    Blank documents are dropped, as are line ends before a document and white space after it.
+
+    Args:
+      blocks: consecutive parts of the text.
+      mark: the text between documents; empty if the whole stream is one document.
+
+    Yields:
+      The parts of each document, in order.
+    """
     starts = True
     for text, ends in _cut(blocks, mark):
         text = text.lstrip("\r\n") if starts else text
@@ -87,7 +112,15 @@ def split(blocks: Iterable[str], mark: str) -> Iterator[Part]:
 
 
 def of_texts(texts: Iterable[str], separator: str) -> Iterator[Part]:
-    """Each text is a document, kept as it is unless it holds the separator."""
+    """Makes each text a document, unchanged unless the text holds the separator.
+
+    Args:
+      texts: whole texts.
+      separator: the text at which to split further; empty for none.
+
+    Yields:
+      The parts of each document, in order.
+    """
     for text in texts:
         yield from split([text], separator) if separator and separator in text else [(text, True)]
 
@@ -101,7 +134,19 @@ def _in_pairs(found: Iterable[formats.Record]) -> Iterator[Part]:
 
 
 def of_records(found: Iterable[formats.Record], reading: Reading) -> Iterator[Part]:
-    """Each record's text; or its source and then its target, unless it has neither."""
+    """Turns records into documents.
+
+    Args:
+      found: records that were read with `reading.fields`.
+      reading: how the source becomes tokens.
+
+    Returns:
+      The parts of each record's text. For pairs, each source is followed by its target, and a
+      record that has neither is skipped.
+
+    Raises:
+      UserError: during iteration, if a pair has only one of its two texts.
+    """
     if reading.target_column:
         return _in_pairs(found)
     return of_texts((record.texts[0] for record in found), reading.separator)
@@ -117,7 +162,14 @@ def _holds(path: Path, mark: str) -> bool:
 
 
 def is_plain(path: Path) -> bool:
-    """Whether a file is read as text, and not as records."""
+    """Tells whether a file is read as plain text, and not as records.
+
+    Args:
+      path: the file, of which only the name matters.
+
+    Returns:
+      True if `RECORDS` has no reader for the file's suffix.
+    """
     return formats.suffix(path) not in RECORDS
 
 
@@ -130,14 +182,25 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def records(paths: Iterable[Path], columns: Sequence[formats.Column]) -> Iterator[formats.Record]:
-    """Streams the records of files that are not plain text."""
+    """Streams the records of JSON, table and parquet files.
+
+    Args:
+      paths: files for which `is_plain` is False.
+      columns: the columns to read.
+
+    Yields:
+      Each record, in the order of the files.
+
+    Raises:
+      UserError: if a file is unreadable or malformed, or lacks a column.
+    """
     for path in paths:
         with _reading(path):
             yield from RECORDS[formats.suffix(path)](path, columns)
 
 
 def _require_prose(path: Path, column: formats.Column) -> None:
-    """Records under a name such as x.txt would be read as text, with their syntax."""
+    """Refuses records under a name such as x.txt, whose syntax would be read as text."""
     line, kind = next(formats.blocks(path)).lstrip().partition("\n")[0], ""
     with contextlib.suppress(ValueError):
         if line.startswith("{") and column.find(json.loads(line)) is not None:
@@ -160,7 +223,19 @@ def _of_text(path: Path, reading: Reading) -> Iterator[Part]:
 
 
 def read(paths: Iterable[Path], reading: Reading) -> Iterator[Part]:
-    """Streams the files' documents. A text file without the separator is cut by the unit."""
+    """Streams the documents of files in any format.
+
+    Args:
+      paths: the files, in order.
+      reading: how the source becomes tokens. A text file that lacks the separator is split by the
+        unit.
+
+    Yields:
+      The parts of each document, in order.
+
+    Raises:
+      UserError: if a file is unreadable or malformed.
+    """
     for path in paths:
         if is_plain(path):
             yield from _of_text(path, reading)
@@ -169,7 +244,18 @@ def read(paths: Iterable[Path], reading: Reading) -> Iterator[Part]:
 
 
 def whole(parts: Iterable[Part], where: str) -> Iterator[str]:
-    """Each document as one text."""
+    """Joins the parts of each document.
+
+    Args:
+      parts: consecutive parts of documents.
+      where: the source's name, for the error message.
+
+    Yields:
+      Each document as one string.
+
+    Raises:
+      UserError: if a document is longer than `formats.MAX_RECORD`.
+    """
     held = ""
     for text, ends in parts:
         if len(held := held + text) > formats.MAX_RECORD:

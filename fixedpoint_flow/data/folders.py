@@ -1,4 +1,4 @@
-"""Which files a path, a folder or a glob stands for."""
+"""Choosing the files that a path, a folder or a glob stands for."""
 
 import glob
 import logging
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def _matches(path: Path) -> list[Path]:
-    """The part of a pattern that exists is a path, whatever its characters."""
+    """Lists the files of a folder or glob. Leading folders that exist are taken literally."""
     root = path if path.is_dir() else next(folder for folder in path.parents if folder.is_dir())
     pattern = "**" if path.is_dir() else str(path.relative_to(root))
     found = (root / name for name in glob.glob(pattern, root_dir=root, recursive=True))
@@ -29,7 +29,11 @@ def _matches(path: Path) -> list[Path]:
 
 
 def _reads(file: Path, columns: Sequence[formats.Column]) -> bool:
-    """A table that has the columns and some fault is read, so that the fault is named."""
+    """Returns whether a file of a folder or glob is to be read.
+
+    A faulty file with a usual suffix is read, so that its fault is reported. A table without the
+    columns is not.
+    """
     try:
         if formats.suffix(file) in tables.SUFFIXES:
             tables.header(file, columns)
@@ -46,9 +50,21 @@ def _listed(found: list[Path]) -> str:
 
 
 def find_files(source: str, columns: Sequence[formats.Column]) -> tuple[list[Path], list[Path]]:
-    """The files to read, in order, and those that are skipped. A file named alone is always read.
+    """Chooses the files that a source stands for.
 
-    Of several, those with a usual suffix are read or, if there are none, all that are text.
+    A file that is named alone is always read. Of several files, those with a usual suffix are read
+    or, if there are none, all that are text. Runs, token stores and files such as a README are
+    skipped.
+
+    Args:
+      source: a file, a folder or a glob.
+      columns: the columns that a table must have.
+
+    Returns:
+      The files to read, in order, and the files that are skipped.
+
+    Raises:
+      UserError: if there is no file to read.
     """
     path = Path(source).expanduser()
     if path.is_file():
@@ -68,7 +84,13 @@ def find_files(source: str, columns: Sequence[formats.Column]) -> tuple[list[Pat
 
 
 def report(source: str, chosen: list[Path], skipped: list[Path]) -> None:
-    """Says what a folder or a glob stands for."""
+    """Logs which files of a folder or glob are read, and warns of any that are skipped.
+
+    Args:
+      source: the file, folder or glob, as the user wrote it.
+      chosen: the files that are read.
+      skipped: the files that are not read.
+    """
     if chosen != [Path(source).expanduser()]:
         _log.info("reading %d file(s) of %s: %s", len(chosen), source, _listed(chosen))
     if skipped:

@@ -21,16 +21,16 @@ _BLOCK = 2**18
 
 
 class MissingColumn(UserError):
-    """A record or a table lacks a column that was asked for."""
+    """Reports that a record or a table lacks a column that was asked for."""
 
 
 class Column(NamedTuple):
-    """A field that holds text: the first of `names` that is there, in any letter case.
+    """Selects the field that holds a text: the first of `names` that exists, in any letter case.
 
     Attributes:
-      names: the name, then any others that may stand for it.
-      or_only: a record that has none of them may instead have just one field of text.
-      optional: without the field, the text is empty.
+      names: the column's name, then any others that may stand for it.
+      or_only: whether a record with none of the names may be read from its only field of text.
+      optional: whether a missing field counts as an empty text.
     """
 
     names: tuple[str, ...] = ("text",)
@@ -38,7 +38,14 @@ class Column(NamedTuple):
     optional: bool = False
 
     def find(self, fields: Iterable[str]) -> str | None:
-        """The field, if there is no doubt."""
+        """Finds the column among some field names. An exact spelling wins over another case.
+
+        Args:
+          fields: the names in a header or a record.
+
+        Returns:
+          The matching field as it is spelled there, or None if it is absent or ambiguous.
+        """
         fields = list(fields)
         for name in self.names:
             alike = [field for field in fields if field.strip().lower() == name.lower()]
@@ -49,7 +56,18 @@ class Column(NamedTuple):
         return None
 
     def pick(self, record: Mapping[str, object], where: str) -> str | None:
-        """The field of a record; None if it is optional and absent."""
+        """Chooses the field of a record to read, allowing for `or_only` and `optional`.
+
+        Args:
+          record: values by field name.
+          where: the record's place, for the error message.
+
+        Returns:
+          The field's name, or None if the column is optional and absent.
+
+        Raises:
+          MissingColumn: if a required column is absent or ambiguous.
+        """
         if (found := self.find(record)) is not None or self.optional:
             return found
         texts = [name for name, value in record.items() if isinstance(value, str | bytes)]
@@ -58,7 +76,15 @@ class Column(NamedTuple):
         raise self.missing(record, where)
 
     def missing(self, fields: Iterable[str], where: str) -> MissingColumn:
-        """The error for a record or header without it."""
+        """Builds the error for a record or header in which the column is absent or ambiguous.
+
+        Args:
+          fields: the names that the record or header has.
+          where: the record's place, for the error message.
+
+        Returns:
+          The error, for the caller to raise.
+        """
         names, wanted = list(fields), self.names[0]
         count = "more than one" if wanted.lower() in map(str.lower, names) else "no"
         has = ", ".join(names)[:200] or "nothing"
@@ -66,14 +92,24 @@ class Column(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The texts of one row or object, one for each column. `where` names its file and line."""
+    """Holds the texts of one row of a table, or of one JSON object.
+
+    Attributes:
+      where: the file and the line, for error messages.
+      texts: a text for each column that was asked for.
+    """
 
     where: str
     texts: list[str]
 
 
 class Place(NamedTuple):
-    """A line of a file, counted from 1."""
+    """Names a line of a file.
+
+    Attributes:
+      path: the file.
+      line: the line's number, counted from 1.
+    """
 
     path: Path
     line: int
@@ -103,7 +139,22 @@ def _narrowed(column: Column, record: Mapping[str, object], chosen: str) -> Colu
 def of_objects(
     objects: Iterable[tuple[str, object]], columns: Sequence[Column]
 ) -> Iterator[Record]:
-    """The records of dicts, each given with its place. Any other value is itself the text."""
+    """Turns JSON values, or the rows of a data set, into records.
+
+    Each dict may use any of the first column's names, except one that an earlier dict held beside
+    its text. A field that had to be guessed must be the same in all later dicts.
+
+    Args:
+      objects: each value after its place, such as "a.jsonl, line 3". A value that is not a dict is
+        itself the text of the first column.
+      columns: the columns to read.
+
+    Yields:
+      A record for each value.
+
+    Raises:
+      UserError: if a dict lacks a column, or a value is not text.
+    """
     for where, value in objects:
         if not isinstance(value, dict):
             yield Record(where, [as_text(value, where), *[""] * len(columns[1:])])
@@ -114,12 +165,30 @@ def of_objects(
 
 
 def too_long(where: str) -> UserError:
-    """The error for a text past `MAX_RECORD`."""
+    """Builds the error for a text that is longer than `MAX_RECORD`.
+
+    Args:
+      where: the text's place, for the message.
+
+    Returns:
+      The error, for the caller to raise.
+    """
     return UserError(f"{where} is longer than the limit of {MAX_RECORD:,} characters")
 
 
 def as_text(value: object, where: str) -> str:
-    """One checked document, with Unix line ends. A null is an empty document."""
+    """Checks that a field's value is text.
+
+    Args:
+      value: a string, UTF-8 bytes, or None for an empty text.
+      where: the record's place, for the error message.
+
+    Returns:
+      The text, with Unix line ends.
+
+    Raises:
+      UserError: if the value is of another type, too long, or not valid UTF-8.
+    """
     if isinstance(value, bytes):
         value = value.decode("utf-8-sig", "surrogateescape")
     if value is None:
@@ -150,7 +219,14 @@ _OPENERS: dict[str, Callable[..., object]] = {
 
 
 def suffix(path: Path) -> str:
-    """In lower case, under any compression."""
+    """Finds the suffix that gives a file's format.
+
+    Args:
+      path: the file, which may be compressed.
+
+    Returns:
+      The suffix in lower case, such as ".csv" for `a.CSV.gz`.
+    """
     name = Path(path.name.lower())
     return (Path(name.stem) if name.suffix in _OPENERS else name).suffix
 
@@ -177,7 +253,18 @@ def _checked(text: str, path: Path, first_line: int) -> str:
 
 
 def blocks(path: Path) -> Iterator[str]:
-    """A text file in parts of bounded size, with Unix line ends and no space before them."""
+    """Streams a text file in blocks of bounded size.
+
+    Args:
+      path: a UTF-8 file, which may be compressed.
+
+    Yields:
+      Consecutive blocks, with Unix line ends and no white space at the end of a line. The last
+      block is a single line end.
+
+    Raises:
+      UserError: if the file is not UTF-8 text, or has more than `MAX_RECORD` blanks in a row.
+    """
     with _open_text(path) as file:
         line, space = 1, ""
         while block := file.read(_BLOCK):
@@ -190,7 +277,18 @@ def blocks(path: Path) -> Iterator[str]:
 
 
 def lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    """The checked lines of a text file. `newline` is as for `open`."""
+    """Streams the lines of a text file.
+
+    Args:
+      path: a UTF-8 file, which may be compressed.
+      newline: how line ends are translated, as for `open`.
+
+    Yields:
+      Each line, with its line end.
+
+    Raises:
+      UserError: if a line is not UTF-8 text, or is longer than `MAX_RECORD`.
+    """
     with _open_text(path, newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 2), ""), 1):
             if len(line) > MAX_RECORD + 1:
@@ -218,18 +316,38 @@ def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
                 yield where, json.loads(line)
         except json.JSONDecodeError as error:
             raise UserError(
-                f"{where} is not one JSON object ({error.msg}); write one a line, or one array"
+                f"{where} is not one JSON object ({error.msg}); write one object on each line, "
+                "or a single array"
             ) from error
 
 
 def read_json(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
-    """The records of a file that has one JSON value a line, or one array."""
+    """Streams the records of a JSON file.
+
+    Args:
+      path: a file with one JSON value on each line, or with one array. It may be compressed.
+      columns: the columns to read.
+
+    Returns:
+      An iterator with a record for each value, as `of_objects` makes them.
+    """
     is_array = next(blocks(path)).lstrip().startswith("[")
     return of_objects(_json_array(path) if is_array else _json_lines(path), columns)
 
 
 def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
-    """The records of a parquet file, of which only these columns are read."""
+    """Streams the records of a parquet file, without loading its other columns.
+
+    Args:
+      path: the file.
+      columns: the columns to read.
+
+    Yields:
+      A record for each row.
+
+    Raises:
+      UserError: if the file is damaged or lacks a column.
+    """
     import pyarrow
     import pyarrow.parquet
 

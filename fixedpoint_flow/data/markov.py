@@ -12,18 +12,39 @@ WORDS = tuple(consonant + vowel for consonant in "bdklmr" for vowel in "aeio")
 
 
 class Chain(NamedTuple):
-    """A stationary chain: `start` `[V]` is left unchanged by `transitions` `[V, V]`."""
+    """Holds a stationary Markov chain over `V` states.
+
+    Attributes:
+      start: the distribution `[V]` of the first state, which a transition leaves unchanged.
+      transitions: `[V, V]`, whose row i is the distribution of the state after state i.
+    """
 
     start: np.ndarray
     transitions: np.ndarray
 
     @classmethod
     def of(cls, transitions: np.ndarray) -> "Chain":
-        """The chain with these transition probabilities, all positive."""
+        """Builds the stationary chain with given transition probabilities.
+
+        Args:
+          transitions: `[V, V]`, all positive, with rows that sum to one.
+
+        Returns:
+          The chain, which starts in its stationary distribution.
+        """
         return cls(np.linalg.matrix_power(transitions, 1024)[0], transitions)
 
     def sample(self, seed: int, count: int, length: int) -> np.ndarray:
-        """`[count, length]` states."""
+        """Draws independent walks of the chain.
+
+        Args:
+          seed: the seed of NumPy's generator.
+          count: the number of walks.
+          length: the states in each walk.
+
+        Returns:
+          Integer states `[count, length]`.
+        """
         uniform = np.random.RandomState(seed).random_sample((length, count, 1))
         states, weights = [], self.start
         for draw in uniform:
@@ -32,12 +53,19 @@ class Chain(NamedTuple):
         return np.stack(states, axis=1)
 
     def nll(self, states: np.ndarray) -> np.ndarray:
-        """The exact negative log-likelihood of each state of `[..., L]` after the first."""
+        """Computes the exact negative log-likelihood of each state, given the state before.
+
+        Args:
+          states: integer walks `[..., L]`.
+
+        Returns:
+          Nats `[..., L - 1]`, for every state but the first.
+        """
         return np.asarray(-np.log(self.transitions[states[..., :-1], states[..., 1:]]))
 
 
 def chain() -> Chain:
-    """The `markov` source's chain: each word has three likely successors, and any is possible."""
+    """Returns the `markov` source's chain. A word has three likely successors; any is possible."""
     random = np.random.RandomState(0)
     transitions = np.full((len(WORDS), len(WORDS)), 0.05 / len(WORDS))
     for row in transitions:
@@ -46,10 +74,10 @@ def chain() -> Chain:
 
 
 def tokenizer() -> Tokenizer:
-    """Word i is state i."""
+    """Returns the tokenizer in which token i is the word of state i."""
     return Tokenizer.of_words(WORDS)
 
 
 def documents() -> Iterator[str]:
-    """200 walks of 1,024 words."""
+    """Returns the `markov` source's documents: 200 fixed walks of 1,024 words."""
     return (" ".join(WORDS[state] for state in walk) for walk in chain().sample(1, 200, 1024))

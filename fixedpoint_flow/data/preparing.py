@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class _Progress:
-    """How much of a source is tokenised. `text` is a hash of that much and of the tokenizer."""
+    """Records how much of a source is tokenised. `text` hashes that text and the tokenizer."""
 
     source: str
     text: str = ""
@@ -54,7 +54,7 @@ def _counting(parts: Iterable[Part], marks: dict[str, int]) -> Iterator[Part]:
 
 
 def _write_tokens(source: sources.Source, partial: Path, dtype: str) -> Json:
-    """Fills `tokens.bin` from where it was left. Returns the counts of documents and of marks."""
+    """Writes or resumes `tokens.bin`, and returns the counts of documents and of end marks."""
     tokenizer, size = source.tokenizer(), np.dtype(dtype).itemsize
     marks = dict.fromkeys(sorted({END_OF_TEXT, tokenizer.end_token}), 0)
     batches = streaming.batches(_counting(source.documents(), marks), tokenizer)
@@ -95,7 +95,10 @@ def _write_tokens(source: sources.Source, partial: Path, dtype: str) -> Json:
 
 
 def _split_point(total: int, last_ends: np.ndarray, has_pairs: bool) -> int:
-    """Holds out the last 100,000 documents or the last tenth of the tokens, whichever is less."""
+    """Returns the number of training tokens, cutting at a nearby end of a document or pair.
+
+    The last 100,000 documents or the last tenth of the tokens are held out, whichever is less.
+    """
     cut = total - int(HELD_OUT_SHARE * total)
     if len(last_ends) > HELD_OUT_DOCUMENTS:
         cut = max(cut, int(last_ends[0]))
@@ -107,7 +110,7 @@ def _split_point(total: int, last_ends: np.ndarray, has_pairs: bool) -> int:
 
 
 def _survey(path: Path, dtype: str, tokenizer: Tokenizer) -> tuple[str, int, np.ndarray, int]:
-    """The stream's digest and length, where its last documents end, and its unknown tokens."""
+    """Returns the tokens' digest and count, the last documents' ends, and the count of unknowns."""
     digest, total, last_ends, unknown = hashlib.sha256(), 0, np.zeros(0, np.int64), 0
     with path.open("rb") as file:
         while len(block := np.fromfile(file, dtype, 2**22)):
@@ -128,7 +131,7 @@ def _index(source: sources.Source, partial: Path, dtype: str, counts: Json) -> J
     if total < _FEWEST_TOKENS:
         raise UserError(
             f"{source.name} is too short to split into training and held-out text: "
-            f"{total} tokens, of at least {_FEWEST_TOKENS}"
+            f"{total} tokens, and at least {_FEWEST_TOKENS} are needed"
         )
     if unknown > total / 2 or (unknown and is_end_unknown):
         raise UserError(
@@ -152,7 +155,7 @@ def _index(source: sources.Source, partial: Path, dtype: str, counts: Json) -> J
 
 @contextlib.contextmanager
 def _working_in(partial: Path) -> Iterator[None]:
-    """After a failure, the folder is kept only if it has progress to resume from."""
+    """Locks the partial folder. After a failure, keeps it only if it has progress to resume."""
     if not any((partial / name).exists() for name in (files.LOCK, PROGRESS)):
         files.require_vacant(partial)
     partial.mkdir(parents=True, exist_ok=True)
@@ -165,14 +168,29 @@ def _working_in(partial: Path) -> Iterator[None]:
             yield
     except BaseException:
         if _saved(partial):
-            _log.warning("%s keeps what is done so far, and the same command goes on", partial)
+            _log.warning("%s keeps the progress so far; the same command resumes", partial)
         else:
             shutil.rmtree(partial, ignore_errors=True)
         raise
 
 
 def prepare(source: sources.Source, output: Path) -> Store:
-    """Tokenises a corpus into a new folder. Until it is whole, the folder is `OUTPUT.partial`."""
+    """Tokenises a corpus into a new token store.
+
+    The folder is named `OUTPUT.partial` until it is complete, and an interrupted call resumes from
+    there.
+
+    Args:
+      source: the corpus.
+      output: the store's folder, which must be absent or empty.
+
+    Returns:
+      The open store.
+
+    Raises:
+      UserError: if the folder is taken, or the corpus is unreadable, too short, or ill suited to
+        its tokenizer.
+    """
     files.require_vacant(output)
     dtype = "<u2" if source.tokenizer().size <= 2**16 else "<u4"
     with _working_in(partial := output.with_name(output.name + PARTIAL)):
@@ -191,7 +209,10 @@ def prepare(source: sources.Source, output: Path) -> Store:
 
 
 def _clear_abandoned(cache: Path, name: str, place: Path) -> None:
-    """A source that has changed gets a new place, and can take its progress there."""
+    """Deletes drafts and unresumable partial stores, and moves this source's progress to `place`.
+
+    A source that has changed gets a new place, where its earlier progress may still serve.
+    """
     for draft in cache.glob(".*.draft"):
         shutil.rmtree(draft)
     for partial in cache.glob(f"*{PARTIAL}"):
@@ -203,7 +224,16 @@ def _clear_abandoned(cache: Path, name: str, place: Path) -> None:
 
 
 def obtain(name: str, cache: Path, reading: Reading) -> Store:
-    """The store that `name` is, or the one made from it under `cache`, which this may prepare."""
+    """Opens the token store for a source, and first prepares the store if there is none.
+
+    Args:
+      name: a file, folder, glob or data set, as `data.source` names it, or the folder of a store.
+      cache: the folder that holds prepared stores.
+      reading: how the source becomes tokens.
+
+    Returns:
+      The open store.
+    """
     if store := stores.find(name, cache, reading):
         return store
     cache.mkdir(parents=True, exist_ok=True)

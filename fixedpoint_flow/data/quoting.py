@@ -20,13 +20,13 @@ _ENCLOSED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def _ragged_lines(lines: Lines, delimiter: str) -> Iterator[str]:
-    """The lines with another number of delimiters than the header."""
+    """Returns the lines whose number of delimiters differs from the header's."""
     count = next(lines()).count(delimiter)
     return (line for line in lines() if line.strip() and line.count(delimiter) != count)
 
 
 def _rows(lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows by a spreadsheet's rule, each with the number of lines before it."""
+    """Yields the rows by a spreadsheet's quoting rule, each after the number of lines above it."""
     reader, before = csv.reader(lines(), delimiter=delimiter, strict=True), 0
     for row in reader:
         if "".join(row).strip():
@@ -42,7 +42,7 @@ def _doubt(header: Place, before: int) -> UserError:
 
 
 def _require_no_merged_rows(lines: Lines, delimiter: str, header: Place) -> None:
-    """Refuses a cell that reads as whole rows, where every line of the file could be a row."""
+    """Refuses a quoted cell that looks like whole rows, if every line could be a row of its own."""
     if delimiter not in next(lines()) or any(_ragged_lines(lines, delimiter)):
         return
     for before, row in _rows(lines, delimiter):
@@ -76,7 +76,7 @@ def _is_quoted_tsv(lines: Lines, delimiter: str, header: Place) -> bool:
             if not kinds["escaped"] and any("\t" in cell and "\n" in cell for cell in cells):
                 raise _doubt(header, first)
             return True
-        # One line break could be a cell's own. More of them, each with a row's tabs, could not.
+        # A cell may hold one line break. Several, each with a row's tabs, must separate rows.
         breaks = [n for _, row in _rows(lines, delimiter) if (n := "".join(row).count("\n"))]
         if breaks and kinds["stray"] <= 2 * len(breaks) and (width == 1 or max(breaks) == 1):
             raise _doubt(header, first)
@@ -92,7 +92,20 @@ def _is_quoted_tsv(lines: Lines, delimiter: str, header: Place) -> bool:
 
 
 def is_quoted(lines: Lines, delimiter: str, is_tsv: bool, header: Place) -> bool:
-    """Whether to read a table by a spreadsheet's rule. Raises a `UserError` if that is in doubt."""
+    """Decides whether quotation marks enclose a table's cells, as a spreadsheet writes them.
+
+    Args:
+      lines: gives the table's lines from its header on, afresh at each call.
+      delimiter: the character between cells.
+      is_tsv: whether the table is tab-separated. Other tables are always read as quoted.
+      header: the header's place, for the error message.
+
+    Returns:
+      True if the marks enclose cells, and False if they are part of the text.
+
+    Raises:
+      UserError: if both readings are plausible.
+    """
     if '"' in next(lines()):
         return True
     if is_tsv:

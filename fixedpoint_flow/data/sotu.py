@@ -20,12 +20,19 @@ def _addresses() -> list[str]:
 
 
 def paragraphs() -> Iterator[str]:
-    """Every paragraph, in order of time."""
+    """Returns every paragraph of the addresses, in chronological order."""
     return (line for address in _addresses() for line in address.splitlines())
 
 
 def common_passages(commonest: int = 2048) -> Iterator[str]:
-    """Every run of 32 or more tokens that are all among the commonest, in a fixed shuffle."""
+    """Extracts the passages of the addresses that use only common GPT-2 tokens.
+
+    Args:
+      commonest: how many of the most frequent tokens count as common.
+
+    Yields:
+      The text of each unbroken run of 32 or more common tokens, in a fixed shuffled order.
+    """
     tokenizer = Tokenizer.load(GPT2)
     addresses = tokenizer.encode([" " + " ".join(text.split()) for text in _addresses()])
     counts = np.bincount(np.concatenate(addresses))

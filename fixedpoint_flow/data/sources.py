@@ -22,15 +22,23 @@ _SOTU: dict[str, Callable[[], Iterable[str]]] = {
 }
 _COLUMNS = {"column", "target_column"}
 _TABLE_RULES = 2
-"""Raised when a table may be read otherwise than before, so that its cached store is not used."""
+"""The version of the rules for reading tables. Increase it to retire their cached stores."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A corpus. `stamp` is a JSON value that changes whenever the corpus may have.
+    """Describes a corpus that has been found but not read.
 
-    `fetch` downloads what is missing. That changes the stamp, so resolve the name again after it.
-    `reads` are the fields of a `Reading` that make a difference to it.
+    Attributes:
+      name: the source, as the user wrote it.
+      stamp: a JSON value that changes whenever the corpus may have changed.
+      documents: starts a new stream of the documents' parts.
+      tokenizer: returns the tokenizer for the corpus.
+      reads: the fields of `Reading` that have an effect on this corpus.
+      fetch: downloads what is missing. That changes the stamp, so resolve the name again
+        afterwards.
+      is_remote: whether the corpus is named as a data set that may need a download.
+      has_pairs: whether the documents alternate between a source and its target.
     """
 
     name: str
@@ -43,7 +51,15 @@ class Source:
     has_pairs: bool = False
 
     def refuse_unused(self, chosen: Iterable[str], prefix: str) -> None:
-        """Raises a `UserError` if the user has chosen a field of `Reading` that is not read."""
+        """Refuses a setting that would have no effect on this corpus.
+
+        Args:
+          chosen: the fields of `Reading` that the user has set.
+          prefix: text that precedes a field's name in the error message, such as "--".
+
+        Raises:
+          UserError: if a chosen field is not in `reads`.
+        """
         for name in chosen:
             if name not in self.reads:
                 raise UserError(f"{prefix}{name} would have no effect on {self.name}. Leave it out")
@@ -121,7 +137,14 @@ def _local_stamp(folder: Path) -> list[object]:
 
 
 def tokenizer_of(reading: Reading) -> Tokenizer:
-    """The tokenizer that these settings name."""
+    """Loads the tokenizer that the settings name.
+
+    Args:
+      reading: the settings, of which `tokenizer` and `end_token` are used.
+
+    Returns:
+      The tokenizer.
+    """
     if isinstance(reading.tokenizer, Tokenizer):
         return reading.tokenizer
     if reading.tokenizer == markov.NAME:
@@ -130,7 +153,18 @@ def tokenizer_of(reading: Reading) -> Tokenizer:
 
 
 def resolve(name: str, reading: Reading) -> Source:
-    """Finds a corpus without reading it. A missing file is an error here."""
+    """Finds a corpus without tokenising or downloading it.
+
+    Args:
+      name: a file, folder, glob or data set, as `data.source` names it.
+      reading: how the source becomes tokens.
+
+    Returns:
+      The corpus.
+
+    Raises:
+      UserError: if no file matches, or pairs are asked of a source without two columns.
+    """
     found = _resolve(name, reading)
     if reading.target_column and (
         "target_column" not in found.reads
@@ -143,7 +177,15 @@ def resolve(name: str, reading: Reading) -> Source:
 
 
 def fetched(name: str, reading: Reading) -> Source:
-    """The source, after any download."""
+    """Finds a corpus, and downloads and prepares it if it is a missing `tfds:` data set.
+
+    Args:
+      name: a file, folder, glob or data set, as `data.source` names it.
+      reading: how the source becomes tokens.
+
+    Returns:
+      The corpus, with the stamp that it has after the download.
+    """
     resolve(name, reading).fetch()
     return resolve(name, reading)
 

@@ -19,14 +19,19 @@ _PLAINER = {
 
 
 class Spelling(NamedTuple):
-    """Tokens for a text, and the characters of the text that no token stands for."""
+    """Holds the result of spelling a text.
+
+    Attributes:
+      tokens: the tokenizer's ids.
+      lost: the characters of the text that no token stands for.
+    """
 
     tokens: list[int]
     lost: str = ""
 
 
 def _stand_ins(character: str) -> Iterator[str]:
-    """Texts to read in place of a character that has no token, the nearest first."""
+    """Yields texts to read in place of a character that has no token, the nearest first."""
     decomposed = unicodedata.normalize("NFKD", character)
     yield _PLAINER.get(character, " " if character.isspace() else character)
     yield "".join(part for part in decomposed if not unicodedata.combining(part))
@@ -34,7 +39,12 @@ def _stand_ins(character: str) -> Iterator[str]:
 
 
 class Speller:
-    """Writes text with the tokens in `vocabulary` alone."""
+    """Spells text with a part of a tokenizer's vocabulary.
+
+    Args:
+      tokenizer: the full tokenizer.
+      vocabulary: the ids `[V]` that may be used. The unknown token is never used.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: np.ndarray):
         self._tokenizer, self._known = tokenizer, set(vocabulary.tolist())
@@ -42,13 +52,13 @@ class Speller:
 
     @functools.cached_property
     def pieces(self) -> dict[int, str]:
-        """The text that each token adds after another token."""
+        """Returns, for each usable token, the text that the token adds after another token."""
         tokens = sorted(self._known)
         return dict(zip(tokens, self._tokenizer.pieces(tokens), strict=True))
 
     @functools.cached_property
     def joins_spaces(self) -> bool:
-        """Whether a space belongs to the token of the word after it, as in GPT-2."""
+        """Returns whether a space belongs to the token of the word after it, as in GPT-2."""
         return any(piece[:1] == " " and piece[1:2].isalpha() for piece in self.pieces.values())
 
     @functools.cached_property
@@ -60,12 +70,12 @@ class Speller:
         return max(map(len, self._by_piece), default=0)
 
     def _usual(self, text: str, after: str = "") -> list[int] | None:
-        """The tokenizer's own tokens for a text that follows `after`, if all are known."""
+        """Returns the usual tokens of `text` following `after`, or None if any is unusable."""
         context, tokens = self._tokenizer.encode([after, after + text])
         return tokens[len(context) :] if self._known.issuperset(tokens[len(context) :]) else None
 
     def _in_pieces(self, text: str) -> Spelling:
-        """The fewest tokens that lose the fewest characters."""
+        """Returns the spelling that loses the fewest characters and then has the fewest tokens."""
         best = [Spelling([])]
         for end in range(1, len(text) + 1):
             ways = [best[-1]._replace(lost=best[-1].lost + text[end - 1])]
@@ -90,13 +100,16 @@ class Speller:
         return self._in_pieces(plainer) if tokens is None else Spelling(tokens)
 
     def spell(self, text: str, *, may_add_space: bool = False) -> Spelling:
-        """The tokenizer's own tokens where they are known, and else smaller ones.
+        """Spells a text with the tokenizer's own tokens where usable, and else with smaller ones.
 
         A character that has no token is read as a plainer one, such as e for é, or else left out.
 
         Args:
           text: any text.
-          may_add_space: the text may be read with a space before it, if that gives known tokens.
+          may_add_space: whether a space may be put before the text, if that gives usable tokens.
+
+        Returns:
+          The tokens, and the characters other than white space that were left out.
         """
         if (tokens := self._usual(text)) is not None:
             return Spelling(tokens)

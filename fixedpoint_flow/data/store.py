@@ -25,7 +25,13 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """An open token store. Every document in the stream is followed by end-of-text."""
+    """Holds an open token store, in which every document is followed by end-of-text.
+
+    Attributes:
+      path: the store's folder.
+      index: the content of `store.json`.
+      tokens: the memory-mapped stream `[N]`: the training data, then the held-out data.
+    """
 
     path: Path
     index: Json
@@ -33,21 +39,21 @@ class Store:
 
     @property
     def train(self) -> np.ndarray:
-        """The tokens to train on."""
+        """Returns the tokens of the training data, as a one-dimensional array."""
         return self.tokens[: self.index["train_tokens"]]
 
     @property
     def held_out(self) -> np.ndarray:
-        """The end of the stream, which training never sees."""
+        """Returns the held-out tokens: the end of the stream, which training never sees."""
         return self.tokens[self.index["train_tokens"] :]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        """The tokenizer that wrote the store."""
+        """Returns the tokenizer that wrote the store."""
         definition = (self.path / FILENAME).read_text(encoding="utf-8")
         tokenizer = Tokenizer(definition, self.index.get("end_token", END_OF_TEXT))
         if tokenizer.end != self.index["end_of_text"]:
-            raise UserError(f"the token store {self.path} is damaged: its tokenizer is another")
+            raise UserError(f"the token store {self.path} is damaged: its tokenizer has changed")
         return tokenizer
 
     def _count(self, tokens: np.ndarray) -> np.ndarray:
@@ -58,17 +64,28 @@ class Store:
 
     @functools.cached_property
     def train_counts(self) -> np.ndarray:
-        """How often each token occurs in the training text, as an array `[V]`."""
+        """Returns how often each token occurs in the training data, as an array `[V]`."""
         return self._count(self.train)
 
     @functools.cached_property
     def held_out_counts(self) -> np.ndarray:
-        """The same for the held-out text. No parameter of a model may depend on these counts."""
+        """Returns how often each token occurs in the held-out data, as an array `[V]`.
+
+        No parameter of a model may depend on these counts.
+        """
         return self._count(self.held_out)
 
 
 def blocks(tokens: np.ndarray, size: int = 2**24) -> Iterator[tuple[int, np.ndarray]]:
-    """A long stream in parts that fit in memory, each with its offset."""
+    """Cuts a long stream of tokens into blocks that fit in memory.
+
+    Args:
+      tokens: the stream `[N]`.
+      size: the most tokens in a block.
+
+    Returns:
+      An iterator over each block's offset in the stream and its tokens.
+    """
     return ((start, tokens[start : start + size]) for start in range(0, len(tokens), size))
 
 
@@ -84,7 +101,17 @@ def _fault(path: Path, index: Json) -> str:
 
 
 def open_store(path: Path) -> Store:
-    """Opens a store that `prepare` wrote, and checks its tokens against their digest."""
+    """Opens a token store, and checks its tokens against their digest.
+
+    Args:
+      path: a folder that `preparing.prepare` wrote.
+
+    Returns:
+      The open store.
+
+    Raises:
+      UserError: if the store is damaged or has another format.
+    """
     index = files.read_versioned(path / INDEX, FORMAT)
     if fault := _fault(path, index):
         raise UserError(f"the token store {path} is damaged: {fault}; delete it and prepare again")
@@ -92,17 +119,30 @@ def open_store(path: Path) -> Store:
 
 
 def warn_of_marks(name: str, count: int, mark: str) -> None:
-    """Says so where a text seems to have a separator that was not named."""
+    """Warns that a text seems to have a separator that the user has not named.
+
+    Args:
+      name: the text's source.
+      count: how often the mark occurs. A single occurrence gives no warning.
+      mark: the likely separator, such as `<|endoftext|>`.
+    """
     if count > 1:
         _log.warning(
-            "warning: %s holds %s %d times; if that parts its documents, give --separator='%s' "
-            "(in training, --config.data.separator)",
+            "warning: %s holds %s %d times; if that separates its documents, give "
+            "--separator='%s' (in training, --config.data.separator)",
             *(name, mark, count, mark),
         )
 
 
 def with_warnings(store: Store) -> Store:
-    """Returns the store, after warning of any separator or unknown tokens in its text."""
+    """Warns of any likely separator or unknown tokens in a store's text.
+
+    Args:
+      store: an open store.
+
+    Returns:
+      The same store.
+    """
     name, unknown = store.index["source"], store.index.get("unknown")
     for mark, count in store.index.get("marks", {}).items():
         warn_of_marks(name, count, mark)
@@ -112,25 +152,56 @@ def with_warnings(store: Store) -> Store:
 
 
 def place(source: sources.Source, cache: Path) -> Path:
-    """The folder under `cache` for the store of this source, as it is now."""
+    """Names the cached store of a source. The name changes with the source and its tokenizer.
+
+    Args:
+      source: the corpus.
+      cache: the folder that holds prepared stores.
+
+    Returns:
+      The store's folder, which need not exist.
+    """
     return cache / files.fingerprint([FORMAT, source.stamp, source.tokenizer().content])
 
 
 def at(name: str) -> Store | None:
-    """The store that `name` is, if it is one."""
+    """Opens a token store if a name is the folder of one.
+
+    Args:
+      name: a path, or any other name of a source.
+
+    Returns:
+      The open store, or None.
+    """
     path = Path(name).expanduser()
     return open_store(path) if name and (path / INDEX).is_file() else None
 
 
 def digest_at(path: Path) -> str | None:
-    """The digest of the tokens in the store at `path`; None if no readable store is there."""
+    """Reads the digest that a store records for its tokens, without checking the tokens.
+
+    Args:
+      path: the store's folder.
+
+    Returns:
+      The digest, or None if no readable store is there.
+    """
     with contextlib.suppress(OSError, UserError):
         return files.read_json(path / INDEX).get("digest")
     return None
 
 
 def find(name: str, cache: Path, reading: Reading) -> Store | None:
-    """The store that `name` is, or the one made from it under `cache`; None if there is none."""
+    """Opens the token store for a source, without preparing one.
+
+    Args:
+      name: a file, folder, glob or data set, as `data.source` names it, or the folder of a store.
+      cache: the folder that holds prepared stores.
+      reading: how the source becomes tokens.
+
+    Returns:
+      The store that `name` is, or the one cached for that source; None if there is neither.
+    """
     if store := at(name):
         return store
     source = sources.resolve(name, reading)

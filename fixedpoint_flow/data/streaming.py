@@ -13,12 +13,18 @@ from fixedpoint_flow.data.documents import Part
 from fixedpoint_flow.data.tokenizer import Tokenizer
 
 _BATCH_BYTES, _PIECE, _CONTEXT, _TRIES = 2**19, 2**15, 256, 64
-# Where tokens are likeliest to part: before a space between words, then after a word.
+# The likeliest token boundaries: before a space between words, then after a word.
 _PLACES = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\w)\W"), re.compile(r".", re.DOTALL))
 
 
 class Piece(NamedTuple):
-    """`text` starts with the end of the piece before, whose `skip` tokens are dropped."""
+    """Holds a stretch of a document that can be tokenised on its own.
+
+    Attributes:
+      text: the stretch. After a cut, it starts with the end of the piece before, as context.
+      skip: the number of tokens of that context, which are dropped.
+      ends: whether the document ends with this piece.
+    """
 
     text: str
     skip: int
@@ -26,7 +32,7 @@ class Piece(NamedTuple):
 
 
 def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """A place where the text that follows changes no earlier token; and the context's tokens."""
+    """Returns a cut at which later text changes no earlier token, and the context's token count."""
     searches = (pattern.finditer(text, start, start + _PIECE - _CONTEXT) for pattern in _PLACES)
     for match in itertools.chain.from_iterable(itertools.islice(s, _TRIES) for s in searches):
         cut = match.start()
@@ -53,7 +59,15 @@ def _pieces(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[Piece]:
 
 
 def batches(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[list[Piece]]:
-    """The text in batches of about one size. Blank documents are dropped."""
+    """Groups documents into batches of about equal size, and drops blank documents.
+
+    Args:
+      parts: consecutive parts of documents.
+      tokenizer: decides where a long document can be cut without changing its tokens.
+
+    Yields:
+      Lists of pieces. The last list may be empty.
+    """
     batch, size = list[Piece](), 0
     for piece in _pieces(parts, tokenizer):
         batch.append(piece)
@@ -64,14 +78,30 @@ def batches(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[list[Piece]
 
 
 def content(batch: list[Piece]) -> bytes:
-    """Bytes that differ for any two batches."""
+    """Serialises a batch for hashing.
+
+    Args:
+      batch: a list from `batches`.
+
+    Returns:
+      Bytes that differ between different batches.
+    """
     return "".join(f"{piece.skip},{piece.ends},{piece.text}\0" for piece in batch).encode()
 
 
 def encoded(
     batches: Iterable[list[Piece]], tokenizer: Tokenizer, dtype: str
 ) -> Iterator[tuple[list[Piece], np.ndarray]]:
-    """Each batch with its tokens. Reading goes on while earlier batches are being tokenised."""
+    """Tokenises batches on background threads, while later batches are being read.
+
+    Args:
+      batches: lists of pieces.
+      tokenizer: the tokenizer to apply.
+      dtype: the NumPy type of a token.
+
+    Yields:
+      Each batch, in order, with its tokens `[N]`. End-of-text follows each document.
+    """
 
     def encode(batch: list[Piece]) -> tuple[list[Piece], np.ndarray]:
         rows = tokenizer.encode([piece.text for piece in batch])

@@ -13,12 +13,18 @@ from fixedpoint_flow.support.errors import UserError
 
 SUFFIXES = (".csv", ".tsv")
 _TITLE_ROWS = 20
-# The first never occurs in text. It leaves alone the commas in a table of one column.
+# The first delimiter never occurs in text, so a table of one column keeps its commas.
 _DELIMITERS = ("\x1f", ",", ";", "\t")
 
 
 class Header(NamedTuple):
-    """A line that names the columns. `number` counts from 1."""
+    """Describes the line of a table that names its columns.
+
+    Attributes:
+      number: the line's number, counted from 1.
+      delimiter: the character between cells.
+      fields: the line's cells, as they are written.
+    """
 
     number: int
     delimiter: str
@@ -55,7 +61,10 @@ def _filled(fields: Sequence[str]) -> int:
 
 
 def _may_be_header(found: Header, top: list[str], columns: Sequence[Column]) -> bool:
-    """Under a line as full as itself, a line with one cell such as "text" may be a row of data."""
+    """Returns False for a likely row of data that merely has a cell such as "text".
+
+    Such a row lies under a line with at least as many filled cells as its own.
+    """
     width, above = _filled(found.fields), top[: found.number - 1]
     if not above or width == 1 or sum(not column.optional for column in columns) > 1:
         return True
@@ -63,7 +72,7 @@ def _may_be_header(found: Header, top: list[str], columns: Sequence[Column]) -> 
 
 
 def _is_title(first: Header, later: Header, top: list[str], column: Column, path: Path) -> bool:
-    """Whether a line that names the column is a title over `later`, which names it too."""
+    """Returns whether `first` is a title above the header `later`. Both lines name the column."""
     is_exact, is_later_exact = (column.names[0] in _cleaned(h.fields) for h in (first, later))
     before, after = top[later.number - 2], top[later.number : later.number + 1]
     stands_apart = _is_blank(before) and not all(map(_is_blank, after))
@@ -78,10 +87,18 @@ def _is_title(first: Header, later: Header, top: list[str], column: Column, path
 
 
 def header(path: Path, columns: Sequence[Column]) -> Header:
-    """The line that names all the columns, below any title.
+    """Finds a table's header: the line that names all the required columns, below any title.
+
+    Args:
+      path: a CSV or TSV file, which may be compressed.
+      columns: the columns to read.
+
+    Returns:
+      The header, with the delimiter that it implies.
 
     Raises:
-      formats.MissingColumn: if none of the first lines does.
+      formats.MissingColumn: if none of the first 20 lines names the columns.
+      UserError: if two lines could both be the header.
     """
     csv.field_size_limit(max(csv.field_size_limit(), formats.MAX_RECORD + 2))
     top = [line.strip("\r\n") for line in itertools.islice(formats.lines(path, ""), _TITLE_ROWS)]
@@ -97,7 +114,10 @@ def header(path: Path, columns: Sequence[Column]) -> Header:
 
 
 def _missing(top: list[str], columns: Sequence[Column], path: Path) -> UserError:
-    """The likeliest header is the first line, or the one after a blank that follows a title."""
+    """Builds the error for a missing column, which lists the fields of the likeliest header.
+
+    That header is the first line, or the line after a blank one that follows a title.
+    """
     filled = [line for line in top if not _is_blank(line)]
     apart = [b for a, b in itertools.pairwise(top[:4]) if _is_blank(a) and not _is_blank(b)]
     line = next(iter(apart or filled), "")
@@ -113,19 +133,32 @@ def _places(cleaned: Sequence[str], columns: Sequence[Column]) -> list[int | Non
 
 
 def _is_another_header(cleaned: Sequence[str], columns: Sequence[Column]) -> bool:
-    """One cell that is a column's name is ordinary text. Two such cells are not."""
+    """Returns whether a row names two or more columns. One such cell is ordinary text."""
     return bool(columns[1:]) and None not in _places(cleaned, columns)
 
 
 def _rows_above(path: Path, number: int, delimiter: str) -> list[list[str]]:
-    """The title over the header on line `number`, with any blank rows after it."""
+    """Returns the title above the header on line `number`, with any blank rows after it."""
     lines = itertools.islice(formats.lines(path, ""), number - 1)
     rows = (next(csv.reader([line.strip("\r\n")], delimiter=delimiter), []) for line in lines)
     return list(itertools.dropwhile(lambda row: not row, map(_cleaned, rows)))
 
 
 def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
-    """Each row's texts. Blank rows are left out, and so are the header and title if they recur."""
+    """Streams the records of a table.
+
+    Blank rows are left out, and so are the header and the title if they recur.
+
+    Args:
+      path: a CSV or TSV file, which may be compressed.
+      columns: the columns to read.
+
+    Yields:
+      A record for each row.
+
+    Raises:
+      UserError: if a column is missing, a row does not fit the header, or the quoting is bad.
+    """
     skipped, delimiter, fields = header(path, columns)
 
     def lines() -> Iterator[str]:
@@ -180,7 +213,16 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
 
 
 def looks_like_one(line: str, column: Column) -> bool:
-    """Whether the first line of a text file is a table's header, and no sentence."""
+    """Tells whether the first line of a text file is a table's header, and not a sentence.
+
+    Args:
+      line: the line.
+      column: the column that a header would name.
+
+    Returns:
+      True if the line has two or more cells and names the column. Unless tabs separate the cells,
+      none may start with a space.
+    """
     found = _as_header(1, line, [column])
     if found is None or len(found.fields) < 2:
         return False

@@ -37,9 +37,13 @@ def _parsed(definition: str, end_token: str) -> tuple[tokenizers.Tokenizer, str]
 
 
 class Tokenizer:
-    """A Hugging Face tokenizer, and the token that ends a document. In a text that is just text.
+    """Wraps a Hugging Face tokenizer together with the token that ends a document.
 
-    An end token that the tokenizer lacks is added to it.
+    Where a text spells out a special token, `encode` treats it as ordinary characters.
+
+    Args:
+      definition: the content of a `tokenizer.json`.
+      end_token: the token that ends a document, which is added if the tokenizer lacks it.
     """
 
     def __init__(self, definition: str, end_token: str = END_OF_TEXT):
@@ -50,9 +54,18 @@ class Tokenizer:
 
     @classmethod
     def load(cls, model: str | Path, end_token: str = "") -> "Tokenizer":
-        """That of a Hub model or a folder, such as a run or a token store; or `characters`.
+        """Loads a tokenizer by its name or folder.
 
-        The end token is the one named, else `<|endoftext|>` if it has that, else its own.
+        Args:
+          model: a Hub model, a folder such as a run or a token store, or `characters`.
+          end_token: the token that ends a document. If empty, it is `<|endoftext|>` where the
+            tokenizer has that token, and else the tokenizer's own end token.
+
+        Returns:
+          The tokenizer.
+
+        Raises:
+          UserError: if no tokenizer loads, or the tokenizer has no end token.
         """
         if model == CHARACTERS:
             return cls(_characters(), end_token or END_OF_TEXT)
@@ -64,7 +77,14 @@ class Tokenizer:
 
     @classmethod
     def of_words(cls, words: Sequence[str]) -> "Tokenizer":
-        """Word i is token i, and end-of-text follows the last."""
+        """Builds a tokenizer that splits text at white space.
+
+        Args:
+          words: the vocabulary.
+
+        Returns:
+          A tokenizer in which word i is token i, and end-of-text follows the last word.
+        """
         vocabulary = {word: i for i, word in enumerate([*words, END_OF_TEXT])}
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, END_OF_TEXT))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -72,25 +92,29 @@ class Tokenizer:
         return cls(backend.to_str())
 
     def save(self, folder: Path) -> None:
-        """Stores the tokenizer where `load` finds it."""
+        """Stores the tokenizer so that `load` finds it.
+
+        Args:
+          folder: the folder to write the tokenizer's files in.
+        """
         files.write_text(folder / FILENAME, self.definition)
         if self.end_token != END_OF_TEXT:
             settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
             files.write_json(folder / _SETTINGS, settings)
 
     def digest(self) -> str:
-        """Equal for two tokenizers whose ids mean the same."""
+        """Returns a hash of the vocabulary: equal for tokenizers whose ids mean the same."""
         pairs = sorted(self._backend.get_vocab().items())
         return hashlib.sha256(repr(pairs).encode()).hexdigest()
 
     @functools.cached_property
     def content(self) -> str:
-        """Equal for two tokenizers that are the same in every way."""
+        """Returns a hash of the whole definition and the end token."""
         return hashlib.sha256(f"{self.end_token}\n{self.definition}".encode()).hexdigest()
 
     @functools.cached_property
     def unknown(self) -> int | None:
-        """The token that stands for what the tokenizer cannot spell, if there is one."""
+        """Returns the id that stands for text that the tokenizer cannot spell, or None."""
         model = self._backend.model
         if isinstance(model, tokenizers.models.Unigram):
             index: int | None = json.loads(self.definition)["model"]["unk_id"]
@@ -99,21 +123,35 @@ class Tokenizer:
 
     @property
     def start(self) -> list[int]:
-        """The tokens that the tokenizer's own language model expects before a text."""
+        """Returns the tokens that the tokenizer's own language model expects before a text."""
         encoding = self._backend.encode("a")
         return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The tokens of each text, worked out on all cores."""
+        """Tokenises texts on all cores, and adds no special tokens.
+
+        Args:
+          texts: the texts.
+
+        Returns:
+          The token ids of each text.
+        """
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """The text that each token adds after another token, with any space that parts them."""
+        """Finds the text that each token adds when it follows another token.
+
+        Args:
+          tokens: token ids.
+
+        Returns:
+          A string for each token, including any space that separates it from the token before.
+        """
         once, twice = (self._backend.decode_batch([[t] * n for t in tokens]) for n in (1, 2))
         return [both[len(first) :] for first, both in zip(once, twice, strict=True)]
 
     def _without_cut(self, tokens: list[int], text: str, real: bool, at_start: bool) -> str:
-        """Drops the marks of a character that this edge cuts. A U+FFFD that was spelt stays."""
+        """Drops the U+FFFD marks of a character cut by a row's edge, but keeps a literal U+FFFD."""
         count = len(text) - len(text.lstrip(BROKEN) if at_start else text.rstrip(BROKEN))
         edge = slice(3) if at_start else slice(-3, None)
         if not count or self.encode([text])[0][edge] == tokens[edge]:
@@ -123,10 +161,21 @@ class Tokenizer:
         return text[count:] if at_start else text[:-count]
 
     def decode(self, rows: Rows, *, real: bool = False) -> list[str]:
-        """The text of each row, with a line break between documents, and no special tokens.
+        """Turns rows of tokens into text.
 
         The part of a character that a row's edge cuts off is dropped. Other broken bytes show as
-        U+FFFD. With `real`, the rows are known to be cut from whole text.
+        U+FFFD.
+
+        Args:
+          rows: token ids `[B, L]`, or rows of differing lengths.
+          real: whether the rows are known to be cut from valid text, so that all the broken bytes
+            at an edge belong to a cut character.
+
+        Returns:
+          The text of each row, with a line break between documents and no special tokens.
+
+        Raises:
+          UserError: if an id is outside the vocabulary.
         """
         texts = []
         for row in (np.asarray(row).tolist() for row in rows):
@@ -143,7 +192,7 @@ class Tokenizer:
 
 
 def _alphabet(vocabulary: dict[str, int], unknown: str | None) -> tokenizers.Tokenizer:
-    """A token for each character. Without an unknown token, the others are spelt in bytes."""
+    """Builds a tokenizer of characters. With no unknown token, other characters become bytes."""
     model = tokenizers.models.BPE(vocabulary, [], unk_token=unknown, byte_fallback=not unknown)
     backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
@@ -158,10 +207,10 @@ def _characters() -> str:
 
 
 def _by_transformers(model: str, end_token: str) -> tuple[str, str]:
-    """The definition and end token of a tokenizer whose own files do not give them outright."""
+    """Returns the definition and end token of a tokenizer whose files do not state them."""
     from transformers import AutoTokenizer  # Seconds to import, so only on demand.
 
-    no_end = f"the tokenizer {model} has no end token; name one by --end_token or data.end_token"
+    no_end = f"the tokenizer {model} has no end token; name one with --end_token or data.end_token"
     name, revision = hub.place(model)
     try:
         loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
@@ -181,5 +230,5 @@ def _by_transformers(model: str, end_token: str) -> tuple[str, str]:
         backend.add_special_tokens(loaded.all_special_tokens)
         probe = " ".join(2 * token for token in loaded.get_vocab() if len(token) == 1)
         if not probe or backend.encode(probe).ids != loaded.encode(probe, add_special_tokens=False):
-            raise UserError(f"{model} has no {FILENAME}, and its tokens are no plain alphabet")
+            raise UserError(f"{model} has no {FILENAME}, and is not a character tokenizer")
     return backend.to_str(), end_token

@@ -15,16 +15,24 @@ _JAX_MEMORY_SHARE = 0.75
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Card:
-    """A GPU's facts, and the rates that good kernels sustain on it.
+    """Holds a GPU's specifications, and the rates that good kernels sustain on that GPU.
 
     Attributes:
-      capability: its CUDA compute capability.
-      cores, lanes, threads, shared_kib: its multiprocessors, and the float32 units, threads and
-        shared memory of each.
-      peak_tflops: the maker's dense rate in bfloat16, or in float32 if it has no bfloat16.
-      bfloat16_tflops, tf32_tflops, float32_tflops: matrix products, by their precision.
-      attention_tflops: cuDNN's attention.
-      memory_tbps: reading and writing memory, in TB a second.
+      name: the name that `--target` takes.
+      capability: the CUDA compute capability.
+      memory_gb: the device memory, in GB.
+      cores: the number of multiprocessors.
+      lanes: the float32 units of each multiprocessor.
+      threads: the most threads on each multiprocessor.
+      shared_kib: the shared memory of each multiprocessor, in KiB.
+      cache_mib: the L2 cache, in MiB.
+      clock_ghz: the clock rate.
+      peak_tflops: the maker's dense rate in bfloat16, or in float32 for a card without bfloat16.
+      bfloat16_tflops: the sustained rate of matrix products in bfloat16.
+      tf32_tflops: the sustained rate of matrix products in TF32.
+      float32_tflops: the sustained rate of matrix products in full float32.
+      attention_tflops: the sustained rate of cuDNN's attention.
+      memory_tbps: the sustained rate of reading and writing memory, in TB a second.
     """
 
     name: str
@@ -45,7 +53,7 @@ class Card:
 
     @property
     def usable_bytes(self) -> float:
-        """What JAX would take of the card's memory."""
+        """Returns the bytes of the card's memory that JAX would take in this environment."""
         names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
         share = next(filter(None, map(os.environ.get, names)), _JAX_MEMORY_SHARE)
         return float(share) * self.memory_gb * 1e9
@@ -70,7 +78,17 @@ CARDS = {card.name: card for card in (
 
 
 def parse(target: str) -> tuple[Card, int]:
-    """The card and the count in `CARD:COUNT`. A bare `CARD` is one."""
+    """Parses the value of `--target`.
+
+    Args:
+      target: `CARD:COUNT`, or `CARD` for a single device.
+
+    Returns:
+      The card and the number of devices.
+
+    Raises:
+      UserError: if the card is unknown, or the count is not supported.
+    """
     found = re.fullmatch(r"([^:]*)(?::(\d{1,6}))?", target.strip().lower())
     if not found or found[1] not in CARDS:
         raise UserError(
@@ -86,7 +104,7 @@ def parse(target: str) -> tuple[Card, int]:
 
 
 def _description(card: Card) -> str:
-    """The card as XLA's `GpuTargetConfigProto`, in text form."""
+    """Returns the card as XLA's `GpuTargetConfigProto`, in text form."""
     major, minor = divmod(round(10 * card.capability), 10)
     features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     facts = {
@@ -118,7 +136,18 @@ def _description(card: Card) -> str:
 
 
 def devices(card: Card, count: int) -> list[jax.Device]:
-    """`count` of the card, in hosts of eight."""
+    """Makes devices that programs can be compiled for, but not run on.
+
+    Args:
+      card: the kind of GPU.
+      count: the number of devices, which are grouped in hosts of eight.
+
+    Returns:
+      The devices.
+
+    Raises:
+      UserError: if JAX's CUDA plugin is not installed.
+    """
     topology = f"1x{-(-count // _DEVICES_A_HOST)}x{min(count, _DEVICES_A_HOST)}"
     try:
         found = topologies.get_topology_desc(

@@ -27,9 +27,13 @@ _XLA_OPTIONS: dict[str, dict[str, str | int | bool]] = {
 
 
 class Chip(NamedTuple):
-    """`platform` is cpu, cuda, rocm or tpu. `capability` is CUDA's compute capability.
+    """Describes the kind of processor that programs are compiled for.
 
-    Programs for a chip that `is_absent` are compiled to be measured, and cannot be run.
+    Attributes:
+      platform: cpu, cuda, rocm or tpu.
+      capability: the CUDA compute capability, or 0 on other platforms.
+      is_absent: whether this machine lacks the chip. Programs for an absent chip are compiled to be
+        measured, and cannot be run.
     """
 
     platform: str
@@ -38,7 +42,7 @@ class Chip(NamedTuple):
 
     @property
     def has_bfloat16(self) -> bool:
-        """Whether it multiplies bfloat16 faster than float32."""
+        """Returns whether the chip multiplies bfloat16 faster than float32."""
         return self.platform != "cpu" and (self.platform != "cuda" or self.capability >= 8)
 
 
@@ -46,13 +50,20 @@ _assumed = jax.make_user_context(None)
 
 
 def assume(chip: Chip) -> contextlib.AbstractContextManager[None]:
-    """Within this context, programs are traced for `chip` in place of this machine's."""
+    """Makes `current` return another chip than this machine's.
+
+    Args:
+      chip: the chip to trace programs for.
+
+    Returns:
+      A context manager, within which the assumption holds.
+    """
     context: contextlib.AbstractContextManager[None] = _assumed(chip)
     return context
 
 
 def current() -> Chip:
-    """This machine's chip, or the assumed one."""
+    """Returns the chip set by `assume`, or else this machine's chip."""
     if _assumed.value is not None:
         return Chip(*_assumed.value)
     device = jax.local_devices()[0]
@@ -64,12 +75,19 @@ def current() -> Chip:
 
 
 def on_cpu() -> bool:
-    """Whether programs are for a CPU."""
+    """Returns whether programs are being traced for a CPU."""
     return current().platform == "cpu"
 
 
 def compute_dtype(precision: str = "auto") -> np.dtype:
-    """The type that a precision setting names. "auto" is bfloat16 where the chip has it."""
+    """Resolves a precision setting for the current chip.
+
+    Args:
+      precision: a dtype's name, or "auto" for bfloat16 where that is faster and else float32.
+
+    Returns:
+      The dtype to compute in.
+    """
     if precision == "auto":
         precision = "bfloat16" if current().has_bfloat16 else "float32"
     return jnp.dtype(precision)
@@ -77,7 +95,7 @@ def compute_dtype(precision: str = "auto") -> np.dtype:
 
 @functools.cache
 def _is_known(name: str, value: str | int | bool) -> bool:
-    """XLA does not promise to keep its options, and refuses one that it has dropped."""
+    """Returns whether XLA accepts an option. XLA may drop an option, and then refuses it."""
     try:
         jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -86,7 +104,14 @@ def _is_known(name: str, value: str | int | bool) -> bool:
 
 
 def xla_options(seldom_run: bool = False) -> dict[str, str | int | bool]:
-    """Our options for the chip, less those that the user has set in XLA_FLAGS."""
+    """Chooses the XLA options for the current chip.
+
+    Args:
+      seldom_run: whether the program runs so rarely that a CPU should optimise it less.
+
+    Returns:
+      `compiler_options` for `jax.jit`, without any that `XLA_FLAGS` sets or this XLA lacks.
+    """
     theirs = {
         flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()
     }

@@ -28,7 +28,7 @@ def _listed_by_driver() -> list[str]:
 
 
 def _device_files() -> list[str]:
-    """Those that can be opened. A control group leaves the others in sight."""
+    """Names the GPUs whose device files open. A control group leaves forbidden ones visible."""
     names = []
     for file in sorted(_DEVICES.glob("nvidia[0-9]*")):
         with contextlib.suppress(OSError):
@@ -38,9 +38,10 @@ def _device_files() -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    """A name for each NVIDIA GPU that this process may use, the same in every process.
+    """Returns a name for each NVIDIA GPU that this process may use, the same in every process.
 
-    It cannot ask JAX, which would take them all. Many containers lack `nvidia-smi`.
+    JAX cannot be asked, because it would take all the GPUs. Device files are the fallback, because
+    many containers lack `nvidia-smi`.
     """
     names = _listed_by_driver() or _device_files()
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
@@ -52,12 +53,25 @@ def visible_gpus() -> list[str]:
 
 
 def share_of(process: int, views: list[list[str]]) -> range:
-    """A process's part of the GPUs that it sees, given what every process sees."""
+    """Divides GPUs evenly among the processes that see the same ones.
+
+    Args:
+      process: the index of a process.
+      views: for every process, the result of `visible_gpus`.
+
+    Returns:
+      The indices, within `views[process]`, of the GPUs that the process takes.
+
+    Raises:
+      UserError: if there are more such processes than GPUs.
+    """
     gpus = views[process]
     sharers = [number for number, view in enumerate(views) if view == gpus]
     each, idle = divmod(len(gpus), len(sharers))
     if not each:
-        raise UserError(f"{len(sharers)} processes share {len(gpus)} GPU(s); start fewer a host")
+        raise UserError(
+            f"{len(sharers)} processes share {len(gpus)} GPU(s); start fewer processes on each host"
+        )
     if idle:
         _log.warning(
             "%d processes share %d GPUs, which leaves %d idle", len(sharers), len(gpus), idle
@@ -66,7 +80,11 @@ def share_of(process: int, views: list[list[str]]) -> range:
 
 
 def _take_gpus() -> None:
-    """Under Slurm JAX would take one GPU whatever the count of tasks, and by hand all of them."""
+    """Restricts JAX to this process's share of the GPUs.
+
+    JAX would otherwise take one GPU under Slurm, whatever the number of tasks, and all the GPUs
+    when the processes are joined by hand.
+    """
     from jax._src.distributed import global_state as job  # The only channel before devices start.
 
     assert job.client is not None
@@ -82,7 +100,18 @@ def _take_gpus() -> None:
 
 
 def bind_address(coordinator: str) -> str | None:
-    """None is JAX's choice, every interface: behind NAT, HOST is no address of this machine."""
+    """Chooses the address on which the coordinator listens.
+
+    Args:
+      coordinator: `HOST:PORT` of process 0.
+
+    Returns:
+      `coordinator` for a loopback host. Otherwise None, for JAX's default of every interface,
+      because behind NAT the host is not an address of this machine.
+
+    Raises:
+      UserError: if `coordinator` is malformed.
+    """
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise UserError(f"--coordinator={coordinator}: write HOST:PORT")
@@ -90,11 +119,21 @@ def bind_address(coordinator: str) -> str | None:
 
 
 def join(detect: bool, coordinator: str, num_processes: int | None, process_id: int | None) -> None:
-    """Joins the job's other processes, if it has any."""
+    """Joins the job's other processes, if there are any, and takes a share of the host's GPUs.
+
+    Args:
+      detect: whether JAX should detect the cluster, as under Slurm or on a TPU pod.
+      coordinator: `HOST:PORT` of process 0 to join by hand, or empty.
+      num_processes: the number of processes, when joining by hand.
+      process_id: the index of this process, when joining by hand.
+
+    Raises:
+      UserError: if no cluster is detected, or the last three arguments are incomplete or invalid.
+    """
     by_hand = coordinator or num_processes is not None or process_id is not None
     if not (detect or by_hand):
         return
-    # That service would swallow SIGTERM, on which the training loop saves and stops.
+    # JAX's preemption service would swallow SIGTERM, on which the training loop saves and stops.
     jax.config.update("jax_enable_preemption_service", False)
     if not by_hand:
         try:

@@ -18,17 +18,40 @@ WHOLE, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """A line of devices: by default those of this process."""
+    """Builds a one-dimensional mesh, whose axis is named `AXIS`.
+
+    Args:
+      devices: the devices, by default those of this process.
+
+    Returns:
+      The mesh.
+    """
     return Mesh(np.array(jax.local_devices() if devices is None else devices), (AXIS,))
 
 
 def along(mesh: Mesh, axis: int | None) -> NamedSharding:
-    """Split along one axis of the array, or copied to every device for None."""
+    """Builds the sharding that splits one axis of an array over the devices.
+
+    Args:
+      mesh: a mesh from `make_mesh`.
+      axis: the array's axis to split, or None to replicate the array on every device.
+
+    Returns:
+      The sharding.
+    """
     return NamedSharding(mesh, PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
 
 
 def copied(tree: Tree, mesh: Mesh) -> Tree:
-    """The shapes and types of a tree's arrays, as they would be with a copy on every device."""
+    """Describes a tree's arrays as replicated on every device, without making any array.
+
+    Args:
+      tree: arrays, or their shapes and types.
+      mesh: a mesh from `make_mesh`.
+
+    Returns:
+      A tree of `jax.ShapeDtypeStruct` with replicated shardings.
+    """
     return jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=along(mesh, None)), tree
     )
@@ -37,24 +60,58 @@ def copied(tree: Tree, mesh: Mesh) -> Tree:
 def on_each(
     function: Callable[..., Tree], mesh: Mesh, *specs: PartitionSpec, results: PartitionSpec
 ) -> Callable[..., Tree]:
-    """`function` of each device's own part of the arguments. Devices exchange only what it asks."""
+    """Makes a function run on each device's own shard of its arguments.
+
+    Devices communicate only through the collectives that `function` calls.
+
+    Args:
+      function: a function of the shards.
+      mesh: a mesh from `make_mesh`.
+      *specs: for each argument, `WHOLE` if it is replicated or `SPLIT` if its first axis is split.
+      results: how the results are sharded, in the same terms.
+
+    Returns:
+      A function of the whole arrays.
+    """
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False)
 
 
 def rows_at_a_time(length: int, tokens: int = 1024) -> int:
-    """The rows that make about `tokens` on a CPU, for its caches, and 16 times that elsewhere."""
+    """Chooses a batch size that suits the current chip.
+
+    Args:
+      length: the tokens in a row.
+      tokens: the tokens in a batch on a CPU, which suits its caches. Other chips take 16 times
+        more.
+
+    Returns:
+      The rows in a batch, at least one.
+    """
     return max(1, tokens * (1 if chips.on_cpu() else 16) // length)
 
 
 @functools.lru_cache(maxsize=64)
 def over_rows(function: Callable[..., Tree], mesh: Mesh, **static: Hashable) -> jax.stages.Wrapped:
-    """`function(shared, rows, **static)`, compiled so that each device takes its share of rows."""
+    """Compiles a function so that each device takes its share of the rows.
+
+    Args:
+      function: called as `function(shared, rows, **static)`. `shared` is replicated, and the first
+        axis of `rows` and of the results is split.
+      mesh: a mesh from `make_mesh`.
+      **static: keywords that are fixed at compile time.
+
+    Returns:
+      A jitted function of `(shared, rows)`, which is cached for equal arguments.
+    """
     spread = on_each(functools.partial(function, **static), mesh, WHOLE, SPLIT, results=SPLIT)
     return jax.jit(spread, compiler_options=chips.xla_options())
 
 
 def _require_room(program: jax.stages.Compiled, rows: int, mesh: Mesh) -> None:
-    """An accelerator would refuse the allocation. A CPU would be killed for it."""
+    """Refuses a program too large for a CPU's memory, for which the system would kill the job.
+
+    An accelerator needs no such check, because it refuses the allocation.
+    """
     sizes = program.memory_analysis()
     if sizes and (needed := sizes.temp_size_in_bytes * mesh.size) > memory.most_bytes():
         raise UserError(
@@ -66,10 +123,21 @@ def _require_room(program: jax.stages.Compiled, rows: int, mesh: Mesh) -> None:
 def map_rows(
     function: Callable[..., Tree], shared: Tree, rows: Tree, batch_size: int, **static: Hashable
 ) -> Tree:
-    """`function(shared, batch, **static)` over the first axis of `rows`, on all devices.
+    """Applies a function to many rows, in batches of one size, on all devices of all processes.
 
-    `function` is pure and treats rows independently. Batches are of one size, at most
-    `batch_size` rows a device, and the results come back joined, as NumPy arrays.
+    Args:
+      function: called as `function(shared, batch, **static)`. It must be pure and treat rows
+        independently.
+      shared: a tree that every batch needs, such as parameters.
+      rows: a tree of arrays `[N, ...]`.
+      batch_size: the most rows on each device at a time.
+      **static: keywords that are fixed at compile time.
+
+    Returns:
+      The results of all batches, joined as a tree of NumPy arrays `[N, ...]`.
+
+    Raises:
+      UserError: if a batch would not fit in a CPU's memory.
     """
     count, processes = len(jax.tree.leaves(rows)[0]), jax.process_count()
     share = math.ceil(count / processes)

@@ -17,14 +17,15 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def count_cores() -> int:
-    """The cores that this process may use."""
+    """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def keep_freed() -> None:
-    """XLA asks for its working memory at each call, and glibc would fetch fresh pages each time.
+    """Makes glibc keep freed memory, so that XLA does not get fresh pages at every call.
 
-    Only glibc's main arena keeps large blocks. A large host's threads would queue for its lock.
+    Only glibc's main arena keeps large blocks, so all threads are made to use that arena. A host
+    with many cores is left alone, because its threads would queue for the arena's lock.
     """
     if _GLIBC and count_cores() <= _MOST_CORES_FOR_ONE_ARENA:
         for option, value in {_M_TRIM_THRESHOLD: 2**30, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}.items():
@@ -32,13 +33,13 @@ def keep_freed() -> None:
 
 
 def return_freed() -> None:
-    """Hands back to the system what loading and compiling have left between the live arrays."""
+    """Returns to the system the freed memory that loading and compiling leave among live arrays."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 def _limits() -> Iterator[int]:
-    """What `ulimit` leaves to this process, and the limits of its control groups."""
+    """Yields the bytes that `ulimit` leaves to this process, and its control groups' limits."""
     used = psutil.Process().memory_info()
     for kind, taken in [(resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.rss)]:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
@@ -52,6 +53,13 @@ def _limits() -> Iterator[int]:
 
 
 def most_bytes(*, swap: bool = True) -> int:
-    """The memory that this process can take: the machine's, or less under Slurm or a container."""
+    """Finds how much memory this process can take.
+
+    Args:
+      swap: whether swap space counts.
+
+    Returns:
+      The machine's memory in bytes, or any lower limit set by `ulimit`, Slurm or a container.
+    """
     machine = psutil.virtual_memory().total + (psutil.swap_memory().total if swap else 0)
     return int(min([machine, *_limits()]))

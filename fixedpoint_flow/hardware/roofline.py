@@ -20,7 +20,14 @@ _ATTENTION_BACKWARD = 2.5
 
 
 class Roofline(NamedTuple):
-    """Seconds on each device by kind of work, and the bytes of each kind of collective."""
+    """Holds a lower bound on a program's time on each device, by kind of work.
+
+    Attributes:
+      products: the seconds in matrix products.
+      attention: the seconds in fused attention.
+      memory_bound: the seconds in all other kernels.
+      exchanged: the bytes of each kind of collective, such as `all-reduce`.
+    """
 
     products: float
     attention: float
@@ -29,6 +36,7 @@ class Roofline(NamedTuple):
 
     @property
     def seconds(self) -> float:
+        """Returns the total time of the three kinds of work."""
         return self.products + self.attention + self.memory_bound
 
 
@@ -60,7 +68,10 @@ def _source(instruction: Instruction) -> Instruction:
 
 
 def _bytes_moved(body: list[Instruction]) -> float:
-    """Of one kernel, its result last. It reads only what it slices, and updates in place."""
+    """Returns the bytes that a kernel reads and writes, given its instructions, the result last.
+
+    A kernel reads only the parts that it slices, and updates slices in place.
+    """
     inside = {i.name for i in body if i.opcode != "parameter"}
     read: dict[str, float] = collections.defaultdict(float)
     for user in (i for i in body if i.opcode != "bitcast"):
@@ -75,7 +86,16 @@ def _bytes_moved(body: list[Instruction]) -> float:
 
 
 def charge(program: Program, instruction: Instruction, card: Card) -> tuple[str, float]:
-    """The kind of an instruction's work, and its seconds; for a collective, its bytes."""
+    """Computes the cost of running one instruction once.
+
+    Args:
+      program: the program that holds the instruction.
+      instruction: the instruction to charge.
+      card: the GPU whose rates apply.
+
+    Returns:
+      The name of a time field of `Roofline` and the seconds; or a collective's name and its bytes.
+    """
     collective = instruction.opcode.removesuffix("-start")
     if collective in _COLLECTIVES:
         sizes = [shape.bytes for shape in instruction.shapes]
@@ -96,7 +116,15 @@ def charge(program: Program, instruction: Instruction, card: Card) -> tuple[str,
 
 
 def estimate(text: str, card: Card) -> Roofline:
-    """The roofline of a program, from `Compiled.as_text()`."""
+    """Computes the roofline of a compiled program.
+
+    Args:
+      text: the result of `Compiled.as_text()`.
+      card: the GPU whose rates apply.
+
+    Returns:
+      The time and the exchanged bytes of one call, on each device.
+    """
     program = Program(text)
     totals: dict[str, float] = collections.defaultdict(float)
     for instruction, times in program.steps():

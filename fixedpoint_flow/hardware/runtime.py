@@ -12,10 +12,14 @@ _MOST_CPU_DEVICES = 4
 
 
 def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
-    """Call before any array is made. What the environment already sets is left alone.
+    """Sets up JAX's CPU devices and compilation cache. Call before any array is made.
 
-    XLA spreads a small network badly over cores, and one device a core does better.
-    `cpu_devices=0` asks for that, up to four. `fast_compile` gives slower programs sooner.
+    Settings that the environment already gives are left alone.
+
+    Args:
+      cpu_devices: the number of CPU devices. 0 asks for about one for each core, up to four,
+        because XLA spreads a small network badly over the cores of a single device.
+      fast_compile: whether to compile sooner, at the price of slower programs.
     """
     memory.keep_freed()
     if fast_compile:

@@ -60,7 +60,15 @@ def _reported(action: str) -> Iterator[None]:
 
 
 def require_room(folder: Path, tree: Tree) -> None:
-    """Refuses a disk that cannot hold these arrays, before a write fails half way."""
+    """Refuses a disk that cannot hold some arrays, before a write fails half way.
+
+    Args:
+      folder: an existing folder on the disk.
+      tree: the arrays, or their shapes and types.
+
+    Raises:
+      UserError: if too little space is free.
+    """
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)) + 2**16
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
@@ -70,13 +78,32 @@ def require_room(folder: Path, tree: Tree) -> None:
 
 
 def save_weights(folder: Path, params: Tree) -> None:
-    """Stores weights with no record of the devices that held them."""
+    """Stores parameters with no record of the devices that held them.
+
+    Args:
+      folder: the folder to write, which replaces any earlier one.
+      params: a tree of arrays.
+
+    Raises:
+      UserError: if the write fails.
+    """
     with _reported(f"write {folder}"), ocp.StandardCheckpointer() as writer:
         writer.save(_for_orbax(folder), jax.tree.map(np.asarray, params), force=True)
 
 
 def load_weights(folder: Path, shapes: Tree) -> Tree:
-    """Weights as NumPy arrays. With None for their shapes, whichever the folder has."""
+    """Reads parameters from an Orbax folder.
+
+    Args:
+      folder: the folder to read.
+      shapes: a tree of the arrays' shapes and types, or None to read whatever the folder holds.
+
+    Returns:
+      The parameters, as a tree of NumPy arrays.
+
+    Raises:
+      UserError: if the folder is missing or damaged.
+    """
     with _reported(f"read {folder}"), ocp.PyTreeCheckpointer() as reader:
         if shapes is None:
             stored = reader.metadata(_for_orbax(folder)).item_metadata.tree
@@ -86,13 +113,31 @@ def load_weights(folder: Path, shapes: Tree) -> Tree:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """The steps of a run's complete checkpoints, newest first."""
+    """Lists a run's complete checkpoints.
+
+    Args:
+      run: the run's folder.
+
+    Returns:
+      The training step of each checkpoint, newest first.
+    """
     names = (entry.name for entry in (run / FOLDER).glob("*"))
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
 def latest_ema(run: Path, shapes: Tree) -> tuple[int, Tree]:
-    """The step and the EMA weights of a run's newest checkpoint."""
+    """Reads the EMA parameters of a run's newest checkpoint.
+
+    Args:
+      run: the run's folder.
+      shapes: a tree of the parameters' shapes and types, or None to read whatever is stored.
+
+    Returns:
+      The checkpoint's training step, and the parameters as NumPy arrays.
+
+    Raises:
+      UserError: if the run has no checkpoint, or the newest is damaged.
+    """
     if not (steps := saved_steps(run)):
         raise UserError(f"{run} has no weights yet: its training has saved no checkpoint")
     return steps[0], load_weights(run / FOLDER / str(steps[0]) / "ema", shapes)
@@ -100,13 +145,19 @@ def latest_ema(run: Path, shapes: Tree) -> tuple[int, Tree]:
 
 @jax.jit
 def _checksum(tree: Tree) -> jax.Array:
-    """The sum of all the 32-bit words, which does not depend on how they are sharded."""
+    """Sums all the 32-bit words of a tree. The sum does not depend on the sharding."""
     words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
     return jnp.stack([jnp.sum(w, dtype=jnp.uint32) for w in words]).sum(dtype=jnp.uint32)
 
 
 class Checkpoints:
-    """The two newest checkpoints of a run. Each holds `ema`, the other state and its progress."""
+    """Saves and restores the training state of a run, and keeps the two newest checkpoints.
+
+    A checkpoint holds named trees of arrays, `ema` among them, and a JSON record of progress.
+
+    Args:
+      run: the run's folder.
+    """
 
     def __init__(self, run: Path):
         self._run = run
@@ -129,7 +180,17 @@ class Checkpoints:
         return parts, progress
 
     def restore(self, target: dict[str, Tree]) -> tuple[Tree, Json] | None:
-        """The newest sound checkpoint, sharded like `target`, and its progress; or None."""
+        """Restores the newest undamaged checkpoint, and moves any newer, damaged ones aside.
+
+        Args:
+          target: the trees to restore, by name, with the shapes and shardings that they should get.
+
+        Returns:
+          The restored trees and the record of progress, or None if the run has no checkpoint.
+
+        Raises:
+          UserError: if every checkpoint is damaged.
+        """
         steps = saved_steps(self._run)
         for tried, step in enumerate(steps):
             try:
@@ -163,7 +224,16 @@ class Checkpoints:
         return _reported(f"save a checkpoint in {self._run} (the earlier ones are intact)")
 
     def save(self, step: int, parts: dict[str, Tree], progress: Json) -> None:
-        """Copies the state to the host, and writes it while training goes on."""
+        """Copies the state to the host, and writes it in the background while training goes on.
+
+        Args:
+          step: the training step, which names the checkpoint.
+          parts: trees of arrays, by name.
+          progress: a JSON record that `restore` gives back.
+
+        Raises:
+          UserError: if the disk is full, or this save or the one before it has failed.
+        """
         require_room(self._run, parts)
         request = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
         notes = {**progress, "checksum": int(_checksum(parts))}
@@ -174,7 +244,7 @@ class Checkpoints:
             )
 
     def close(self) -> None:
-        """Waits for the save in flight."""
+        """Waits for the save in progress, and raises a `UserError` if that save fails."""
         if self._manager is not None:
             with self._saving():
                 self._manager.close()

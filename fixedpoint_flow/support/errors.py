@@ -5,11 +5,16 @@ INSTALL_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/
 
 
 class UserError(ValueError):
-    """Bad input or a missing resource. The command line prints it as one line, no traceback."""
+    """Reports bad input or a missing resource, which the command line prints as one line."""
 
 
 class Stopped(BaseException):
-    """A job stopped because of a signal. `step` is where training saved its state, if it did."""
+    """Reports that a signal stopped the job.
+
+    Args:
+      step: the step at which training saved its state, or None if nothing was saved.
+      number: the signal's number. The job's `exit_code` is 128 plus this number.
+    """
 
     def __init__(self, step: int | None, number: int):
         saved = "" if step is None else f" and saved at step {step}"
@@ -18,6 +23,13 @@ class Stopped(BaseException):
 
 
 def brief(error: BaseException) -> str:
-    """The first line of a library's error, to quote as the cause of a `UserError`."""
+    """Shortens a library's error, so that a `UserError` can quote it as the cause.
+
+    Args:
+      error: any exception.
+
+    Returns:
+      At most 200 characters of the message's first line, or the type's name if it has no message.
+    """
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__

@@ -16,7 +16,7 @@ from fixedpoint_flow.support.errors import Stopped, UserError, brief
 from fixedpoint_flow.support.options import Json
 
 LOCK = ".lock"
-# The files that mark a run, a token store and a partial store, and all the names that they use.
+# The files that identify a run, a token store and a partial store. They reserve `_KEPT`.
 _MARKS = (
     ("manifest.json", "constants.npz"),
     ("store.json", "tokens.bin"),
@@ -50,7 +50,17 @@ def stopping_cleanly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields a temporary path for a file or folder, which becomes `path` if nothing goes wrong."""
+    """Lets the caller write a file or folder that appears whole or not at all.
+
+    Args:
+      path: the final place. Missing parent folders are made.
+
+    Yields:
+      A temporary path, which is renamed to `path` if the block succeeds and is removed otherwise.
+
+    Raises:
+      UserError: if the system refuses a write.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
@@ -66,7 +76,14 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def require_local(name: str) -> None:
-    """Refuses `gs://bucket/runs` and its like, which `Path` would turn into a local folder."""
+    """Refuses a URL such as `gs://bucket/runs`, which `Path` would turn into a local folder.
+
+    Args:
+      name: a path or a source's name, as the user wrote it.
+
+    Raises:
+      UserError: if `name` is a URL.
+    """
     if re.match(r"\s*(tfds:|hf:)?[a-z][a-z0-9+.-]+://", name, re.IGNORECASE):
         raise UserError(
             f"{name} is a URL, and only paths are read and written; mount or download it "
@@ -75,7 +92,14 @@ def require_local(name: str) -> None:
 
 
 def stored_in(path: Path) -> Path | None:
-    """The run or token store that a path is or lies in."""
+    """Finds the run or token store that contains a path.
+
+    Args:
+      path: a file or folder, which need not exist.
+
+    Returns:
+      The folder of the run or store, which may be `path` itself; None if there is none.
+    """
     for folder in (path.resolve(), *path.resolve().parents):
         if any(all((folder / name).is_file() for name in names) for names in _MARKS):
             return folder
@@ -83,26 +107,46 @@ def stored_in(path: Path) -> Path | None:
 
 
 def require_writable(path: Path, *inputs: str) -> None:
-    """Refuses an output that replaces any of the `inputs`, or a run's or a store's own files."""
+    """Refuses an output that would replace an input, or a file of a run or token store.
+
+    Args:
+      path: the output.
+      *inputs: the files and folders that the job reads. Empty names are ignored.
+
+    Raises:
+      UserError: if writing would do so, or if `path` is a special file such as a device.
+    """
     resolved, folder = path.resolve(), stored_in(path)
     if folder and resolved != folder and resolved.relative_to(folder).parts[0].lower() in _KEPT:
-        raise UserError(f"{path} is among the files that {folder} keeps; choose another name")
+        raise UserError(f"{path} is among the files reserved by {folder}; choose another name")
     given = (Path(name).expanduser().resolve() for name in inputs if name)
     if path.exists() and any(resolved.is_relative_to(other) for other in given):
         raise UserError(f"{path} is an input of this job or its run; choose another name")
     if path.exists() and not (path.is_file() or path.is_dir()):
-        raise UserError(f"{path} is no ordinary file")
+        raise UserError(f"{path} is not a regular file or folder")
 
 
 def require_vacant(path: Path) -> None:
-    """Refuses a place for a new folder that already holds something."""
+    """Refuses a place for a new folder that already holds something.
+
+    Args:
+      path: the new folder's place. An empty folder is accepted.
+
+    Raises:
+      UserError: if the place is taken, or is reserved by a run or token store.
+    """
     require_writable(path)
     if path.exists() and (not (path.name and path.is_dir()) or any(path.iterdir())):
         raise UserError(f"{path} already exists; choose a new folder")
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
-    """Replaces the file in one step."""
+    """Writes a UTF-8 file atomically, replacing any earlier one.
+
+    Args:
+      path: the file.
+      text: the content, whole or in parts. No line ends are added.
+    """
     with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines([text] if isinstance(text, str) else text)
         file.flush()
@@ -110,12 +154,27 @@ def write_text(path: Path, text: str | Iterable[str]) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    """Replaces the file in one step."""
+    """Writes an indented JSON file atomically, replacing any earlier one.
+
+    Args:
+      path: the file.
+      value: anything that `json.dumps` takes.
+    """
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Json:
-    """A file of one JSON object."""
+    """Reads a file that holds one JSON object.
+
+    Args:
+      path: the file.
+
+    Returns:
+      The object, as a dict.
+
+    Raises:
+      UserError: if the file is damaged.
+    """
     try:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError) as error:
@@ -123,14 +182,32 @@ def read_json(path: Path) -> Json:
 
 
 def read_versioned(path: Path, version: int) -> Json:
-    """A JSON object whose `format` is one that this release can open."""
+    """Reads a JSON object and checks its `format` field.
+
+    Args:
+      path: the file.
+      version: the format that this release reads.
+
+    Returns:
+      The object, as a dict.
+
+    Raises:
+      UserError: if the file is damaged or has another format.
+    """
     if (found := (record := read_json(path)).get("format")) is None:
-        raise UserError(f"{path} is damaged: it names no format")
+        raise UserError(f"{path} is damaged: it has no format field")
     if found != version:
         raise UserError(f"{path} has format {found}, and this release reads {version}; upgrade")
     return record
 
 
 def fingerprint(value: object) -> str:
-    """A short hash of a JSON value."""
+    """Computes a short hash of a JSON value, whatever the order of its keys.
+
+    Args:
+      value: anything that `json.dumps` takes.
+
+    Returns:
+      Ten hexadecimal digits.
+    """
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

@@ -11,7 +11,14 @@ PREFIX = "hf:"
 
 
 def place(model: str) -> tuple[str, str | None]:
-    """A folder's path or a Hub model's name, and the revision of `OWNER/NAME@REVISION`."""
+    """Splits a model's name into the two arguments that Hugging Face's loaders take.
+
+    Args:
+      model: a local folder, or a Hub model as `OWNER/NAME[@REVISION]`.
+
+    Returns:
+      The folder's path or the Hub name, and the revision, which is None unless one is named.
+    """
     if (folder := Path(model).expanduser()).is_dir():
         return str(folder), None
     name, _, revision = model.partition("@")
@@ -19,9 +26,17 @@ def place(model: str) -> tuple[str, str | None]:
 
 
 def optional_file(model: str, filename: str) -> Path | None:
-    """The path of `filename` in the folder or Hub model `model`; None if the model has none.
+    """Finds a file of a model, and downloads the file if it is not cached.
 
-    A Hub model is `OWNER/NAME[@REVISION]`.
+    Args:
+      model: a local folder, or a Hub model as `OWNER/NAME[@REVISION]`.
+      filename: the file's path within the model.
+
+    Returns:
+      The local path, or None if the model has no such file.
+
+    Raises:
+      UserError: if the download fails.
     """
     if (folder := Path(model).expanduser()).is_dir():
         return folder / filename if (folder / filename).is_file() else None
@@ -41,7 +56,18 @@ def optional_file(model: str, filename: str) -> Path | None:
 
 
 def model_file(model: str, filename: str) -> Path:
-    """As `optional_file`, for a file that the model must have."""
+    """Finds a file that a model must have, and downloads the file if it is not cached.
+
+    Args:
+      model: a local folder, or a Hub model as `OWNER/NAME[@REVISION]`.
+      filename: the file's path within the model.
+
+    Returns:
+      The local path.
+
+    Raises:
+      UserError: if the model has no such file, or the download fails.
+    """
     if (file := optional_file(model, filename)) is None:
         raise UserError(f"{model} has no {filename}")
     return file
@@ -49,7 +75,18 @@ def model_file(model: str, filename: str) -> Path:
 
 @functools.cache
 def snapshot(name: str, mark: str) -> Path:
-    """The files of `OWNER/NAME[@REVISION]`. One without the file `mark` is refused first."""
+    """Downloads all the files of a Hub model.
+
+    Args:
+      name: `OWNER/NAME[@REVISION]`.
+      mark: a file that the model must have. It is fetched first, so a wrong model is refused early.
+
+    Returns:
+      The model's folder in the Hub's cache.
+
+    Raises:
+      UserError: if the model lacks `mark`, or the download fails.
+    """
     import huggingface_hub
 
     model, _, revision = name.partition("@")
@@ -61,7 +98,14 @@ def snapshot(name: str, mark: str) -> Path:
 
 
 def is_cached(folder: Path) -> bool:
-    """Whether this is a folder that `snapshot` gives: `models--OWNER--NAME/snapshots/COMMIT`."""
+    """Tells whether a folder is one that `snapshot` returns.
+
+    Args:
+      folder: any path.
+
+    Returns:
+      True if the path ends in `models--OWNER--NAME/snapshots/COMMIT`.
+    """
     return folder.match("models--*/snapshots/*")
 
 
@@ -72,15 +116,32 @@ def _hashed(file: Path, stamp: object) -> str:
 
 
 def sha256(file: Path) -> str:
-    """Of a file's bytes. It is read once, unless it changes."""
+    """Computes the SHA-256 of a file. A process reads each file once, unless the file changes.
+
+    Args:
+      file: the file to hash.
+
+    Returns:
+      The digest, in hexadecimal.
+    """
     file, status = file.resolve(), file.stat()
-    if file.parent.name == "blobs" and len(file.name) == 64:  # The Hub's cache names it so.
+    if file.parent.name == "blobs" and len(file.name) == 64:  # The Hub's cache names it by hash.
         return file.name
     return _hashed(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def weight_files(model: str) -> set[Path]:
-    """A model's one file of weights, or its shards, which this downloads."""
+    """Finds a model's safetensors files, and downloads any that are not cached.
+
+    Args:
+      model: a local folder, or a Hub model as `OWNER/NAME[@REVISION]`.
+
+    Returns:
+      The path of the one file of parameters, or the paths of its shards.
+
+    Raises:
+      UserError: if the model has neither.
+    """
     if weights := optional_file(model, "model.safetensors"):
         return {weights}
     if index := optional_file(model, "model.safetensors.index.json"):
@@ -89,6 +150,13 @@ def weight_files(model: str) -> set[Path]:
 
 
 def content(model: str) -> str:
-    """A hash of a model's settings and weights, which this downloads."""
+    """Computes a hash of a model's `config.json` and parameters, downloading them if necessary.
+
+    Args:
+      model: a local folder, or a Hub model as `OWNER/NAME[@REVISION]`.
+
+    Returns:
+      A short hash, which does not depend on where the files lie.
+    """
     hashed = {*weight_files(model), model_file(model, "config.json")}
     return files.fingerprint(sorted(map(sha256, hashed)))

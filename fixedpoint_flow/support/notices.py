@@ -12,7 +12,7 @@ _log = logging.getLogger("fixedpoint_flow")
 
 
 def _is_not_the_cuda_plugin_failing(record: logging.LogRecord) -> bool:
-    """JAX logs that failure with a traceback, and then goes on without a GPU."""
+    """Replaces JAX's traceback for a failed CUDA plugin by one line. JAX goes on without a GPU."""
     error = record.exc_info and record.exc_info[1]
     if not error or "xla_cuda" not in record.getMessage():
         return True
@@ -24,17 +24,17 @@ def _is_not_the_cuda_plugin_failing(record: logging.LogRecord) -> bool:
 
 
 def to_stderr() -> None:
-    """Call before JAX starts."""
+    """Sends the package's log to stderr and shortens libraries' notices. Call before JAX starts."""
     _log.handlers, _log.propagate = [logging.StreamHandler()], False
     _log.setLevel(logging.INFO)
     logging.getLogger("jax._src.xla_bridge").addFilter(_is_not_the_cuda_plugin_failing)
-    # It would announce that PyTorch is missing, which we do not need.
+    # transformers would announce that PyTorch is missing, which this package does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 @contextlib.contextmanager
 def warnings_only() -> Iterator[None]:
-    """Leaves out progress, bars included."""
+    """Hides progress messages and progress bars within the context."""
     level = _log.level
     _log.setLevel(logging.WARNING)
     try:
@@ -44,5 +44,5 @@ def warnings_only() -> Iterator[None]:
 
 
 def shows_progress() -> bool:
-    """False within `warnings_only`."""
+    """Returns whether progress is shown, which is False within `warnings_only`."""
     return _log.level <= logging.INFO

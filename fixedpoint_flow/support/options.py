@@ -20,7 +20,14 @@ REQUIRED = inspect.Parameter.empty
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The numbers that an option may take: `rate: Annotated[float, Range(0, 1)] = 0.5`."""
+    """Limits a numeric option, as in `rate: Annotated[float, Range(0, 1)] = 0.5`.
+
+    Attributes:
+      low: the lower bound.
+      high: the upper bound.
+      open_low: whether `low` itself is excluded.
+      open_high: whether `high` itself is excluded.
+    """
 
     low: float = -math.inf
     high: float = math.inf
@@ -42,7 +49,11 @@ class Range:
 
 @dataclasses.dataclass(frozen=True)
 class OneOf:
-    """The names that an option may take."""
+    """Limits a text option to some names, as in `Annotated[str, OneOf(("a", "b"))]`.
+
+    Attributes:
+      names: the allowed values.
+    """
 
     names: tuple[str, ...]
 
@@ -75,21 +86,26 @@ _PLAIN: dict[object, str] = {
 
 
 class Option(NamedTuple):
-    """A keyword's annotation, and its default or `REQUIRED`."""
+    """Describes one named argument of a function, or one field of a dataclass.
+
+    Attributes:
+      annotation: the argument's type annotation.
+      default: the default value, or `REQUIRED` if there is none.
+    """
 
     annotation: object
     default: object = REQUIRED
 
     @property
     def type(self) -> type:
-        """What a flag for it holds: bool, int, float or str."""
+        """Returns the type of a command-line flag for this option: bool, int, float or str."""
         first = _choices(self.annotation)[0]
         first = typing.get_args(first)[0] if typing.get_origin(first) is Annotated else first
         return next((t for t in (first, type(self.default)) if t in _PLAIN), float)  # type: ignore[return-value]
 
     @property
     def limits(self) -> Range | None:
-        """The range in its annotation."""
+        """Returns the `Range` in the annotation, or None if there is none."""
         found = typing.get_args(_choices(self.annotation)[0])
         return next((rule for rule in found if isinstance(rule, Range)), None)
 
@@ -103,18 +119,40 @@ def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
 
 
 def of(function: Callable[..., object], skip: int = 0) -> dict[str, Option]:
-    """The named arguments of a function or dataclass, after its first `skip`."""
+    """Reads the options of a function or dataclass from its signature.
+
+    Args:
+      function: a function or dataclass.
+      skip: how many leading arguments to leave out.
+
+    Returns:
+      The named arguments, by name. `*args` and `**kwargs` are left out.
+    """
     named = (p for p in _parameters(function)[skip:] if p.kind != p.VAR_KEYWORD)
     return {p.name: Option(p.annotation, p.default) for p in named if p.kind != p.VAR_POSITIONAL}
 
 
 def takes_any(function: Callable[..., object]) -> bool:
-    """Whether it has `**options`."""
+    """Tells whether a function accepts any keyword.
+
+    Args:
+      function: a function or dataclass.
+
+    Returns:
+      True if the signature has `**kwargs`.
+    """
     return any(p.kind == p.VAR_KEYWORD for p in _parameters(function))
 
 
 def defaults(known: Mapping[str, Option]) -> Json:
-    """The defaults that a config can hold."""
+    """Collects the default values that a config can hold.
+
+    Args:
+      known: options by name, as `of` returns them.
+
+    Returns:
+      Each default that is a bool, number, string, tuple or None, by its option's name.
+    """
     plain = bool | int | float | str | tuple | None
     return {name: o.default for name, o in known.items() if isinstance(o.default, plain)}
 
@@ -145,7 +183,14 @@ def _accepts(annotation: object, value: object) -> bool:
 
 
 def wanted(annotation: object) -> str:
-    """What a value must be, in words."""
+    """Describes the values that an annotation allows, for error messages and help.
+
+    Args:
+      annotation: a type annotation. Of a union, only the first member is described.
+
+    Returns:
+      Words that can follow "must be", such as "a whole number from 1 to 8".
+    """
     first = _choices(annotation)[0]
     origin, parts = typing.get_origin(first), typing.get_args(first)
     if origin is tuple:
@@ -156,13 +201,34 @@ def wanted(annotation: object) -> str:
 
 
 def check(key: str, value: object, annotation: object) -> None:
-    """Refuses a value that is not finite, or that its annotation rules out."""
+    """Checks one value against its annotation.
+
+    A float must be finite, and a tuple must not be empty. Types other than bool, int, float, str,
+    None, `tuple[T, ...]` and runtime protocols are not checked.
+
+    Args:
+      key: the option's name, for the error message.
+      value: the value to check.
+      annotation: a type annotation, which may carry a `Range` or a `OneOf`.
+
+    Raises:
+      UserError: if the value is not allowed.
+    """
     if not any(_accepts(choice, value) for choice in _choices(annotation)):
         raise UserError(f"{key} must be {wanted(annotation)}, not {value!r}")
 
 
 def check_all(prefix: str, values: Mapping[str, object], known: Mapping[str, Option]) -> None:
-    """Refuses a bad value, and a missing one that has no default."""
+    """Checks the value of every known option. Values under other names are ignored.
+
+    Args:
+      prefix: text that precedes an option's name in an error message, such as "teacher.".
+      values: the given values, by name.
+      known: options by name, as `of` returns them.
+
+    Raises:
+      UserError: if a value is not allowed, or an option without a default is missing.
+    """
     for name, option in known.items():
         if name in values:
             check(prefix + name, values[name], option.annotation)
@@ -171,7 +237,16 @@ def check_all(prefix: str, values: Mapping[str, object], known: Mapping[str, Opt
 
 
 def record(cls: type[Record], values: Json, prefix: str = "") -> Record:
-    """The dataclass of those values that are its fields, after `check_all`."""
+    """Builds a dataclass from a dict, after checking the values with `check_all`.
+
+    Args:
+      cls: the dataclass.
+      values: values by name. Names that are not fields are ignored.
+      prefix: text that precedes a field's name in an error message.
+
+    Returns:
+      An instance of `cls`.
+    """
     known = of(cls)
     check_all(prefix, values, known)
     return cls(**{name: values[name] for name in known if name in values})

@@ -132,7 +132,7 @@ def test_a_separator_parts_documents_and_its_absence_is_noticed(tmp_path):
     (file := tmp_path / "a.txt").write_text(f"\n{MARK}\n".join(stories))
     parted = prepare(file, tmp_path / "parted", f"--separator={MARK}")
     assert json.loads(parted.out)["documents"] == 5 and not parted.err
-    assert f"4 times; if that parts its documents, give --separator='{MARK}'" in (
+    assert f"4 times; if that separates its documents, give --separator='{MARK}'" in (
         prepare(file, tmp_path / "unparted").err
     )
 
