@@ -16,11 +16,8 @@ from absl import app, flags, logging
 
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.data.latents import Encoder
+from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.hardware import devices, runtime
-from fixedpoint_flow.models.base import Flow
-from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.training import spaces
 from fixedpoint_flow.training.pipeline import Pipeline
 
 CONFIG = flags.DEFINE_string("config", "contextual", "The experiment whose teacher has them.")
@@ -38,17 +35,14 @@ def _show(**figures: object) -> None:
 
 
 def _latents(pipeline: Pipeline, tokens: np.ndarray) -> np.ndarray:
-    settings, vocabulary = (
-        pipeline.experiment.stages["teacher"].latents,
-        pipeline.corpus.vocabulary(),
-    )
-    assert settings
-    constants = spaces.latent_constants(settings, pipeline.corpus, vocabulary)
+    space, vocabulary = pipeline.experiment.stages["teacher"].latents, pipeline.corpus.vocabulary()
+    assert space
+    constants = space.constants(pipeline.corpus, vocabulary) | {"vocabulary": vocabulary}
     ids = np.searchsorted(vocabulary, tokens)
-    if "table" in constants:
+    if (encoder := space.load_encoder(constants, jnp.float32)) is None:
         return constants["table"][ids]
-    encoder = Encoder(gpt2.load(settings.encoder), constants["mean"], constants["std"], vocabulary)
-    return devices.map_rows(Encoder.__call__, encoder, ids, devices.rows_at_a_time(ids.shape[1]))
+    size = devices.rows_at_a_time(ids.shape[1])
+    return devices.map_rows(type(encoder).__call__, encoder, ids, size)
 
 
 def _scale_and_rank(x: np.ndarray) -> None:

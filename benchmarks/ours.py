@@ -15,14 +15,15 @@ from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import tokenizer
-from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.hardware import cards, chips, devices, runtime
+from fixedpoint_flow.methods.registry import METHODS
 from fixedpoint_flow.models import elf
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.networks import gpt2, untrained
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores import judge, scoring
+from fixedpoint_flow.spaces.contextual import HiddenStates
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import cost, optimizer
 from fixedpoint_flow.training.building import Networks
@@ -82,7 +83,8 @@ def _generate(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     kind, steps = "teacher" if case == "teacher_32" else "online", cases.GENERATION[case]
     sampler = getattr(presets, kind)("paper").sample.to_dict()
     manifest = {"kind": kind, "sample": sampler, "length": shape.length, "precision": "auto"}
-    run = Run(_weighted(_model(shape)), manifest, {"vocabulary": np.arange(shape.vocab_size)})
+    constants = {"vocabulary": np.arange(shape.vocab_size)}
+    run = Run(_weighted(_model(shape)), manifest, constants, METHODS[kind])
 
     def call() -> None:
         options: Json = {"num_steps": steps, "batch_size": shape.samples}
@@ -115,7 +117,7 @@ def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
     teacher = _weighted(_model(shape, stage["parent"])) if stage["parent"] else None
     encoder = gpt2.load(shape.encoder_folder, chips.compute_dtype())
     constants = np.float32(0), np.float32(1), np.arange(shape.vocab_size, dtype=np.int32)
-    networks = Networks(student, teacher, Encoder(encoder, *map(np.asarray, constants)), {})
+    networks = Networks(student, teacher, HiddenStates(encoder, *map(np.asarray, constants)), {})
     mesh = devices.make_mesh(jax.local_devices()[: shape.groups])
     settings = Stage.parse(kind, stage)
     update = TrainStep(settings, networks, shape.length, mesh)

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -27,6 +28,18 @@ def flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def copy(config: ConfigDict) -> ConfigDict:
+    """Copies settings, so that changing the copy leaves the original as it is.
+
+    Args:
+      config: an experiment's settings, or a section of them.
+
+    Returns:
+      A copy that keeps the types of unset keys. Its values, such as a method, are the same objects.
+    """
+    return deepcopy(config, {id(value): value for _, value in flatten(config.to_dict())})
 
 
 def _experiments() -> Path:

@@ -16,8 +16,8 @@ from train_only import pipeline
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main, presets
-from fixedpoint_flow.config.identity import as_json
 from fixedpoint_flow.config.overrides import load
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.networks import gpt2, untrained
 

@@ -2,8 +2,8 @@
 
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.corpus import Corpus
 
 # The EMA starts as the first parameters. After this many of its time constants they weigh e⁻⁸.
 _EMA_SPANS = 8
@@ -18,7 +18,7 @@ def limit_of(experiment: Experiment, name: str) -> float | None:
 
 
 def _steps(stage: Stage, corpus: Corpus, epochs: float) -> int:
-    steps = int(epochs * corpus.rows_an_epoch * stage.reuse) // stage.batch_size
+    steps = int(epochs * corpus.train.per_epoch * stage.reuse) // stage.batch_size
     return max(steps // stage.rounds, 2) * stage.rounds
 
 

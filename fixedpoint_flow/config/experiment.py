@@ -2,22 +2,25 @@
 
 import dataclasses
 import difflib
+import functools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Self
 
-from fixedpoint_flow import configs
+from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config.stage import SECTIONS, AuxiliarySettings, Stage
-from fixedpoint_flow.data import documents, packing
-from fixedpoint_flow.data.packing import PAIRS
-from fixedpoint_flow.methods import registry
-from fixedpoint_flow.methods.stages import merged
+from fixedpoint_flow.data import documents
+from fixedpoint_flow.methods import registry, two_steps
+from fixedpoint_flow.presets.shared import merged
 from fixedpoint_flow.runs import own_source
+from fixedpoint_flow.runs.code import Offered
 from fixedpoint_flow.scores.scoring import PROTOCOLS
-from fixedpoint_flow.support import files, options
+from fixedpoint_flow.spaces import base as spaces
+from fixedpoint_flow.support import files, kinds, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Count, Json, OneOf, Range, Seed, Updates, Whole
-from fixedpoint_flow.training import sampler_defaults
+from fixedpoint_flow.tasks import base as tasks
+from fixedpoint_flow.tasks.base import Task
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +37,12 @@ class Data:
     tokenizer: str
     end_token: str = ""
     length: Annotated[int, Range(4, options.MOST)]
-    packing: Annotated[str, OneOf(tuple(packing.PACKINGS))]
+    packing: Annotated[str, OneOf(tuple(kinds.of(Task)))]
+
+    @functools.cached_property
+    def task(self) -> Task:
+        """The task that `packing` names."""
+        return tasks.resolve(self.packing)
 
     @property
     def reading(self) -> documents.Reading:
@@ -80,6 +88,18 @@ class Scoring:
     mauve: bool
 
 
+_RECORDS = {"data": Data, "compute": Compute, "eval": Scoring}
+
+
+def _after_choices(name: str, section: Json, flagged: Sequence[str]) -> Json:
+    """A sampler option that the user has chosen holds in two steps too."""
+    if section["kind"] not in presets.RECIPES:
+        return section
+    prefix, paper = f"{name}.sample.", presets.RECIPES[section["kind"]]("paper")["sample"]
+    keys = [key.removeprefix(prefix) for key in flagged if key.startswith(prefix)]
+    return section | {"sample": two_steps.after_choices(section.get("sample", {}), paper, keys)}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment:
     """All of a config.
@@ -123,12 +143,12 @@ class Experiment:
         nested = given | {"compute": compute | {"watch": watch}}
         records: Json = {
             name: options.record(record, nested.get(name, {}), f"{name}.")
-            for name, record in [("data", Data), ("compute", Compute), ("eval", Scoring)]
+            for name, record in _RECORDS.items()
         }
         stages = {
             name: Stage.parse(
                 name,
-                sampler_defaults.with_choices(name, section, origin.get("overridden", ())),
+                _after_choices(name, section, origin.get("overridden", ())),
                 records["data"].length,
             )
             for name, section in sections.items()
@@ -148,19 +168,19 @@ class Experiment:
                 )
             if stage.method.parents_teacher and not (stage.parent and self.teacher_of(stage)):
                 raise UserError(f"{name}.parent must be a student, whose teacher it learns from")
-            if stage.prompts and ("source" in stage.prompts.masks) != (self.data.packing == PAIRS):
-                raise UserError(f"{name}.prompts.masks has source exactly if data.packing is pairs")
+            if stage.prompts:
+                self.data.task.check_masks(f"{name}.prompts.masks", stage.prompts.masks)
             if stage.batch_size % (at_once := stage.group_size * self.compute.accumulate):
                 raise UserError(
                     f"{name}.batch_size must be a multiple of {at_once}, which is "
                     f"{name}.group_size times compute.accumulate"
                 )
 
-    def chain(self, name: str = "") -> list[str]:
+    def lineage(self, name: str = "") -> list[str]:
         """The stages that lead to this one, itself included. The default is the last."""
         stage = self.stages[name or self.order[-1]]
         needs = () if stage.run else filter(None, (self.teacher_of(stage), stage.parent))
-        return [*dict.fromkeys(link for need in needs for link in self.chain(need)), stage.name]
+        return [*dict.fromkeys(link for need in needs for link in self.lineage(need)), stage.name]
 
     def teacher_of(self, stage: Stage) -> str:
         """The stage whose frozen weights its losses get; or empty."""
@@ -176,13 +196,18 @@ class Experiment:
     @property
     def needed(self) -> list[str]:
         """The stages that lead to any goal, in order."""
-        needed = {name for goal in self.goals for name in self.chain(goal)}
+        needed = {name for goal in self.goals for name in self.lineage(goal)}
         return [name for name in self.order if name in needed]
 
     def variant(self, **changes: object) -> Self:
         """The same experiment with some settings, or some of a section's, changed."""
         changed = self.parse(merged(self.given, changes), self.origin)
         return dataclasses.replace(changed, source=self.source, is_ours=self.is_ours)
+
+    @functools.cached_property
+    def code(self) -> Offered:
+        """The user's code in the settings, which a stored run may need."""
+        return Offered(self.given)
 
     @property
     def flagged(self) -> Sequence[str]:
@@ -193,21 +218,21 @@ class Experiment:
         """Whether a user's code has a part in this stage, or in one that leads to it."""
         return any(
             stage.family or callable(stage.objective) or not registry.is_ours(stage.method)
-            for stage in map(self.stages.__getitem__, self.chain(name))
+            for stage in map(self.stages.__getitem__, self.lineage(name))
         )
 
     def refuse_unknown_keys(self) -> None:
         """A file can add any key to a config, and a misspelt one would do nothing."""
-        records = {"data": Data, "compute": Compute, "eval": Scoring}
-        top = ["seed", "precision", "stages", "study", *records, *self.stages]
+        top = ["seed", "precision", "stages", "study", *_RECORDS, *self.stages]
         refuse_unknown("", self.given, top)
-        for name, record in records.items():
+        for name, record in _RECORDS.items():
             refuse_unknown(f"{name}.", self.given[name], options.of(record))
         watch = self.given["compute"].get("watch", {})
         refuse_unknown("compute.watch.", watch, options.of(Watching))
         for name, stage in self.stages.items():
             refuse_unknown(f"{name}.", stage.given, [*options.of(Stage), *stage.auxiliaries])
             refuse_unknown(f"{name}.sample.", stage.sample, stage.sample_keys)
+            refuse_unknown(f"{name}.latents.", stage.given.get("latents", {}), spaces.keys())
             sections = SECTIONS | dict.fromkeys(stage.auxiliaries, AuxiliarySettings)
             for key, record in sections.items():
                 refuse_unknown(f"{name}.{key}.", stage.given.get(key, {}), options.of(record))

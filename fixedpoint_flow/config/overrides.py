@@ -1,6 +1,5 @@
 """From `--config`, its overrides and `--sweep` to plain dictionaries."""
 
-import copy
 import difflib
 import itertools
 import re
@@ -50,11 +49,8 @@ def load(config: str | ConfigDict, overrides: Sequence[str] = ()) -> Json:
     Raises:
       UserError: if an override names an unknown key or is malformed.
     """
-    if isinstance(config, str):
-        return _override(configs.read(config), overrides)
-    # The copy keeps the types of unset keys. Its values, such as a method, stay the same objects.
-    values = {id(value): value for _, value in configs.flatten(config.to_dict())}
-    return _override(copy.deepcopy(config, values), overrides)
+    settings = configs.read(config) if isinstance(config, str) else configs.copy(config)
+    return _override(settings, overrides)
 
 
 def grid(sweep: Sequence[str]) -> list[dict[str, str]]:

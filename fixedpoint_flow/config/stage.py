@@ -1,24 +1,19 @@
-"""One stage's settings, checked against its method's own options."""
+"""The schema of one stage's settings. docs/configuration.md explains the keys."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Self
 
-from fixedpoint_flow.config.identity import as_json
-from fixedpoint_flow.data import latents
-from fixedpoint_flow.methods import registry
-from fixedpoint_flow.methods.base import (
-    CONTROLS,
-    FREQUENCY_PENALTY,
-    PROMPT_GUIDANCE,
-    TWO_STEPS,
-    LossFunction,
-    Method,
-)
-from fixedpoint_flow.models.base import Flow
+from fixedpoint_flow.config.stamps import as_json
+from fixedpoint_flow.core.schedule import Flow
+from fixedpoint_flow.heads import base as heads
+from fixedpoint_flow.methods import registry, two_steps
+from fixedpoint_flow.methods.base import LossFunction, Method, Sampler
+from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.models.elf import ELF
-from fixedpoint_flow.models.family import Family
-from fixedpoint_flow.support import options
+from fixedpoint_flow.spaces import base as spaces
+from fixedpoint_flow.spaces.base import Space
+from fixedpoint_flow.support import kinds, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import (
     Count,
@@ -34,18 +29,15 @@ from fixedpoint_flow.support.options import (
     Updates,
     Whole,
 )
-from fixedpoint_flow.tasks.prompts import Prompts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Latents:
-    """The space that a teacher's flow lives in."""
+class Prompts:
+    """The section `prompts`. `Prompter` explains the fields, and the task names the masks."""
 
-    kind: Annotated[str, OneOf(latents.KINDS)]
-    encoder: str = ""
-    dim: Count
-    mean: float | None = None
-    std: Positive | None = None
+    masks: tuple[str, ...]
+    share: Share = 0.5
+    drop: Decay = 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,7 +50,16 @@ class EpochLimit:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AuxiliarySettings:
-    """`updates` are made in each step, and in the first `head_start` steps the student waits."""
+    """The section of an auxiliary network, such as a critic.
+
+    Attributes:
+      muon_rate: the peak learning rate of its matrices.
+      adam_rate: that of its other parameters.
+      updates: the number of its updates before each of the student's.
+      head_start: the number of first steps in which the student waits.
+      loss: the options of its loss.
+      network: the fields in which its network differs from the student's.
+    """
 
     muon_rate: Positive
     adam_rate: Positive
@@ -68,19 +69,31 @@ class AuxiliarySettings:
     network: Json
 
 
-SECTIONS: dict[str, type] = dict(
-    latents=Latents, flow=Flow, prompts=Prompts, epoch_limit=EpochLimit
-)
+SECTIONS: dict[str, type] = dict(flow=Flow, prompts=Prompts, epoch_limit=EpochLimit)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage:
-    """docs/configuration.md explains the keys. `given` is the section as it came."""
+    """One stage's checked settings.
+
+    A key that is added later needs a default here that changes nothing. Stored runs then have that
+    value, and are still found.
+
+    Attributes:
+      name: the stage's name in its experiment.
+      method: the method that `kind` names, or the user's own.
+      sampler: a sampler in place of the method's.
+      latents: the latent space of a stage without a parent.
+      full_vocabulary: None for a student, which has its teacher's vocabulary.
+      auxiliaries: the settings of each auxiliary network, by its name.
+      given: the section as it came, which is what a manifest stores.
+    """
 
     name: str
     kind: str
     method: Method
     family: Family | None = None
+    sampler: Sampler | None = None
     parent: str
     objective: str | LossFunction
     run: str
@@ -92,7 +105,7 @@ class Stage:
     rounds: Count = 1
     batch_size: Count
     group_size: int
-    reuse: Count
+    reuse: Count = 1
     muon_rate: Positive
     adam_rate: Positive
     optimizer: Annotated[str, OneOf(("muon", "adam"))] = "muon"
@@ -107,9 +120,9 @@ class Stage:
     loss: Json
     sample: Json
     eval_steps: tuple[Count, ...]
-    full_vocabulary: bool = False
+    full_vocabulary: bool | None = None
     network: Json = dataclasses.field(default_factory=dict)
-    latents: Latents | None = None
+    latents: Space | None = None
     flow: Flow = Flow()
     prompts: Prompts | None = None
     prompt_guidance: NonNegative = 1.0
@@ -118,7 +131,19 @@ class Stage:
 
     @classmethod
     def parse(cls, name: str, given: Json, length: int = 1) -> Self:
-        """Raises a `UserError` that names the first bad setting. `length` is that of a row."""
+        """Checks a stage's section, and resolves its method and its latent space.
+
+        Args:
+          name: the stage's name.
+          given: its section of the config.
+          length: the length of a row, which is the step count of a left-to-right sampler.
+
+        Returns:
+          The stage.
+
+        Raises:
+          UserError: for the first bad setting, which it names.
+        """
         as_json(given, name)
         method = given.get("method") or registry.find(given["kind"], f"{name}.kind")
         parts: Json = {
@@ -130,7 +155,15 @@ class Stage:
             a.name: options.record(AuxiliarySettings, given.get(a.name, {}), f"{name}.{a.name}.")
             for a in method.auxiliaries
         }
-        if method.sampler.by_token:
+        if "latents" in given:
+            chosen = OneOf(tuple(k for k, space in kinds.of(Space).items() if space.is_chosen))
+            options.check(
+                f"{name}.latents.kind", given["latents"].get("kind"), Annotated[str, chosen]
+            )
+            parts["latents"] = spaces.resolve(given["latents"], f"{name}.latents")
+        if not isinstance(sampler := given.get("sampler") or method.sampler, Sampler):
+            raise UserError(f"{name}.sampler must be a Sampler: fpf.Sampler(function)")
+        if sampler.by_token:
             parts |= dict(sample=given["sample"] | {"num_steps": length}, eval_steps=(length,))
         return options.record(
             cls, dict(given, name=name, method=method, given=given, **parts), f"{name}."
@@ -144,16 +177,22 @@ class Stage:
             self.group_size % self.reuse == 0, f"reuse must divide {self.name}.group_size"
         )
         self._require(self.steps % self.rounds == 0, f"rounds must divide {self.name}.steps")
-        self._require(self.parent or self.rounds == 1, "rounds renew a teacher, so need a parent")
+        self._require(
+            self.parent or self.rounds == 1, "rounds must be 1 in a stage that has no parent"
+        )
         if self.prompts:
             self._require(self.method.pins, f"prompts cannot be set: {self.kind} is no flow method")
-            self._require(not (self.parent and self.prompts.drop), "prompts.drop is a teacher's")
+            self._require(
+                not (self.parent and self.prompts.drop), "prompts.drop can be set only on a teacher"
+            )
         if self.parent:
-            is_root = "full_vocabulary" in self.given
-            self._require(not is_root, f"parent cannot be {self.parent!r}: a {self.kind} has none")
+            is_student = self.full_vocabulary is None
+            self._require(is_student, f"parent cannot be {self.parent!r}: a {self.kind} has none")
         else:
-            self._require("full_vocabulary" in self.given, "parent must name an earlier stage")
-            self._check_latents()
+            self._require(self.full_vocabulary is not None, "parent must name an earlier stage")
+            self._require(self.latents or self.root_family.model.own_space, "latents is missing")
+            low, high = self.flow.guidance
+            self._require(low <= high, "flow.guidance_min must not exceed guidance_max")
         self._check_loss("loss", self.loss_function, self.loss)
         for auxiliary in self.method.auxiliaries:
             settings = self.auxiliaries[auxiliary.name]
@@ -168,26 +207,18 @@ class Stage:
         if not condition:
             raise UserError(f"{self.name}.{message}")
 
-    def _check_latents(self) -> None:
-        low, high = self.flow.guidance
-        self._require(low <= high, "flow.guidance_min must not exceed guidance_max")
-        self._require(self.latents or self.root_family.model.inner_latents, "latents is missing")
-        if self.latents:
-            is_pair = (self.latents.mean is None) == (self.latents.std is None)
-            self._require(is_pair, "latents.mean and std go together: give both, or neither")
-
     def _check_loss(self, section: str, loss: LossFunction, given: Json) -> None:
         known = self.method.loss_options(loss)
-        if options.takes_any(loss):  # It may pass them on to the method's own loss.
-            passed_on = self.method.loss_options(self.method.loss)
-            known = {name: passed_on.get(name, Option(object)) for name in given} | known
+        takes_all = options.takes_any(loss) and bool(registry.users([loss]))
         for name in given:
-            if name not in options.of(loss) | known:
+            if not takes_all and name not in options.of(loss) | known:
                 takes = ", ".join(known) or "none"
                 raise UserError(
                     f"{self.name}.{section}.{name} is no option of its loss, which takes {takes}"
                 )
-        options.check_all(f"{self.name}.{section}.", given, known)
+        options.check_all(
+            f"{self.name}.{section}.", given, dict.fromkeys(given, Option(object)) | known
+        )
 
     @property
     def loss_function(self) -> LossFunction:
@@ -199,14 +230,19 @@ class Stage:
         return losses[self.objective]
 
     @property
+    def loss_defaults(self) -> Json:
+        """The default of each option of the loss."""
+        return options.defaults(self.method.loss_options(self.loss_function))
+
+    @property
     def sample_keys(self) -> dict[str, Option]:
-        """What `sample` may hold."""
-        known = CONTROLS | PROMPT_GUIDANCE | FREQUENCY_PENALTY | self.method.sampler.options
-        return known | {name + TWO_STEPS: o._replace(default=None) for name, o in known.items()}
+        """The keys that `sample` may hold."""
+        known = heads.all_controls() | self.method.sampler.options
+        return two_steps.keys_for(known | (self.sampler.options if self.sampler else {}))
 
     @property
     def root_family(self) -> Family:
-        """The network of a stage without a parent."""
+        """The family of a stage without a parent."""
         return self.family or self.method.family or ELF
 
     @property

@@ -12,40 +12,73 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.types import Array, Cond
 
-KNOWN, PROMPT = "known", "prompt"
+KNOWN, PROMPT, PROMPT_GUIDANCE = "known", "prompt", "prompt_guidance"
 Result = TypeVar("Result")
 
 
 def where_known(known: Array, there: Array | float, elsewhere: Array) -> Array:
-    """Chooses by position between arrays `[B, L, ...]`."""
+    """Chooses between two arrays by position.
+
+    Args:
+      known: a boolean mask `[B, L]`.
+      there: the values at the known positions, `[B, L, ...]` or a number.
+      elsewhere: the values at the others, `[B, L, ...]`.
+
+    Returns:
+      An array of the shape of `elsewhere`.
+    """
     return jnp.where(known.reshape(known.shape + (1,) * (elsewhere.ndim - 2)), there, elsewhere)
 
 
 def prompt_of(clean: Array, known: Array) -> dict[str, Array]:
-    """The entries that give a model these positions of a row, and nothing of the others."""
+    """Makes a prompt that gives a model some positions of each row, and nothing of the others.
+
+    Args:
+      clean: the rows' latents `[B, L, d]`, or their ids `[B, L]`.
+      known: a boolean mask `[B, L]` of the positions to give.
+
+    Returns:
+      The entries `known` and `prompt`, for a batch or a `cond`.
+    """
     return {KNOWN: known, PROMPT: where_known(known, clean, jnp.zeros_like(clean))}
 
 
-def source_of(ids: Array) -> Array:
-    """The positions up to the first end-of-text, which the row of a pair also ends with."""
-    is_end = ids == ids[:, -1:]
-    return jnp.cumsum(is_end, axis=1) == is_end
-
-
 def known_in(cond: Mapping[str, Array] | None) -> Array | None:
-    """M, if there is a prompt."""
+    """Finds the prompt mask.
+
+    Args:
+      cond: a batch or a `cond`.
+
+    Returns:
+      The boolean mask `[B, L]`, or None without a prompt.
+    """
     return (cond or {}).get(KNOWN)
 
 
 def with_prompt(cond: Cond, source: Mapping[str, Array] | None) -> Cond:
-    """`cond`, and the prompt of a batch or of another `cond`."""
+    """Copies a prompt into a `cond`.
+
+    Args:
+      cond: the conditioning so far.
+      source: a batch or another `cond`, with or without a prompt.
+
+    Returns:
+      `cond`, with the prompt of `source` if that has one.
+    """
     if not source or KNOWN not in source:
         return cond
     return {**(cond or {}), KNOWN: source[KNOWN], PROMPT: source[PROMPT]}
 
 
 def pin(value: Array, cond: Cond) -> Array:
-    """`M p + (1 - M) value`.
+    """Computes `M p + (1 - M) value`.
+
+    Args:
+      value: latents `[B, L, d]`, or ids `[B, L]`.
+      cond: may hold a prompt.
+
+    Returns:
+      `value`, with the prompt at the known positions.
 
     >>> pin(jnp.array([[7, 8, 9]]), prompt_of(jnp.array([[1, 2, 3]]), jnp.eye(1, 3) > 0)).tolist()
     [[1, 8, 9]]
@@ -54,16 +87,31 @@ def pin(value: Array, cond: Cond) -> Array:
 
 
 def scored(values: Array, cond: Cond) -> Array:
-    """Losses `[B, L, ...]`, with 0 at the known positions.
+    """Sets the losses at known positions to zero.
 
-    Their mean weighs every other position alike. A mean within each row would give the one token
-    of a short gap the weight of a whole row, and so triple the variance of the gradient.
+    The mean of the result weighs every other position alike. A mean within each row would give the
+    one token of a short gap the weight of a whole row, and so triple the variance of the gradient.
+
+    Args:
+      values: losses `[B, L, ...]`.
+      cond: may hold a prompt.
+
+    Returns:
+      The losses, in the same shape.
     """
     return values if (known := known_in(cond)) is None else where_known(known, 0.0, values)
 
 
 def row_mean(values: Array, cond: Cond) -> Array:
-    """The mean of each row of `[B, L, ...]` over the positions that are not known, `[B]`."""
+    """Averages each row over the positions that are not known.
+
+    Args:
+      values: an array `[B, L, ...]`.
+      cond: may hold a prompt.
+
+    Returns:
+      The means, `[B]`.
+    """
     mean = scored(values, cond).mean(axis=tuple(range(1, values.ndim)))
     if (known := known_in(cond)) is None:
         return mean
@@ -71,28 +119,36 @@ def row_mean(values: Array, cond: Cond) -> Array:
 
 
 def pinned(
-    network: Callable[[Array, Array | None, Cond], Result],
-    x: Array,
-    z: Array | None,
-    cond: Cond,
-    guidance: float = 1.0,
+    network: Callable[[Array, Array | None, Cond], Result], x: Array, z: Array | None, cond: Cond
 ) -> Result:
-    """`network(pin(x), pin(z), cond)`. So a cold z, or None, is `pin(0)`.
+    """Calls a network with the prompt moved from `cond` into its inputs.
 
-    With a prompt guidance κ other than 1 it is `D₀ + κ (D - D₀)`, where D₀ is given p = 0.
+    If `cond` has a `prompt_guidance` κ, the result is `D₀ + κ (D - D₀)`, where D₀ is the result of
+    a second pass that is given p = 0.
+
+    Args:
+      network: `network(x, z, cond)`, which returns a tree of arrays.
+      x: the state, `[B, L, d]`.
+      z: the earlier estimate `[B, L, d]`. None stands for zero.
+      cond: may hold a prompt. The network gets its other entries.
+
+    Returns:
+      `network(pin(x), pin(z), cond)`.
     """
     if not cond or KNOWN not in cond:
         return network(x, z, cond)
-    rest = {name: value for name, value in cond.items() if name not in (KNOWN, PROMPT)} or None
+    rest = {k: v for k, v in cond.items() if k not in (KNOWN, PROMPT, PROMPT_GUIDANCE)} or None
     inputs = x, jnp.zeros_like(x) if z is None else z
 
     def given(prompt: Array | float) -> Result:
         x, z = (where_known(cond[KNOWN], prompt, value) for value in inputs)
         return network(x, z, rest)
 
-    if guidance == 1:
+    def guided(blind: Array, seeing: Array) -> Array:
+        guidance = jnp.ravel(cond[PROMPT_GUIDANCE])[0].astype(jnp.result_type(blind))
+        return blind + guidance * (seeing - blind)
+
+    if PROMPT_GUIDANCE not in cond:
         return given(cond[PROMPT])
-    mixed: Result = jax.tree.map(
-        lambda blind, seeing: blind + guidance * (seeing - blind), given(0.0), given(cond[PROMPT])
-    )
+    mixed: Result = jax.tree.map(guided, given(0.0), given(cond[PROMPT]))
     return mixed

@@ -146,7 +146,9 @@ def mean_row(logits: Readout, table: Array, temperature: Array | None = None) ->
     return reduce_logits(expectation, logits, each)
 
 
-def penalised_mean_row(logits: Readout, table: Array, penalty: float, counted: Array) -> Array:
+def penalised_mean_row(
+    logits: Readout, table: Array, penalty: Array | float, counted: Array
+) -> Array:
     """Computes `mean_row` under a frequency penalty.
 
     Each logit is lowered by `penalty` times the expected count of its token at the other counted

@@ -12,10 +12,13 @@ from fixedpoint_flow.evaluation.verdicts import Estimate
 from fixedpoint_flow.reports import sentences
 from fixedpoint_flow.reports.findings import Findings, Plot, Result, Table, curves_of
 from fixedpoint_flow.runs import history
+from fixedpoint_flow.scores import base as scores
+from fixedpoint_flow.scores.base import Score
+from fixedpoint_flow.support import kinds
 
 BASELINE = "baseline"
 _COLUMNS = ("model", "setting", "steps", "seeds", "matched_gppl", "matched_interval", "entropy")
-_COLUMNS_AFTER = ("distinct", "self_bleu", "passes", "train_seconds", "ratio", "verdict")
+_COLUMNS_AFTER = ("self_bleu", "passes", "train_seconds", "ratio", "verdict")
 _OF_A_SEED = ("run", "weights", "defaults", "sampler_code", "text", "gppl", "entropy")
 _OF_A_SEED_MATCHED = ("matched", "matched_gppl", "matched_entropy")
 _ENOUGH_SEEDS, _EQUAL_TIME, _TOLD = 3, 1.15, 3
@@ -43,9 +46,8 @@ def _pooled(rows: Sequence[Result]) -> Result:
         "matched_entropy": mean("entropy"),
         "matched": matched,
         "matched_interval": first["matched_interval"],
+        **{name: mean(name) for name in kinds.of(Score) if f"matched_{name}" in first},
         "distinct": round(mean("distinct")),
-        "self_bleu": mean("self_bleu"),
-        "copied": mean("copied"),
         "curve": first.get("curve", []),
     }
 
@@ -127,6 +129,8 @@ def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None
     controls = [data | real, *(_pooled([row]) for row in ngrams)]
     everything, matched = [*controls, *rows], [row for row in rows if row.get("matched")]
     title = f"At the data's entropy, judged by {evaluator.judge_name}"
+    columns = (*_COLUMNS, *scores.columns("main"), *_COLUMNS_AFTER)
+    details = [name for name in scores.columns("detail") if name not in columns]
     by_steps = Plot(
         "steps", "gPPL at the data's entropy", matched, "steps", "matched_gppl", ("name",)
     )
@@ -134,7 +138,7 @@ def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None
     return Findings(
         "Comparison",
         everything,
-        [Table(title, everything, (*_COLUMNS, *_COLUMNS_AFTER), ("ratio_interval", "copied"))],
+        [Table(title, everything, columns, ("ratio_interval", *details))],
         [
             by_steps._replace(log="xy", marks=[r for r in controls if r.get("matched", True)]),
             curves._replace(series=("name",), panel="steps", marks=controls[:1]),

@@ -15,26 +15,43 @@ import numpy as np
 
 from fixedpoint_flow.config.experiment import Scoring
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.data.packing import PAIRS, Corpus
 from fixedpoint_flow.reports import privacy, stored_scores
 from fixedpoint_flow.reports.findings import Result, describe
 from fixedpoint_flow.runs import fingerprints, generation, perplexity
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import (
+    as_recorded,
+    diversities_of,
+    sampler_options,
+    sampler_settings,
+)
+from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores import controls, curves, scoring
 from fixedpoint_flow.scores.judge import load_judge, suited_to
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.options import Json, Range
+from fixedpoint_flow.tasks.corpus import Corpus
 
 # An edit to any other code may change a score. An edit to these can do so only through samples.
-_TRAINS_OR_SAMPLES = ("experiments/", "jobs/", "methods/", "models/", "objectives/", "training/")
+_TRAINS_OR_SAMPLES = (
+    "config/",
+    "experiments/",
+    "heads/",
+    "jobs/",
+    "methods/",
+    "models/",
+    "objectives/",
+    "presets/",
+    "training/",
+)
 _log = logging.getLogger(__name__)
 Found = TypeVar("Found")
 
 
 def _with_code(run: Run) -> list[object]:
     """The run's identity, with that of all the code which may call its network."""
-    return [run.identity, generation.sampler_fingerprint(run), fingerprints.of_package()]
+    return [run.identity, Writer(run).fingerprint(), fingerprints.of_package()]
 
 
 class Evaluator:
@@ -82,7 +99,7 @@ class Evaluator:
 
     def fetched(self) -> Self:
         """With its judge at hand, so that no download can fail later. Pairs need none."""
-        if not (self.corpus and self.corpus.packing == PAIRS):
+        if not (self.corpus and self.corpus.task.has_targets):
             _ = self._content
         return self
 
@@ -139,9 +156,7 @@ class Evaluator:
         return [self._control(name) for name in controls.NAMES if self.corpus]
 
     def _sampler(self, run: Run, options: Json) -> Json:
-        return generation.sampler_settings(
-            run, length=self.corpus and self.corpus.length, **options
-        )
+        return sampler_settings(run, length=self.corpus and self.corpus.length, **options)
 
     def _sample(self, run: Run, sampler: Json) -> Json:
         key = jax.random.key(self.settings.seed)
@@ -150,7 +165,7 @@ class Evaluator:
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
     def _samples(self, run: Run, sampler: Json) -> Json:
-        code = generation.sampler_fingerprint(run, **sampler)
+        code = Writer(run, **sampler).fingerprint()
         model = run.identity, run.tokenizer.content, run.metadata.precision
         identity = model, code, sorted(sampler.items())
         return self.once(identity, lambda: self._sample(run, sampler)) | {"sampler_code": code}
@@ -159,7 +174,7 @@ class Evaluator:
         """Samples and scores a run. `options` are those of `generate`."""
         sampler = self._sampler(run, options)
         samples = self._samples(run, sampler)
-        plain = {k: v for k, v in sampler.items() if isinstance(v, int | float | str)}
+        plain = as_recorded(sampler)
         row = {
             **{k: v for k, v in plain.items() if k not in ("num_steps", "max_evals", "solver")},
             "model": name,
@@ -171,7 +186,8 @@ class Evaluator:
             "run": run.metadata.id,
             "weights": run.metadata.digest,
         }
-        if sampler == self._sampler(run, {"num_steps": sampler["num_steps"]}):
+        usual = self._sampler(run, {"num_steps": sampler["num_steps"]})
+        if sampler == usual and not run.own_sampler:
             row["defaults"] = stored_scores.defaults_key(run.metadata)
         return self._scored(row, samples["texts"])
 
@@ -212,7 +228,7 @@ class Evaluator:
         """What the run does with held-out text: its perplexity, or how well it decodes."""
         if not (self.corpus and self.is_read_by(run)):
             return {}
-        if run.metadata.is_contextual:
+        if run.space.reads_context:
             return {"decoded": self.decoded(run)}
         if not (run.method and run.method.likelihood):
             return {}
@@ -253,12 +269,12 @@ class Evaluator:
 
     def measure(self, name: str, run: Run, **options: Tree) -> Result:
         """`score`, with gPPL at the data's entropy if `eval.match_entropy` asks for it."""
-        row, known = self.score(name, run, **options), generation.sampler_options(run)
+        row, known = self.score(name, run, **options), sampler_options(run)
 
         def texts_at(option: str, value: float) -> list[str]:
             return list(self._samples(run, self._sampler(run, options | {option: value}))["texts"])
 
-        for option in generation.diversities_of(run):
+        for option in diversities_of(run):
             limits = known[option].limits if option else None
             found = self._matched(
                 row, option, limits or Range(), functools.partial(texts_at, option)

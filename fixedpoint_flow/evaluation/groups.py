@@ -4,16 +4,27 @@ import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from fixedpoint_flow.config.identity import without_neutral, without_stamps
+from fixedpoint_flow import configs
+from fixedpoint_flow.config import identity
+from fixedpoint_flow.config.stamps import as_json, without_stamps
 from fixedpoint_flow.reports import privacy
-from fixedpoint_flow.runs import generation, history, workdir
+from fixedpoint_flow.reports.findings import spell
+from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import sampler_settings
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import reuse
 
-_NO_DIFFERENCE = ("seed", "eval_steps", "parent", "epoch_limit.epochs", "epoch_limit.if_steps")
+_NO_DIFFERENCE = (
+    "seed",
+    "eval_steps",
+    "parent",
+    "sampler",
+    "epoch_limit.epochs",
+    "epoch_limit.if_steps",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +50,7 @@ class Group:
         return f"{self.model} ({self.setting})" if self.changes else self.model
 
 
-def spell(settings: Mapping[str, object]) -> str:
-    """`KEY=VALUE, ...`."""
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
-
-
-def _settings(run: Run, neutral: bool) -> Json:
+def _settings(run: Run, for_display: bool) -> Json:
     """Those of the run's whole chain. A teacher that is not at hand stands as its id."""
     assert run.path
     known, chain = run.metadata, list(history.lineage(run.path).values())
@@ -52,8 +58,9 @@ def _settings(run: Run, neutral: bool) -> Json:
     for link in chain:
         config = link.config or {link.name: {"run": link.id}}
         sections = {key: config[key] for key in ("precision", link.name) if key in config}
-        kept = without_stamps(sections if neutral else without_neutral(sections))
-        found |= workdir.settings_of(dataclasses.replace(link, config=kept))
+        if link.config and not for_display:
+            sections = {link.name: identity.training_settings(link)}
+        found |= configs.flatten(without_stamps(sections))
         found[f"{link.name}.teacher"] = link.teacher and link.teacher["id"].rpartition("-")[0]
         found[f"{link.name}.init"] = link.init and link.init["id"]
         found[f"{link.name}.rounded"] = link.rounded
@@ -61,8 +68,10 @@ def _settings(run: Run, neutral: bool) -> Json:
         found[f"{chain[0].name}.teacher"] = missing["id"]
     found = {k: v for k, v in found.items() if ".sample." not in k and v is not None}
     found = {k: v for k, v in found.items() if k.partition(".")[2] not in _NO_DIFFERENCE}
-    sampler = generation.sampler_settings(run) | known.sample
+    sampler = sampler_settings(run) | known.sample
     found |= {f"{known.name}.sample.{k}": v for k, v in sampler.items() if v is not None}
+    if run.own_sampler:
+        found[f"{known.name}.sampler"] = without_stamps(as_json(run.own_sampler))
     return found | ({f"{known.name}.stopped_at": known.step} if known.unfinished else {})
 
 
@@ -83,7 +92,7 @@ def _seeds_together(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[tuple[str, str, int], dict[str, Run]] = collections.defaultdict(dict)
     seen = set()
     for run in runs:
-        settings = json.dumps(_settings(run, neutral=False), sort_keys=True, default=repr)
+        settings = json.dumps(_settings(run, for_display=False), sort_keys=True, default=repr)
         if (settings, run.metadata.digest) not in seen:
             seen.add((settings, run.metadata.digest))
             code, seeds = _code_and_seeds(run)
@@ -95,7 +104,7 @@ def _seeds_together(runs: Sequence[Run]) -> list[list[Run]]:
 def by_setting(runs: Sequence[Run]) -> list[Group]:
     """In the order of their first runs. The same run given twice counts once."""
     groups = _seeds_together(runs)
-    settings = [_settings(group[0], neutral=True) for group in groups]
+    settings = [_settings(group[0], for_display=True) for group in groups]
 
     def differs(key: str, value: object) -> bool:
         stage = key.partition(".")[0]

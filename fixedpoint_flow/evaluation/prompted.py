@@ -3,18 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow.core import pinning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.reports import sentences
-from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Table, describe
-from fixedpoint_flow.runs import generation, prompting
-from fixedpoint_flow.runs.prompting import Canvas
+from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Table, describe, label
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores import controls
-from fixedpoint_flow.tasks import pairs
+from fixedpoint_flow.tasks.prompting import Canvas
 
 _SHOWN = 3
 
@@ -23,7 +20,7 @@ def _filled(
     run: Run, evaluator: Evaluator, rows: np.ndarray, known: np.ndarray, steps: int
 ) -> np.ndarray:
     key, canvas = jax.random.key(evaluator.settings.seed), Canvas(run.ids(rows), known)
-    return generation.fill(key, run, canvas, num_steps=steps)[0]
+    return Writer(run, num_steps=steps).fill(key, canvas)[0]
 
 
 def _after_prompts(evaluator: Evaluator, rows: np.ndarray, start: int) -> Result:
@@ -50,7 +47,7 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
     rows = [
         {"model": f"{controls.DATA}_prefix", "steps": None, **_after_prompts(evaluator, real, half)}
     ]
-    for mask in (mask for mask in masks if mask in prompting.masks_of(run)):
+    for mask in (mask for mask in masks if mask in run.masks):
         for count in steps:
             found = _after_prompts(
                 evaluator, _filled(run, evaluator, real, masks[mask], count), half
@@ -60,12 +57,12 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
     return Table("After held-out prompts", rows, ("model", "steps", *scores))
 
 
-def of_pairs(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
+def of_targets(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
     """Each run's targets for the held-out sources. The last run is the goal."""
     assert evaluator.corpus
-    tokenizer, goal = evaluator.corpus.store.tokenizer, list(runs)[-1]
+    task, tokenizer, goal = evaluator.corpus.task, evaluator.corpus.store.tokenizer, list(runs)[-1]
     real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
-    known = np.asarray(pinning.source_of(jnp.asarray(real)))
+    known = task.source_mask(real)
     sources = tokenizer.decode(np.where(known, real, tokenizer.end))
     targets = tokenizer.decode(np.where(known, tokenizer.end, real))
     rows: list[Result] = []
@@ -73,21 +70,20 @@ def of_pairs(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | Non
         for steps in [num_steps] if num_steps and name == goal else run.metadata.eval_steps:
             tokens = _filled(run, evaluator, real, known, steps)
             texts = tokenizer.decode(np.where(known, tokenizer.end, tokens))
-            rows.append(
-                {"model": name, "steps": steps, **pairs.score(texts, targets), "texts": texts}
-            )
+            scores = task.score(texts, targets)
+            rows.append({"model": name, "steps": steps, **scores, "texts": texts})
     fewest = next(row for row in rows if row["model"] == goal)
     shown = list(zip(sources, fewest["texts"], strict=True))[:_SHOWN]
-    columns = ("model", "steps", "exact_match", "bleu", "rouge1", "rouge2", "rougeL")
+    columns, first = ("model", "steps", *scores), next(iter(scores))
     return Findings(
         runs[goal].metadata.id,
         rows,
         [Table(f"On {len(real)} held-out pairs, in percent", rows, columns)],
-        [Plot("exact_match", "Exact matches by steps", rows, "steps", "exact_match", log="x")],
+        [Plot(first, f"The {label(first)} score by steps", rows, "steps", first, log="x")],
         list(runs.values()),
         passages=[Passage(describe(fewest), [(f"{a} ", False), (b, True)]) for a, b in shown],
         summary=[
-            f"{describe(fewest)}: {fewest['exact_match']:.1f}% of the targets are exactly right.",
+            f"{describe(fewest)}: the {label(first)} score is {fewest[first]:.1f}%.",
             *sentences.of_training(runs.values()),
         ],
     )

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.evaluation import prompted
 from fixedpoint_flow.evaluation.evaluator import Evaluator
-from fixedpoint_flow.evaluation.groups import spell
 from fixedpoint_flow.reports import privacy, sentences
 from fixedpoint_flow.reports.findings import (
     HELD_OUT_COLUMNS,
@@ -14,10 +12,11 @@ from fixedpoint_flow.reports.findings import (
     Plot,
     curves_of,
     score_table,
+    spell,
 )
 from fixedpoint_flow.reports.stored_scores import text_key
-from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import sampler_options
 from fixedpoint_flow.support.options import Json
 
 
@@ -27,7 +26,7 @@ def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
     for run in runs:
         if run.method and run.metadata.teacher == teacher.metadata.reference():
             asked |= run.method.teacher_samplers
-    known = generation.sampler_options(teacher).keys()
+    known = sampler_options(teacher).keys()
     return {name: ways for name, ways in asked.items() if teacher.sampler and ways.keys() <= known}
 
 
@@ -36,8 +35,8 @@ def summarise(
 ) -> Findings:
     """Scores the controls, and each run at its `eval_steps`. The last run is the goal."""
     goal, rows = list(runs)[-1], []
-    if evaluator.corpus and evaluator.corpus.packing == PAIRS:
-        return prompted.of_pairs(runs, evaluator, num_steps)
+    if evaluator.corpus and evaluator.corpus.task.has_targets:
+        return prompted.of_targets(runs, evaluator, num_steps)
     for name, run in runs.items():
         steps = [num_steps] if num_steps and name == goal else run.metadata.eval_steps
         rows += [evaluator.measure(name, run, num_steps=n) | evaluator.held_out(run) for n in steps]

@@ -8,11 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fixedpoint_flow import presets
 from fixedpoint_flow.data import tokenizer
-from fixedpoint_flow.interop import layouts, weight_files
+from fixedpoint_flow.interop import (
+    dit_checkpoints,
+    elf_checkpoints,
+    langflow_checkpoints,
+    layouts,
+    weight_files,
+)
+from fixedpoint_flow.interop.importer import Importer
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import Method
-from fixedpoint_flow.models.family import Family
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.manifest import Manifest
@@ -27,29 +34,37 @@ _CARRIED = (
 )
 
 
-def _family(weights: weight_files.WeightFile, kind: str) -> Family:
-    """The family whose tensors these are, if they can be of this kind."""
-    families = {
-        possible: family
-        for family in registry.FAMILIES.values()
-        if family.importer
-        for possible in family.importer.kinds(weights.tensors)
+IMPORTERS = {
+    importer.family.name: importer
+    for importer in (
+        elf_checkpoints.IMPORTER,
+        langflow_checkpoints.IMPORTER,
+        dit_checkpoints.OF_TOKENS,
+        dit_checkpoints.OF_FLOWS,
+    )
+}
+
+
+def _importer(weights: weight_files.WeightFile, kind: str) -> Importer:
+    """Finds the importer of these tensors, if they can be of this kind."""
+    by_kind = {
+        possible: importer
+        for importer in IMPORTERS.values()
+        for possible in importer.kinds(weights.tensors)
     }
-    if not families:
+    if not by_kind:
         raise UserError("its tensors are of no network that can be imported")
-    kinds = [weights.extras["manifest"]["kind"]] if weights.extras else list(families)
+    kinds = [weights.extras["manifest"]["kind"]] if weights.extras else list(by_kind)
     if kind not in kinds:
         raise UserError(f"its weights are of kind {' or '.join(kinds)}, not {kind}")
-    return families.get(kind) or next(iter(families.values()))
+    return by_kind.get(kind) or next(iter(by_kind.values()))
 
 
 def _convert(path: Path, method: Method, length: int | None) -> Run:
-    assert method.stage
-    stage = method.stage("paper")
+    stage = presets.stage("paper", method)
     weights = weight_files.read(path, live=stage.ema == 0)
-    family = _family(weights, method.kind)
-    assert family.importer
-    found, constants, tensors = family.importer.describe(weights.tensors, path)
+    importer = _importer(weights, method.kind)
+    found, constants, tensors = importer.describe(weights.tensors, path)
     vocab_size = found["network"]["vocab_size"]
     found = {
         "length": _PAPER_LENGTH,
@@ -61,8 +76,8 @@ def _convert(path: Path, method: Method, length: int | None) -> Run:
     }
     constants["vocabulary"] = np.arange(vocab_size, dtype=np.int32)
     constants = weights.extras.get("constants", constants)
-    model = family.build(found["network"], found["flow"], constants.get("table"))
-    params = layouts.to_params(model, tensors)
+    model = importer.family.build(found["network"], found["flow"], constants.get("table"))
+    params = layouts.to_params(model, importer, tensors)
     digest = runs.digest(params)
     found |= model.describe() | {"kind": method.kind, "length": length or found["length"]}
     manifest = Manifest(
@@ -74,8 +89,10 @@ def _convert(path: Path, method: Method, length: int | None) -> Run:
         versions=manifests.versions(),
         **found,
     )
-    model = runs.with_weights(model, jax.tree.map(jnp.asarray, params), method)
-    return Run(model, manifest.to_json(), constants, weights.extras.get("tokenizer_json", ""))
+    run = Run(
+        model, manifest.to_json(), constants, method, weights.extras.get("tokenizer_json", "")
+    )
+    return run.with_params(jax.tree.map(jnp.asarray, params))
 
 
 def import_checkpoint(path: str | os.PathLike[str], *, kind: str, length: int | None = None) -> Run:
@@ -99,7 +116,7 @@ def import_checkpoint(path: str | os.PathLike[str], *, kind: str, length: int | 
 
 def export_checkpoint(run: Run, path: Path) -> None:
     """Writes a Lightning checkpoint that the official ELF network loads strictly."""
-    importer = run.model.family.importer
+    importer = IMPORTERS.get(run.model.family.name)
     if run.metadata.code or not (importer and importer.check_export):
         raise UserError(
             f"only ELF networks of our methods can be exported, and this run is a {run.kind} "
@@ -111,11 +128,11 @@ def export_checkpoint(run: Run, path: Path) -> None:
         raise UserError(f"{path} already exists; choose a new file")
     carried = {name: run.manifest[name] for name in _CARRIED if name in run.manifest}
     if run.metadata.data:
-        carried["data"] = {"packing": run.metadata.packing}
+        carried["data"] = {"packing": run.task.name}
     extras = {
         "manifest": carried,
         "constants": run.constants,
         "tokenizer_json": run.tokenizer_json,
     }
-    tensors = layouts.to_tensors(run.model)
+    tensors = layouts.to_tensors(run.model, importer)
     weight_files.write_lightning(path, weight_files.WeightFile(tensors, run.metadata.step, extras))

@@ -5,7 +5,9 @@ import re
 from pathlib import Path
 
 from fixedpoint_flow.interop import layouts
-from fixedpoint_flow.models.family import Imported, Importer, Tensors
+from fixedpoint_flow.interop.importer import Imported, Importer, Tensors
+from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.models.dit import DIT, ONE_HOT
 from fixedpoint_flow.support.options import Json
 
 RENAMES = (
@@ -73,12 +75,12 @@ def _describe(capped: bool, tensors: Tensors, file: Path) -> Imported:
     return Imported({"network": network, "flow": {}, "latents": {"kind": "none"}}, {}, weights)
 
 
-def _importer(by_extra: dict[str, tuple[str, ...]], *, capped: bool) -> Importer:
+def _importer(family: Family, by_extra: dict[str, tuple[str, ...]], *, capped: bool) -> Importer:
     kinds, describe = functools.partial(_kinds, by_extra), functools.partial(_describe, capped)
-    return Importer(kinds, describe, RENAMES)
+    return Importer(family, kinds, describe, RENAMES)
 
 
 OF_TOKENS = _importer(
-    {"": ("mdlm", "sdtt", "duo", "dcd"), "mixture": ("mdlm_di4c", "duo_di4c")}, capped=False
+    DIT, {"": ("mdlm", "sdtt", "duo", "dcd"), "mixture": ("mdlm_di4c", "duo_di4c")}, capped=False
 )
-OF_FLOWS = _importer({"": ("flm",), "jumps": ("fmlm",)}, capped=True)
+OF_FLOWS = _importer(ONE_HOT, {"": ("flm",), "jumps": ("fmlm",)}, capped=True)

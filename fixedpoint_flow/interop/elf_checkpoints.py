@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fixedpoint_flow.data import latents
 from fixedpoint_flow.interop import layouts
+from fixedpoint_flow.interop.importer import Imported, Importer, Tensors
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.models.family import Imported, Importer, Tensors
+from fixedpoint_flow.models.elf import ELF
+from fixedpoint_flow.presets.shared import PAPER_ENCODER, PAPER_MEAN, PAPER_STD
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 
@@ -73,14 +74,14 @@ def _describe(tensors: Tensors, file: Path) -> Imported:
     found = {"network": _network(tensors), "flow": {}, "latents": {"kind": "unknown"}}
     if not _PAPER_SIZES.items() <= found["network"].items():
         return Imported(found, {}, tensors)
-    found["latents"] = {"kind": "contextual", "encoder": latents.PAPER_ENCODER}
-    scale = {"mean": latents.PAPER_MEAN, "std": latents.PAPER_STD}
+    found["latents"] = {"kind": "contextual", "encoder": PAPER_ENCODER}
+    scale = {"mean": PAPER_MEAN, "std": PAPER_STD}
     return Imported(found, {k: np.asarray(v, np.float32) for k, v in scale.items()}, tensors)
 
 
 def _check_export(model: Model) -> None:
     needs = {
-        "network.decoder=head": model.network.decoder == "head",
+        "network.decoder=head": model.head.is_official,
         "network.time_scale=1": model.network.time_scale == 1,
         "network.mode_tokens above 0": model.network.mode_tokens > 0,
         "network.broadcast=False": not model.network.broadcast,
@@ -93,4 +94,4 @@ def _check_export(model: Model) -> None:
         )
 
 
-IMPORTER = Importer(_kinds, _describe, _RENAMES, _check_export)
+IMPORTER = Importer(ELF, _kinds, _describe, _RENAMES, _check_export)

@@ -7,8 +7,8 @@ import numpy as np
 from flax import traverse_util
 
 from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.interop.importer import Importer, Tensors
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.models.family import Tensors
 from fixedpoint_flow.support.errors import UserError
 
 
@@ -17,13 +17,12 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _slots(model: Model) -> dict[str, _Slot]:
+def _slots(model: Model, importer: Importer) -> dict[str, _Slot]:
     """Our weight for each of their names."""
-    assert model.family.importer
     slots = {}
     for path, leaf in traverse_util.flatten_dict(model.abstract_params()).items():
         name = ".".join(path)
-        for pattern, replacement in model.family.importer.renames:
+        for pattern, replacement in importer.renames:
             name = re.sub(pattern, replacement, name)
         slots[re.sub(r"\.(kernel|scale)$", ".weight", name)] = _Slot(path, leaf.shape)
     return slots
@@ -39,9 +38,9 @@ def _listed(names: set[str]) -> str:
     return ", ".join(sorted(names)[:3]) + more
 
 
-def to_params(model: Model, tensors: Tensors) -> Tree:
+def to_params(model: Model, importer: Importer, tensors: Tensors) -> Tree:
     """The model's weights, every one of them from `tensors`, and every tensor used."""
-    slots = _slots(model)
+    slots = _slots(model, importer)
     if missing := set(slots) - set(tensors):
         raise UserError(f"missing tensor {_listed(missing)}")
     if surplus := set(tensors) - set(slots):
@@ -57,10 +56,11 @@ def to_params(model: Model, tensors: Tensors) -> Tree:
     return traverse_util.unflatten_dict(params)
 
 
-def to_tensors(model: Model) -> dict[str, np.ndarray]:
+def to_tensors(model: Model, importer: Importer) -> dict[str, np.ndarray]:
     """The inverse of `to_params`."""
     params = traverse_util.flatten_dict(model.params)
-    return {name: _turned(name, np.array(params[s.path])) for name, s in _slots(model).items()}
+    slots = _slots(model, importer)
+    return {name: _turned(name, np.array(params[slot.path])) for name, slot in slots.items()}
 
 
 def size(tensors: Tensors, *places: tuple[str, int]) -> int:

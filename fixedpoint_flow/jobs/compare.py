@@ -6,18 +6,18 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fixedpoint_flow.data.packing import PAIRS
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.evaluation import comparison, groups
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.jobs import evaluate
-from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.reports import listing, report, sentences
-from fixedpoint_flow.runs import code, generation, history, manifest, places
-from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs import generation, history, manifest, places, storage
 from fixedpoint_flow.runs import workdir as workdirs
+from fixedpoint_flow.runs.code import Offered
 from fixedpoint_flow.runs.places import Place
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import sampler_of
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
@@ -42,10 +42,7 @@ def _all_in(workdir: Path) -> list[Path]:
     """Students first, and first of all the one that is nearest to its preset."""
     order = {}
     for folder in workdirs.find(workdir):
-        try:
-            known = manifest.read(folder)
-        except UserError as error:
-            _log.warning("%s is left out: %s", folder.name, error)
+        if (known := manifest.read_if_sound(folder)) is None:
             continue
         if not (known.digest and known.config):
             _log.warning(
@@ -80,7 +77,7 @@ def evaluator_for(
     _require_same(
         found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"
     )
-    if found[0].metadata.packing == PAIRS:
+    if found[0].task.has_targets:
         raise UserError("runs on pairs are not ranked by gPPL; score each by --mode=evaluate")
     for name in ("judge", "protocol"):
 
@@ -102,13 +99,12 @@ def evaluator_for(
     return Evaluator(settings, corpus, workdir / workdirs.SCORES)
 
 
-def _open(run: Run | Place, offered: Sequence[Code], trust_code: bool) -> Run:
+def _open(run: Run | Place, offered: Offered, trust_code: bool) -> Run:
     if not isinstance(run, Run):
-        run = runs.open_run(places.locate(run), offered, trust_code)
-        code.warn_of_edits(run.metadata, offered)
+        run = storage.open_for_sampling(places.locate(run), offered, trust_code)
     if run.path is None:
         raise UserError(f"{run.metadata.id} is not stored; import it by --mode=import")
-    generation.sampler_of(run)
+    sampler_of(run)
     return run
 
 
@@ -144,7 +140,7 @@ def compare(
         raise UserError("compare takes a list of runs; give a folder of runs as workdir=")
     options.check("num_steps", num_steps, options.Count | None)
     runtime.start(0)
-    root, offered = Path(workdir or "runs").expanduser(), code.in_file(config)
+    root, offered = Path(workdir or "runs").expanduser(), Offered.in_file(config)
     found = [_open(run, offered, trust_code) for run in runs or _all_in(root)]
     if len(found) < 2:
         raise UserError(f"a comparison needs two finished runs or more, and has {len(found)}")
@@ -156,7 +152,8 @@ def compare(
     findings = comparison.compare(groups.by_setting(found), evaluator, num_steps)
     findings.summary += sentences.of_training(findings.runs)
     asked = [dataclasses.asdict(evaluator.settings), num_steps, source]
-    folder = root / f"compare-{files.fingerprint([asked, [run.identity for run in found]])}"
+    models = [[run.identity, as_json(run.own_sampler)] for run in found]
+    folder = root / f"compare-{files.fingerprint([asked, models])}"
     report.write(findings, folder)
     return Comparison(report.results(findings), folder, findings.text())
 

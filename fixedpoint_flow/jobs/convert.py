@@ -40,7 +40,7 @@ def prepare(
 def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:
     """Makes a new run folder from an official checkpoint, and prints its path."""
     from fixedpoint_flow.interop import conversion  # JAX would add to the memory of `prepare`.
-    from fixedpoint_flow.runs.run import save_run
+    from fixedpoint_flow.runs.storage import save_run
 
     files.require_vacant(Path(run))
     print(
@@ -51,7 +51,7 @@ def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) 
 def export_run(run: str, output: str) -> None:
     """Writes a run as an official checkpoint, and prints its path."""
     from fixedpoint_flow.interop import conversion
-    from fixedpoint_flow.runs.run import load_run
+    from fixedpoint_flow.runs.storage import load_run
 
     conversion.export_checkpoint(load_run(run), Path(output))
     print(output)
@@ -61,18 +61,23 @@ def share(
     run: str, output: str, config: str = "", trust_code: bool = False, rounded: bool = False
 ) -> None:
     """Writes a run for inference alone, with a model card, and prints the new folder."""
-    from fixedpoint_flow import configs
     from fixedpoint_flow.hardware import runtime
     from fixedpoint_flow.reports import sharing
-    from fixedpoint_flow.runs import own_source
-    from fixedpoint_flow.runs.run import load_run
+    from fixedpoint_flow.runs import own_source, places, storage
+    from fixedpoint_flow.runs.code import Offered
 
     files.require_vacant(Path(output))
     runtime.start()
-    loaded, source = load_run(run, config=config, trust_code=trust_code), None
+    offered, source = Offered.in_file(config), None
+    loaded = storage.open_for_sampling(places.locate(run), offered, trust_code)
     assert loaded.path
+    if loaded.own_sampler:
+        raise UserError(
+            f"a shared run samples by its method's sampler, and {config} gives it another; leave "
+            "--config out, or make that sampler part of a Method"
+        )
     if loaded.metadata.code and config:
-        source = own_source.collect(configs.read(config).to_dict(), config)
+        source = own_source.collect(offered.settings, config)
     elif loaded.metadata.code and not (source := own_source.read(loaded.path)):
         raise UserError(
             f"{run} keeps no copy of its code; pass {loaded.metadata.code['file']} as --config"

@@ -14,11 +14,10 @@ from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.hardware import cards, chips, devices, roofline
 from fixedpoint_flow.jobs import preflight
 from fixedpoint_flow.models.base import count_params
-from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import DATA
+from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.studies import catalogue
-from fixedpoint_flow.support import options
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import building, cost, fitting, rehearsal
 from fixedpoint_flow.training.pipeline import Pipeline
@@ -85,7 +84,7 @@ def _listed(settings: Json) -> str:
 
 def _loss(stage: Stage) -> str:
     function = stage.loss_function
-    settings = _listed(stage.loss) or _listed(options.defaults(stage.method.loss_options(function)))
+    settings = _listed(stage.loss) or _listed(stage.loss_defaults)
     others = "".join(f"; and it trains a {name}" for name in stage.auxiliaries)
     return f"{getattr(function, '__name__', stage.kind)}({settings}){others}"
 
@@ -100,7 +99,7 @@ def _flops(formula: float | None, fitted: fitting.Fitted, steps: int) -> str:
 
 def _sampling(run: Run, where: Machine) -> str:
     rows, mesh = devices.rows_at_a_time(run.metadata.length), devices.make_mesh(where.devices[:1])
-    program = generation.trace_sampler(run, mesh, rows).lower().compile()
+    program = Writer(run).trace(mesh, rows).lower().compile()
     memory = fitting.Memory.of(program)
     line = f"{sum(memory) / _GB:.3g} GB a device for {rows} texts: {_verdict(memory, where.limit)}"
     if where.card is None:
@@ -132,7 +131,7 @@ def _estimate(experiment: Experiment, name: str, vocab_size: int, where: Machine
         }
         if where.card:
             facts |= _roofline(fitted, where.card, stage.steps)
-        facts["sampler"] = _listed(generation.sampler_settings(run))
+        facts["sampler"] = _listed(Writer(run).settings)
         facts["sampling"] = _sampling(run, where)
     yield from (f"  {label:<11} {fact}" for label, fact in facts.items())
 
@@ -152,7 +151,7 @@ def plan(pipeline: Pipeline, where: Machine, scratch: Path) -> Iterator[str]:
         yield f"data: {source}, to prepare; until then sizes assume the whole vocabulary"
     for experiment, name in catalogue.needs(pipeline.experiment):
         variant = Pipeline(experiment, workdir, store)
-        if store and (run := variant.obtain(name, train=False)):
+        if store and (run := variant.finished(name)):
             yield f"{name}: done, {run.path}"
         elif given := experiment.stages[name].run:
             yield f"{name}: done, {Path(given)}"

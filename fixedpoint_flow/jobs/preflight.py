@@ -7,7 +7,6 @@ from pathlib import Path
 from fixedpoint_flow.data import preparing, sources
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Part, Reading
-from fixedpoint_flow.data.packing import PAIRS
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.workdir import DATA
@@ -15,7 +14,7 @@ from fixedpoint_flow.scores import judge, scoring
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.training import dashboards, effects, rehearsal, spaces
+from fixedpoint_flow.training import dashboards, effects, rehearsal
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _TRIED_CHARACTERS = 2**24
@@ -57,7 +56,9 @@ def check_settings(pipeline: Pipeline) -> None:
     generation.require_few_enough(whole.eval.num_samples, whole.data.length)
     for experiment, name in catalogue.needs(whole):
         assert tokenizer
-        spaces.check_encoder(experiment.stages[name], tokenizer, whole.data.length)
+        stage = experiment.stages[name]
+        if stage.latents and not (stage.run or stage.init):
+            stage.latents.check(f"{name}.latents", tokenizer, whole.data.length)
         rehearsal.check_networks(experiment, name)
     if whole.order:
         _refuse_unused_reading(pipeline)
@@ -74,7 +75,7 @@ def check_text(pipeline: Pipeline) -> None:
         rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
     settings = pipeline.experiment.eval
     name = settings.judge or judge.suited_to(corpus.store.tokenizer)
-    if name == judge.TrueChain.name and corpus.packing != PAIRS:
+    if name == judge.TrueChain.name and not corpus.task.has_targets:
         scoring.Scorer(judge.TrueChain()).score(corpus.texts(settings.num_samples))
 
 

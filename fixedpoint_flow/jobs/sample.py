@@ -14,8 +14,10 @@ from absl import flags
 from fixedpoint_flow.data import documents, formats
 from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.hardware import runtime
-from fixedpoint_flow.runs import generation, prompting
-from fixedpoint_flow.runs.run import Run, load_run
+from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import sampler_options, sampler_settings
+from fixedpoint_flow.runs.storage import load_run
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
@@ -31,8 +33,8 @@ _log = logging.getLogger(__name__)
 
 def _flags(run: Run) -> flags.FlagValues:
     """One for each option of the run's sampler."""
-    values, usual = flags.FlagValues(), generation.sampler_settings(run)
-    for name, option in generation.sampler_options(run).items():
+    values, usual = flags.FlagValues(), sampler_settings(run)
+    for name, option in sampler_options(run).items():
         text = f"Must be {options.wanted(option.annotation)}. This run's: {usual.get(name)}."
         _DEFINE[option.type](name, None, text, flag_values=values)  # type: ignore[operator]
     return values
@@ -56,7 +58,7 @@ class _Request(NamedTuple):
 def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Request]:
     """A row with an empty prompt keeps its place, so that the samples line up with the file."""
     data = (run.metadata.config or {}).get("data", {})
-    own = [data.get("column", "source")] if "source" in prompting.masks_of(run) else []
+    own = [data.get("column", "source")] if run.prompting.needs_prompt else []
     usual = formats.Column(("prompt", *own, "text"), or_only=True)
     columns = (
         formats.Column((column,)) if column else usual,
@@ -79,14 +81,13 @@ def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Reque
 def _records(run: Run, tokens: np.ndarray, requests: Sequence[_Request]) -> Iterator[Json]:
     """The known parts of `text` are those that were typed, whatever the tokenizer makes of them."""
     broken, is_prompted = 0, any(map(any, requests))
-    ends = {request: prompting.known_ends(run, *request) for request in set(requests)}
-    between = "\n" * ("source" in prompting.masks_of(run))
+    prompting = run.prompting
     for row, request in zip(tokens, requests, strict=True):
-        written = prompting.written(run, row, *request, ends[request])
-        record: Json = {"text": request.prompt + between + written + request.suffix}
+        written = prompting.written(row, *request)
+        record: Json = {"text": request.prompt + prompting.separator + written + request.suffix}
         if is_prompted:
             record |= {"prompt": request.prompt, "written": written}
-        if lost := ends[request].lost:
+        if lost := prompting.ends(*request).lost:
             record["unread"] = lost
         broken += BROKEN in written
         yield record | {"tokens": row.tolist()}

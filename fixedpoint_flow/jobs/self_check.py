@@ -85,7 +85,7 @@ def _attention_checks(limit: float) -> Iterator[Check]:
 
 def _experiment(workdir: Path) -> Pipeline:
     """Every kind of stage, tiny, with the first on contextual latents."""
-    config = presets.experiment("smoke", *(m.stage for m in METHODS.values() if m.stage))
+    config = presets.experiment("smoke", **{kind: presets.stage("smoke", kind) for kind in METHODS})
     first = config[config.stages[0]]
     encoder = gpt2.GPT2(markov.tokenizer().size, _LENGTH, depth=2, width=32, heads=2)
     untrained.write_gpt2(encoder, workdir / "encoder", std=0.1)

@@ -11,15 +11,14 @@ from ml_collections import ConfigDict
 
 from fixedpoint_flow.config import overrides as settings
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.evaluation import summary
 from fixedpoint_flow.evaluation.evaluator import Evaluator
-from fixedpoint_flow.evaluation.groups import spell
 from fixedpoint_flow.hardware import cards, cluster, runtime
 from fixedpoint_flow.jobs import planning, preflight
 from fixedpoint_flow.reports import report
-from fixedpoint_flow.reports.findings import Findings
-from fixedpoint_flow.runs import places, provenance
+from fixedpoint_flow.reports.findings import Findings, spell
+from fixedpoint_flow.runs import provenance
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.workdir import SCORES
 from fixedpoint_flow.studies import catalogue
@@ -60,10 +59,9 @@ def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path
     else:
         runs = {name: pipeline.run(name) for name in experiment.needed}
         findings, goal = summary.summarise(runs, evaluator), runs[experiment.order[-1]]
-        assert goal.path
-        if not experiment.stages[experiment.order[-1]].run:
+        if not (experiment.stages[experiment.order[-1]].run or goal.own_sampler):
             sampler_defaults.store(goal, experiment.origin)
-        folder = places.report_folder(goal.path, goal.identity, pipeline.workdir)
+        folder = report.folder_for(goal, pipeline.workdir)
     report.write(findings, folder)
     return findings, folder
 

@@ -2,20 +2,15 @@
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import categorical, cross_entropy
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.shortlist import draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Tree
-from fixedpoint_flow.methods import dit_stages, stages
 from fixedpoint_flow.methods.base import Likelihood, Method, Sampler
 from fixedpoint_flow.models.dit import DIT, DiTModel, for_text
 from fixedpoint_flow.objectives.rows import Batch, Loss
-
-# It sees every token of a row unchanged, so it learns a text by heart far sooner than a flow does.
-_MOST_EPOCHS = 2.0
 
 
 def _surprise(model: DiTModel, tokens: Array, training_key: Array | None) -> Array:
@@ -46,15 +41,6 @@ def _sample(key: Array, model: DiTModel, length: int, cond: Cond, *, num_steps: 
     return Sample(jax.lax.scan(step, start, jnp.arange(length))[1].T, jnp.full(1, length))
 
 
-def autoregressive(preset: str) -> ConfigDict:
-    """A left-to-right model, trained on the text."""
-    settings = dict(network=dict(causal=True, shortlist=0), sample=dict(temperature=1.0))
-    stage = dit_stages.teacher(preset, "autoregressive", settings)
-    if preset in ("quick", "gpu"):
-        stage.update(stages.epoch_limit(_MOST_EPOCHS, stage.steps))
-    return stage
-
-
 AUTOREGRESSIVE = Method(
     kind="autoregressive",
     loss=autoregressive_objective,
@@ -63,5 +49,5 @@ AUTOREGRESSIVE = Method(
     likelihood=Likelihood(lambda key, model, batch: _surprise(model, batch["tokens"], None)),
     passes=lambda objective, loss: 3.0,
     listed_passes=lambda loss: (0.0, 3.0),
-    stage=autoregressive,
+    recipe="autoregressive",
 )

@@ -4,38 +4,19 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, NamedTuple, Protocol
-
-from ml_collections import ConfigDict
+from typing import NamedTuple, Protocol
 
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.types import Array, Cond, Tree
-from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.support.options import Json, NonNegative, Option, Range
-
-CONTROLS = {
-    "guidance": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
-    "temperature": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
-    "rarity": Option(Annotated[float, Range(0, 100, open_low=True)], 1.0),
-}
-"""What a model's `controls` can be. A sampler gets them in `cond`."""
-
-PROMPT_GUIDANCE = {"prompt_guidance": Option(NonNegative, 1.0)}
-"""What a teacher also takes, if it was trained with some of its prompts dropped."""
-
-FREQUENCY_PENALTY = {"frequency_penalty": Option(NonNegative, 0.0)}
-"""What a teacher with the posterior head also takes."""
-
-TWO_STEPS = "_two_steps"
-"""In a stage's `sample`, NAME_two_steps is the default of NAME in two steps."""
+from fixedpoint_flow.support.options import Json, Option
 
 CLOCKS = ("progress", "round_index")
 _TAKEN = ("run", "config", "mode", "seed", "output", "num_samples", "batch_size", "length", "key")
-_OF_PROMPTS = ("prompt", "prompts", "suffix", *PROMPT_GUIDANCE)
+_OF_PROMPTS = ("prompt", "prompts", "suffix", "prompt_guidance")
 
 
 class LossFunction(Protocol):
@@ -51,24 +32,10 @@ class LossFunction(Protocol):
     ) -> Loss: ...
 
 
-def same_options_as(*losses: Callable[..., Loss]) -> Callable[[LossFunction], LossFunction]:
-    """For a loss that passes `**options` on: gives it the keywords of the pure losses it calls."""
-
-    def declare(function: LossFunction) -> LossFunction:
-        own = inspect.signature(function)
-        theirs = (p for loss in losses for p in inspect.signature(loss).parameters.values())
-        keywords = {p.name: p for p in theirs if p.kind == p.KEYWORD_ONLY}
-        parameters = [*list(own.parameters.values())[:4], *keywords.values()]
-        function.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return function
-
-    return declare
-
-
 class SampleFunction(Protocol):
     """One text: a `Sample` of latents `[1, length, d]`, or of ids `[1, length]` for a TokenModel.
 
-    `cond` holds the model's `controls` and any prompt. The options are the stage's `sample`,
+    `cond` holds the head's controls and any prompt. The options are the stage's `sample`,
     `num_steps` among them. A float arrives as an array, so that a new value needs no compiling.
     """
 
@@ -162,7 +129,8 @@ class Method:
       listed_passes: the same for a posterior head or a shortlist, given the loss's options: those
         that read the whole vocabulary, and those that need only the shortlist.
       teacher_samplers: further ways to sample its teacher, by name, to score beside it.
-      stage: its settings in a preset.
+      recipe: the kind of ours whose presets it starts from. By default it gets plain ones.
+      options_of: the pure loss whose keywords a loss with `**options` takes.
       parents_teacher: its losses get its parent's teacher, and the parent gives only its start.
       parents: the kinds of ours that it can be distilled from. By default, any whose model suits.
       terms: how the update's gradient is made from those of the loss's terms, if not as their sum.
@@ -183,7 +151,8 @@ class Method:
     passes: Callable[[str, Json], float] | None = None
     listed_passes: Callable[[Json], tuple[float, float]] | None = None
     teacher_samplers: Mapping[str, Json] = dataclasses.field(default_factory=dict)
-    stage: Callable[[str], ConfigDict] | None = None
+    recipe: str = ""
+    options_of: Callable[..., Loss] | None = None
     parents_teacher: bool = False
     parents: tuple[str, ...] = ()
     terms: Terms | None = None
@@ -204,6 +173,20 @@ class Method:
         return {getattr(f, "__name__", "loss"): f for f in (self.loss, *self.alternatives)}
 
     def loss_options(self, loss: LossFunction) -> dict[str, Option]:
-        """The keywords of a loss that come from the settings."""
+        """Lists the keys that a stage's `loss` can hold.
+
+        Args:
+          loss: one of the method's losses, or a loss in their place.
+
+        Returns:
+          The function's keywords that come from the settings. If it has `**options`, also those
+          of the loss that it would pass them on to.
+        """
+        known = options.of(loss, skip=4)
+        if options.takes_any(loss) and self.options_of:
+            keywords = inspect.getfullargspec(self.options_of).kwonlyargs
+            known = {name: options.of(self.options_of)[name] for name in keywords} | known
+        elif options.takes_any(loss):
+            known = options.of(self.loss, skip=4) | known
         supplied = (*CLOCKS, *(auxiliary.name for auxiliary in self.auxiliaries))
-        return {k: v for k, v in options.of(loss, skip=4).items() if k not in supplied}
+        return {name: option for name, option in known.items() if name not in supplied}

@@ -3,11 +3,9 @@
 import functools
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.discrete import Uniform
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.dit_samplers import UNIFORM_SAMPLER
 from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
@@ -31,20 +29,6 @@ def dcd_objective(
     return dcd_loss(key, *networks, Uniform(student.size), batch, step=2.0**round_index / grid)
 
 
-def dcd(preset: str) -> ConfigDict:
-    """DCD, from Duo."""
-    settings = dict(rounds=4, loss=dict(grid=64), sample=dict(temperature=1.0, greedy_tail=False))
-    return dit_stages.student(
-        preset,
-        "dcd",
-        "duo",
-        settings,
-        quick=dict(steps=2000),
-        gpu=dict(rounds=5, loss=dict(grid=256)),
-        paper=dit_stages.recipe(50_000, 128, 6e-5, 500, ema=0.999, rounds=5, loss=dict(grid=512)),
-    )
-
-
 DCD = Method(
     kind="dcd",
     loss=dcd_objective,
@@ -52,5 +36,5 @@ DCD = Method(
     adapt=as_student_of(DIT),
     parents=("duo", "dcd"),
     passes=lambda objective, loss: 4.0,
-    stage=dcd,
+    recipe="dcd",
 )

@@ -5,16 +5,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Method, Terms
 from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
 from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel, as_student_of
 from fixedpoint_flow.objectives import one_hot
 from fixedpoint_flow.objectives.rows import Batch, Loss
-from fixedpoint_flow.support.options import Json, Share
+from fixedpoint_flow.support.options import Share
 
 
 def dfm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch) -> Loss:
@@ -56,38 +54,13 @@ def dfm_esd_objective(key: Array, student: OneHotModel, teacher: OneHotModel, ba
     )
 
 
-def dfm(preset: str) -> ConfigDict:
-    """DFM's first stage, trained on the text with s = t."""
-    settings = dict(network=dict(capped=True, plain_time=True), sample=dict(noise_factor=1.0))
-    return dit_stages.teacher(preset, "dfm", settings, quick=dict(steps=1550))
-
-
-def _second_stage(preset: str, kind: str, loss: Json, **changes: Json) -> ConfigDict:
-    settings = dict(loss=loss, sample=dict(renoise=0.0, noise_factor=1.0))
-    paper = dit_stages.recipe(100_000, 512, 3e-4)
-    return dit_stages.student(preset, kind, "dfm", settings, paper=paper, **changes)
-
-
-def dfm_psd(preset: str) -> ConfigDict:
-    """DFM's second stage, by progressive self-distillation."""
-    short = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
-    loss = dict(full_jump_share=1 / 32, edge_share=0.0)
-    quick = dict(short, steps=1280, **dit_stages.rates(0.001))
-    return _second_stage(preset, "dfm_psd", loss, smoke=short, quick=quick)
-
-
-def dfm_esd(preset: str) -> ConfigDict:
-    """DFM's second stage, by Eulerian self-distillation."""
-    return _second_stage(preset, "dfm_esd", {}, quick=dict(steps=1440, **dit_stages.rates(0.001)))
-
-
 DFM = Method(
     kind="dfm",
     loss=dfm_objective,
     sampler=ONE_HOT_SAMPLER,
     family=ONE_HOT,
     passes=lambda objective, loss: 3.0,
-    stage=dfm,
+    recipe="dfm",
 )
 DFM_ESD = Method(
     kind="dfm_esd",
@@ -96,7 +69,7 @@ DFM_ESD = Method(
     adapt=as_student_of(ONE_HOT, jumps=True, weighted=True),
     parents=("dfm", "flm", "dfm_psd", "dfm_esd"),
     passes=lambda objective, loss: 4.5,
-    stage=dfm_esd,
+    recipe="dfm_esd",
 )
 DFM_PSD = dataclasses.replace(
     DFM_ESD,
@@ -104,5 +77,5 @@ DFM_PSD = dataclasses.replace(
     loss=dfm_psd_objective,
     terms=Terms(("diagonal", "jumps"), one_hot.without_conflict),
     passes=lambda objective, loss: 4.0,
-    stage=dfm_psd,
+    recipe="dfm_psd",
 )

@@ -4,12 +4,10 @@ import dataclasses
 import functools
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.discrete import Masking, Process, Uniform
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.methods import dit_stages
-from fixedpoint_flow.methods.base import Method, same_options_as
+from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER, UNIFORM_SAMPLER
 from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
 from fixedpoint_flow.objectives.di4c import Networks, di4c_loss
@@ -31,7 +29,6 @@ def _loss(
     return di4c_loss(key, networks, process, batch, **options)
 
 
-@same_options_as(di4c_loss)
 def mdlm_di4c_objective(
     key: Array, student: DiTModel, teacher: DiTModel, batch: Batch, **options: Tree
 ) -> Loss:
@@ -39,7 +36,6 @@ def mdlm_di4c_objective(
     return _loss(key, student, teacher, Masking(student.size), batch, options)
 
 
-@same_options_as(di4c_loss)
 def duo_di4c_objective(
     key: Array, student: DiTModel, teacher: DiTModel, batch: Batch, **options: Tree
 ) -> Loss:
@@ -47,43 +43,16 @@ def duo_di4c_objective(
     return _loss(key, student, teacher, Uniform(student.size), batch, options)
 
 
-def _stage(preset: str, kind: str, parent: str, quick: Json, **sample: object) -> ConfigDict:
-    settings = dict(
-        loss=dict(latents=16, grid=1024, threshold=0.02), sample=dict(sample, temperature=1.0)
-    )
-    short = dict(batch_size=8, group_size=4, loss=dict(latents=4, grid=16, threshold=0.07))
-    return dit_stages.student(
-        preset,
-        kind,
-        parent,
-        settings,
-        smoke=short,
-        quick=short | quick,
-        gpu=dict(batch_size=8, group_size=1, loss=dict(grid=128)),
-        paper=dit_stages.recipe(20_000, 2, 3e-5, group_size=1, ema=0.0),
-    )
-
-
-def mdlm_di4c(preset: str) -> ConfigDict:
-    """Di4C, from SDTT."""
-    return _stage(preset, "mdlm_di4c", "sdtt", dict(steps=700, **dit_stages.rates(1e-3)))
-
-
-def duo_di4c(preset: str) -> ConfigDict:
-    """Di4C, from DCD."""
-    quick = dict(steps=630, **dit_stages.rates(3e-4))
-    return _stage(preset, "duo_di4c", "dcd", quick, greedy_tail=False)
-
-
 MDLM_DI4C = Method(
     kind="mdlm_di4c",
     loss=mdlm_di4c_objective,
+    options_of=di4c_loss,
     sampler=MASKED_SAMPLER,
     adapt=as_student_of(DIT, mixture=True),
     parents=("mdlm", "sdtt", "mdlm_di4c"),
     fewest_rows=1,
     passes=lambda objective, loss: 4.0 * loss["latents"] + 1,
-    stage=mdlm_di4c,
+    recipe="mdlm_di4c",
 )
 DUO_DI4C = dataclasses.replace(
     MDLM_DI4C,
@@ -91,5 +60,5 @@ DUO_DI4C = dataclasses.replace(
     loss=duo_di4c_objective,
     sampler=UNIFORM_SAMPLER,
     parents=("duo", "dcd", "duo_di4c"),
-    stage=duo_di4c,
+    recipe="duo_di4c",
 )

@@ -3,10 +3,8 @@
 import functools
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Likelihood, Method
 from fixedpoint_flow.methods.dit_samplers import UNIFORM_SAMPLER
 from fixedpoint_flow.models.base import Model
@@ -43,17 +41,6 @@ def _unused_options(objective: str, loss: Json, model: Model) -> dict[str, str]:
     return {} if loss["curriculum_share"] else {"temperature": "loss.curriculum_share is 0"}
 
 
-def duo(preset: str) -> ConfigDict:
-    """Duo, trained on the text."""
-    settings = dict(
-        loss=dict(curriculum_share=0.5, temperature=1e-3),
-        sample=dict(temperature=1.0, greedy_tail=False),
-    )
-    quick = dict(steps=1750, muon_rate=0.006, adam_rate=0.016)
-    changes = dict(network=dict(dropout=0.0), loss=dict(curriculum_share=0.25))
-    return dit_stages.teacher(preset, "duo", settings, quick={**quick, **changes})
-
-
 DUO = Method(
     kind="duo",
     loss=duo_objective,
@@ -61,6 +48,6 @@ DUO = Method(
     family=DIT,
     likelihood=Likelihood(_bound, is_bound=True),
     passes=lambda objective, loss: 3.0,
-    stage=duo,
+    recipe="duo",
     unused_options=_unused_options,
 )

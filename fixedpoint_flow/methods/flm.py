@@ -1,10 +1,8 @@
 """FLM (arXiv:2602.16813): a flow on one-hot tokens."""
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
 from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel
@@ -18,17 +16,11 @@ def flm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch)
     return flm_loss(key, student.as_network(dropout_key), batch, quantile=student.quantile)
 
 
-def flm(preset: str) -> ConfigDict:
-    """FLM, trained on the text."""
-    settings = dict(network=dict(capped=True), sample=dict(noise_factor=1.0))
-    return dit_stages.teacher(preset, "flm", settings, quick=dict(steps=1550))
-
-
 FLM = Method(
     kind="flm",
     loss=flm_objective,
     sampler=ONE_HOT_SAMPLER,
     family=ONE_HOT,
     passes=lambda objective, loss: 3.0,
-    stage=flm,
+    recipe="flm",
 )

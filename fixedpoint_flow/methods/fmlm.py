@@ -1,10 +1,8 @@
 """FMLM (arXiv:2602.16813): FLM's flow map."""
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.dit_samplers import ONE_HOT_SAMPLER
 from fixedpoint_flow.models.dit import ONE_HOT, OneHotModel, as_student_of
@@ -38,24 +36,6 @@ def fmlm_objective(
     )
 
 
-def fmlm(preset: str) -> ConfigDict:
-    """FMLM, from FLM."""
-    settings = dict(
-        loss=dict(diagonal_share=0.5, full_jump_share=1 / 32, edge_share=0.0),
-        sample=dict(renoise=1.0, noise_factor=1.0),
-    )
-    short = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
-    return dit_stages.student(
-        preset,
-        "fmlm",
-        "flm",
-        settings,
-        smoke=short,
-        quick=dict(short, steps=1280, **dit_stages.rates(0.001)),
-        paper=dit_stages.recipe(1_000_000, 128, 3e-4, adam_b2=0.95),
-    )
-
-
 FMLM = Method(
     kind="fmlm",
     loss=fmlm_objective,
@@ -63,5 +43,5 @@ FMLM = Method(
     adapt=as_student_of(ONE_HOT, jumps=True),
     parents=("flm", "dfm", "fmlm"),
     passes=lambda objective, loss: 5.0 - loss["diagonal_share"],
-    stage=fmlm,
+    recipe="fmlm",
 )

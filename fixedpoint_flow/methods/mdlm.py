@@ -3,11 +3,9 @@
 import functools
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.discrete import Masking
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Likelihood, Method
 from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER
 from fixedpoint_flow.models.dit import DIT, DiTModel
@@ -26,12 +24,6 @@ def _bound(key: Array, model: DiTModel, batch: Batch) -> Array:
     return mdlm_loss(key, model.classify_text, Masking(model.size), batch)[0]
 
 
-def mdlm(preset: str) -> ConfigDict:
-    """MDLM, trained on the text."""
-    quick = dict(muon_rate=0.008, adam_rate=0.016)
-    return dit_stages.teacher(preset, "mdlm", dict(sample=dict(temperature=1.0)), quick=quick)
-
-
 MDLM = Method(
     kind="mdlm",
     loss=mdlm_objective,
@@ -39,5 +31,5 @@ MDLM = Method(
     family=DIT,
     likelihood=Likelihood(_bound, is_bound=True),
     passes=lambda objective, loss: 3.0,
-    stage=mdlm,
+    recipe="mdlm",
 )

@@ -21,7 +21,7 @@ from fixedpoint_flow.methods import (
     teacher,
 )
 from fixedpoint_flow.methods.base import Method
-from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError
 

@@ -3,11 +3,9 @@
 import functools
 
 import jax
-from ml_collections import ConfigDict
 
 from fixedpoint_flow.core.discrete import LAST_LEVEL, Masking
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.methods import dit_stages
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.dit_samplers import MASKED_SAMPLER
 from fixedpoint_flow.models.dit import DIT, DiTModel, as_student_of
@@ -33,20 +31,6 @@ def sdtt_objective(
     return sdtt_loss(key, *networks, Masking(student.size), batch, step=step, true_level=true_level)
 
 
-def sdtt(preset: str) -> ConfigDict:
-    """SDTT, from MDLM."""
-    settings = dict(rounds=4, loss=dict(grid=32, true_level=False), sample=dict(temperature=1.0))
-    return dit_stages.student(
-        preset,
-        "sdtt",
-        "mdlm",
-        settings,
-        quick=dict(steps=1680, **dit_stages.rates(0.012)),
-        gpu=dict(rounds=5, loss=dict(grid=128)),
-        paper=dit_stages.recipe(70_000, 128, 3e-4, rounds=7, loss=dict(grid=1024)),
-    )
-
-
 SDTT = Method(
     kind="sdtt",
     loss=sdtt_objective,
@@ -54,5 +38,5 @@ SDTT = Method(
     adapt=as_student_of(DIT),
     parents=("mdlm", "sdtt"),
     passes=lambda objective, loss: 5.0,
-    stage=sdtt,
+    recipe="sdtt",
 )

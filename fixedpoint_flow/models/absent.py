@@ -5,8 +5,7 @@ from typing import NoReturn
 import flax.linen as nn
 
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.support.errors import UserError
 
 
@@ -20,7 +19,7 @@ class AbsentModel(Model):
     def _refuse(self, *_: Tree, **__: Tree) -> NoReturn:
         raise UserError(f"this run's network is code of its own: {needs(self.network.file)}")
 
-    _estimate = fresh_params = as_student = logits = _refuse
+    trunk = fresh_params = as_student = logits = _refuse
 
 
 def needs(file: str) -> str:

@@ -1,135 +1,90 @@
-"""What every model is: a network with its weights bound."""
+"""What every model is: a trunk and a head, with their parameters; and the family that builds it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, ClassVar, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from fixedpoint_flow.core import times
 from fixedpoint_flow.core.flow import row_times
-from fixedpoint_flow.core.pinning import pin, pinned
+from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import Readout, argmax
-from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile, Time, Tree
+from fixedpoint_flow.core.schedule import Flow
+from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
+from fixedpoint_flow.heads import base as heads
+from fixedpoint_flow.heads.base import Head
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
+from fixedpoint_flow.spaces.base import Space
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.support.options import Json, OneOf, Positive
+from fixedpoint_flow.support.options import Json, OneOf
 
-if TYPE_CHECKING:
-    from fixedpoint_flow.models.family import Family
-
-_QUANTILES = {"logit_normal": times.logit_normal, "gumbel": times.gumbel}
-NOT_STORED = ("parent", "name", "remat", "dtype")
+_NOT_STORED = ("parent", "name", "remat", "dtype")
+_FROM_THE_TEXT = ("vocab_size", "latent_dim")
+_STATIC = {"static": True}
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Flow:
-    """The noise, times and guidance that a teacher was trained with, and its students inherit.
+class Model:
+    """A network and its parameters, as a tree: pass it to `jit`, or `replace(params=...)`.
 
-    With `warp`, a network is told each time's quantile level in place of the time. Then 0 and 1,
-    where every sample starts and ends, lie next to times that training draws often.
-    """
-
-    noise_scale: Positive = 2.0
-    times: Annotated[str, OneOf(tuple(_QUANTILES))] = "logit_normal"
-    time_loc: float = -1.5
-    time_scale: Positive = 0.8
-    guidance_min: Positive = 0.5
-    guidance_max: Positive = 5.0
-    warp: bool = False
-
-    @property
-    def quantile(self) -> Quantile:
-        """The distribution of times."""
-        return _QUANTILES[self.times](self.time_loc, self.time_scale)
-
-    @property
-    def guidance(self) -> tuple[float, float]:
-        """The range of guidance weights."""
-        return self.guidance_min, self.guidance_max
-
-    def loss_options(self) -> Json:
-        """The keyword arguments that every flow loss takes."""
-        return {
-            "noise_scale": self.noise_scale,
-            "quantile": self.quantile,
-            "guidance": self.guidance,
-        }
-
-
-def read_cond(cond: Cond, name: str, default: float, x: Array) -> Array:
-    """An entry of `cond`, as `[B]`."""
-    return row_times((cond or {}).get(name, default), x)
-
-
-def log_frequency(counts: np.ndarray) -> np.ndarray:
-    """Of each token, if each had occurred once more."""
-    return np.asarray(np.log((counts + 1) / (counts + 1).sum()), np.float32)
-
-
-def nearest(x: Array, table: Array, bias: Array | float = 0.0) -> Readout:
-    """Logits whose largest, but for the bias, is the row of the table nearest to x."""
-    return Readout(x, table.T, bias - jnp.sum(table**2, axis=-1) / 2)
-
-
-class Model(struct.PyTreeNode):
-    """A network and its weights, as a tree: pass it to `jit`, or `replace(params=...)`.
-
-    This class serves any network `(x, z, s, t, cond) -> estimate` over a table of latents, and
-    decodes to the nearest row. Token ids count through the run's vocabulary.
+    This class serves any network `(x, z, s, t, cond) -> estimate` over a table of latents. Times
+    are numbers or `[B]`, from noise at 0 to data at 1. `cond` holds the head's controls and any
+    prompt, which every call pins.
 
     Attributes:
-      one_time: these weights were trained with s = t alone, so `two_time` is refused.
-      prompt_guidance: the κ of `pinned`. Every call pins the prompt of its `cond`.
+      params: the network's parameters.
+      table: a latent for each id `[V, d]`, or None where the space has no fixed table.
+      network: the Flax module.
+      flow: the noise, times and guidance that it was trained with.
+      family: the family that built it.
+      one_time: whether these parameters were trained with s = t alone. `two_time` then refuses.
+      controls: the entries that `with_controls` adds to every `cond`.
+      own_space: the name of the space that comes with the network; empty if settings choose one.
+      has_latents: False for a model whose state is the tokens themselves.
+      has_random_grid: whether `plan_flow` can draw its times at random.
     """
 
     params: Tree
     table: Tree
-    network: nn.Module = struct.field(pytree_node=False)
-    flow: Flow = struct.field(pytree_node=False)
-    family: "Family" = struct.field(pytree_node=False)
-    one_time: bool = struct.field(pytree_node=False, default=False)
-    prompt_guidance: float = struct.field(pytree_node=False, default=1.0)
+    network: nn.Module = dataclasses.field(metadata=_STATIC)
+    flow: Flow = dataclasses.field(metadata=_STATIC)
+    family: "Family" = dataclasses.field(metadata=_STATIC)
+    one_time: bool = dataclasses.field(default=False, metadata=_STATIC)
+    controls: tuple[tuple[str, float], ...] = dataclasses.field(default=(), metadata=_STATIC)
 
-    control = "guidance"
-    """The entry of `cond` that samplers set, to trade entropy for likelihood; or empty."""
-
-    inner_latents = ""
-    """Empty where a stage's settings choose the latents; else "learned" or "none"."""
-
-    has_random_grid = True
-    """Whether `plan_flow` can draw its times at random."""
-
-    unsaid_at_zero: ClassVar[tuple[str, ...]] = ()
-    """Fields of the network that came after a release. At 0 they are left out of `describe`."""
+    own_space: ClassVar[str] = ""
+    has_latents: ClassVar[bool] = True
+    has_random_grid: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.replace = _replace  # type: ignore[method-assign, assignment]
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
-    @classmethod
-    def suited_to(cls, network: nn.Module) -> type["Model"]:
-        """The class that calls a network with these settings."""
-        return cls
+    def replace(self, **fields: Tree) -> Self:
+        """Changes some fields. New `params` may be a flow map's, so they allow `two_time`.
+
+        Args:
+          **fields: the new values.
+
+        Returns:
+          A new model.
+        """
+        fresh: Json = {"one_time": False} if "params" in fields else {}
+        return dataclasses.replace(self, **fresh | fields)
 
     @property
-    def knob(self) -> str:
-        """Another name for `control`."""
-        return self.control
-
-    @property
-    def controls(self) -> tuple[str, ...]:
-        """Every entry of `cond` that samplers set."""
-        return (self.control,) if self.control else ()
+    def head(self) -> Head:
+        """The output head."""
+        return Head()
 
     @property
     def latent_dim(self) -> int:
-        """The d of states `[B, L, d]`."""
+        """d, the width of states `[B, L, d]`."""
         return int(self.table.shape[1])
 
     @property
@@ -137,148 +92,372 @@ class Model(struct.PyTreeNode):
         """The precision that the network computes in."""
         return jnp.dtype(getattr(self.network, "dtype", None) or jnp.float32)
 
-    @property
-    def decoder_passes(self) -> int:
-        """The network passes that decoding takes: 1, or 0 for a table look-up."""
-        return 0
-
-    def _span(self, x: Array, s: Time, t: Time) -> Array:
-        span = jnp.stack([row_times(s, x), row_times(t, x)])
-        if self.flow.warp:
-            return times.logit_normal_level(span, self.flow.time_loc, self.flow.time_scale)
-        return span
-
-    def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
-        """One pass. `z=None` stands for zero."""
-        cond = {"guidance": 1.0, "phase": FIRST_PHASE, **(cond or {})}  # type: ignore[dict-item]
-        cond = {name: row_times(value, x) for name, value in cond.items()}
-        inputs = x, jnp.zeros_like(x) if z is None else z, *self._span(x, s, t), cond
-        estimate = jnp.asarray(self.network.apply({"params": self.params}, *inputs), jnp.float32)
-        if estimate.shape != x.shape:
-            raise ValueError(f"the network gives {estimate.shape} for a state of {x.shape}")
-        return estimate
-
-    def _pinned(
-        self, call: Callable[..., Tree], x: Array, z: Array | None, s: Time, t: Time, cond: Cond
-    ) -> Tree:
-        """`call(x, z, s, t, cond)`, with the prompt moved from `cond` into x and z."""
-        return pinned(lambda x, z, cond: call(x, z, s, t, cond), x, z, cond, self.prompt_guidance)
+    # What losses and samplers call.
 
     def denoise(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
-        """The estimate of the data from state x at time t, given the earlier estimate z."""
-        return pin(self._pinned(self._estimate, x, z, t, t, cond), cond)
+        """Estimates the data, in one pass.
+
+        Args:
+          x: the state, `[B, L, d]`.
+          t: its time.
+          z: the earlier estimate `[B, L, d]`; zeros for a cold start.
+          cond: the controls, and any prompt.
+
+        Returns:
+          The new estimate, `[B, L, d]`.
+        """
+        return pin(self.head.estimate(self, x, z, t, t, self.conditioned(cond)), cond)
 
     def two_time(self, x: Array, s: Time, t: Time, cond: Cond = None) -> Array:
-        """The two-time denoiser `δ_{s,t}(x)` of a flow-map student."""
+        """Computes a flow map's two-time denoiser `δ_{s,t}(x)`, in one pass.
+
+        Args:
+          x: the state, `[B, L, d]`.
+          s: its time.
+          t: the end of the jump.
+          cond: the controls, and any prompt.
+
+        Returns:
+          δ `[B, L, d]`, from which `jump` gives the state at time t.
+        """
         if self.one_time:
             raise UserError(
                 "two_time needs a flow map, and this model is a teacher, trained with s = t alone: "
                 "give its denoise to sample_flow, or distil it first"
             )
-        return pin(self._pinned(self._estimate, x, None, s, t, cond), cond)
+        return pin(self.head.estimate(self, x, None, s, t, self.conditioned(cond)), cond)
 
-    def draft(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
-        """A flow map's whole text from state x. z is its last draft, which it may read."""
-        return self.two_time(x, t, 1.0, cond)
+    def draft(self, x: Array, t: Array, z: Array, cond: Cond = None) -> Array:
+        """Writes a flow map's whole text, in one pass.
 
-    def features(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Array:
-        """A vector for each position, for `mmd_loss`."""
-        return self.denoise(x, t, z, cond)
+        Args:
+          x: the state, `[B, L, d]`.
+          t: its time.
+          z: the last draft `[B, L, d]`, which some heads read.
+          cond: the controls, and any prompt.
+
+        Returns:
+          The text's latents, `[B, L, d]`.
+        """
+        return self.head.drafter(self)(x, t, z, cond)[0]
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
-        """The logits of `decode`, not yet multiplied out."""
-        return nearest(x, self.table)
+        """Decodes latents without multiplying out the logits, which saves memory.
+
+        Args:
+          x: latents at t = 1, `[B, L, d]`.
+          cond: the controls.
+
+        Returns:
+          The logits of `decode`, in factored form.
+        """
+        return self.head.readout(self, x, self.conditioned(cond))
 
     def decode(self, x: Array, cond: Cond = None) -> Array:
-        """Token logits `[B, L, V]` for latents at t = 1."""
+        """Decodes latents to logits.
+
+        Args:
+          x: latents at t = 1, `[B, L, d]`.
+          cond: the controls.
+
+        Returns:
+          The logits, `[B, L, V]`.
+        """
         return self.readout(x, cond).logits()
 
     def likeliest(self, x: Array, cond: Cond = None) -> Array:
-        """The token ids that a sampler's last state decodes to."""
+        """Decodes a sampler's last state to ids.
+
+        Args:
+          x: latents at t = 1, `[B, L, d]`.
+          cond: the controls.
+
+        Returns:
+          The likeliest id at each position, `[B, L]`.
+        """
         return argmax(self.readout(x, cond))
 
     def embed(self, ids: Array) -> Array:
-        """The table's latents for token ids."""
+        """Looks ids up in the table.
+
+        Args:
+          ids: the model's ids, `[B, L]`.
+
+        Returns:
+          Their latents, `[B, L, d]`.
+        """
         return jnp.asarray(self.table)[ids]
 
-    def batch(self, ids: Array) -> dict[str, Array]:
-        """What a loss gets for these rows, where no encoder makes the latents."""
-        return {"x1": self.embed(ids), "tokens": ids}
+    def with_controls(self, **controls: float) -> Self:
+        """Fixes some controls of one model, where a loss gives the same `cond` to several.
+
+        Args:
+          **controls: values such as `temperature=0.8`.
+
+        Returns:
+          A model that adds them to the `cond` of every call, but for those at their defaults.
+        """
+        known, given = heads.all_controls(), dict(self.controls) | controls
+        changed = ((name, value) for name, value in given.items() if value != known[name].default)
+        return self.replace(controls=tuple(changed))
 
     def plan_flow(
         self, noise: Array, num_steps: int, key: Array | None
     ) -> tuple[Denoise, Array, Array]:
-        """The denoiser, start and grid for `sample_flow`, from standard normal noise."""
+        """Prepares the arguments of `sample_flow`.
+
+        Args:
+          noise: standard normal noise, `[B, L, d]`.
+          num_steps: N.
+          key: draws the times at random. With None they are evenly spaced quantiles.
+
+        Returns:
+          The denoiser, the first state `[B, L, d]`, and the grid of times `[N + 1]`.
+        """
         grid = times.time_grid(num_steps, self.flow.quantile, key=key)
         return self.denoise, self.flow.noise_scale * noise, grid
 
+    # What a head calls.
+
+    def conditioned(self, cond: Cond) -> Cond:
+        """Adds the controls that `with_controls` has fixed.
+
+        Args:
+          cond: the conditioning of one call.
+
+        Returns:
+          `cond`, with those controls.
+        """
+        fixed = {name: jnp.asarray(value) for name, value in self.controls}
+        return {**(cond or {}), **fixed} or None
+
+    def trunk(
+        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, *, decoding: bool = False
+    ) -> tuple[Array, Tree]:
+        """Applies the network once. Any prompt is already in x and z.
+
+        Args:
+          x: the state, `[B, L, d]`.
+          z: the earlier estimate `[B, L, d]`. None stands for zero.
+          s: the time of x.
+          t: the end of the jump.
+          cond: the controls.
+          decoding: whether this is the pass that decodes a finished text.
+
+        Returns:
+          The regression of the clean latents `[B, L, d]`, and the result of `Head.layers`.
+        """
+        scalars = {"guidance": 1.0, "phase": FIRST_PHASE, **(cond or {})}
+        cond = {name: row_times(value, x) for name, value in scalars.items()}  # type: ignore[arg-type]
+        s, t = self.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
+        z = jnp.zeros_like(x) if z is None else z
+        estimate = self.network.apply({"params": self.params}, x, z, s, t, cond)
+        if (shape := jnp.shape(estimate)) != x.shape:  # type: ignore[arg-type]
+            raise ValueError(f"the network gives {shape} for a state of {x.shape}")
+        return jnp.asarray(estimate, jnp.float32), None
+
+    # What training calls.
+
+    def batch(self, ids: Array) -> dict[str, Array]:
+        """Makes the batch of a loss, where no frozen encoder makes the latents.
+
+        Args:
+          ids: the rows, `[B, L]`.
+
+        Returns:
+          The ids as `tokens`, and their latents as `x1`.
+        """
+        return {"x1": self.embed(ids), "tokens": ids}
+
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
-        """Initial weights, for rows of this length."""
+        """Initialises the network.
+
+        Args:
+          key: a JAX random key.
+          length: the length of its rows.
+
+        Returns:
+          Random parameters.
+        """
         x, t = jnp.zeros((1, length, self.latent_dim)), jnp.zeros(1)
         return self.network.init(key, x, x, t, t, {"guidance": t, "phase": t})["params"]
 
     def abstract_params(self, length: int = 1) -> Tree:
-        """The tree of the weights, as shapes only."""
+        """Finds the shapes of the parameters, without making any.
+
+        Args:
+          length: the length of the network's rows.
+
+        Returns:
+          A tree of `jax.ShapeDtypeStruct`.
+        """
         bare = self.replace(params=None)
         return jax.eval_shape(lambda m: m.fresh_params(jax.random.key(0), length), bare)
 
     def params_from_counts(self, counts: np.ndarray) -> Tree:
-        """The weights of a new teacher that start from how often each token occurs."""
+        """Initialises the parameters of a new teacher that start from the tokens' frequencies.
+
+        Args:
+          counts: how often each id occurs in the training data, `[V]`.
+
+        Returns:
+          Those parameters alone.
+        """
         return {}
 
     def kept_params(self, other: "Model") -> Tree:
-        """The weights of this model that `other` takes, though it starts afresh."""
+        """Picks the parameters that a model of another size takes from this one.
+
+        Args:
+          other: a student or critic that otherwise starts at random.
+
+        Returns:
+          Those parameters alone.
+        """
         return {}
 
-    def check(self, stage: str, contextual: bool) -> None:
-        """Refuses settings of the network that cannot work, together or with these latents."""
-        if contextual:
+    def check(self, stage: str, space: Space) -> None:
+        """Refuses settings of the network that cannot work, together or with these latents.
+
+        Args:
+          stage: the name of the stage, for error messages.
+          space: the latent space.
+        """
+        if space.reads_context:
             raise UserError(f"a {self.family.name} network needs {stage}.latents.kind=table")
 
     def unused_settings(self) -> dict[str, str]:
-        """The keys of its stage that this kind of network does not read, each with the reason."""
+        """Returns the keys of its stage that this network does not read, each with the reason."""
         return {}
 
     def resized(self, **settings: object) -> Self:
-        """The model with these settings of its network changed."""
+        """Changes fields of the network.
+
+        Args:
+          **settings: the fields' new values.
+
+        Returns:
+          A model of the changed network.
+        """
         return self.replace(network=self.network.clone(**settings))  # type: ignore[arg-type]
 
-    def as_student(self) -> Self:
-        """The model that a student of this one starts as."""
-        return self.replace(params=None)
-
-    def with_phase(self) -> Self | None:
-        """The model that also reads `cond["phase"]`, as ELF* must; None if it cannot."""
-        return self
-
-    def student_network(self, kind: str) -> nn.Module:
-        """The network of a student of one of our kinds."""
-        student = self.as_student()
-        return (kind == "elf_star" and student.with_phase() or student).network
-
     def with_compute(self, **settings: object) -> Self:
-        """The same model with another `dtype` or `remat`, where its network has that field."""
+        """Changes how the network computes.
+
+        Args:
+          **settings: `dtype` or `remat`. Each is skipped where the network has no such field.
+
+        Returns:
+          A model with the same parameters.
+        """
         known = {name: value for name, value in settings.items() if hasattr(self.network, name)}
         return self.replace(network=self.network.clone(**known))  # type: ignore[arg-type]
 
+    def as_student(self) -> Self:
+        """Returns the model, without parameters, that a student of this one starts as."""
+        return self.replace(params=None)
+
+    def with_phase(self) -> Self | None:
+        """Returns the model that also reads `cond["phase"]`, as ELF* must; None if it cannot."""
+        return self
+
     def describe(self) -> Json:
-        """The architecture and the flow as JSON, from which `Family.build` makes it again."""
-        names = (f.name for f in dataclasses.fields(self.network) if f.name not in NOT_STORED)
+        """Returns the `network` and `flow` as JSON, from which `Family.build` makes the model."""
+        names = (f.name for f in dataclasses.fields(self.network) if f.name not in _NOT_STORED)
         fields = {name: options.Option(object, getattr(self.network, name)) for name in names}
-        fields = {k: v for k, v in fields.items() if v.default or k not in self.unsaid_at_zero}
         network = {"family": self.family.name, **options.defaults(fields)}
         return {"network": network, "flow": dataclasses.asdict(self.flow)}
 
 
-def _replace(self: Model, **updates: Tree) -> Model:
-    """Other weights may have been trained as a flow map."""
-    fresh: Json = {"one_time": False} if "params" in updates else {}
-    return dataclasses.replace(self, **fresh | updates)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """A kind of network, from which models are built.
+
+    Attributes:
+      name: stands in a run's manifest.
+      network: a Flax module's class. Its fields are the keys of a stage's `network`, but for
+        `vocab_size`, `latent_dim`, `dtype` and `remat`, which are filled in if it has them.
+      model: says how the network is called: `Model` for latents, `TokenModel` for tokens.
+      sizes: named sets of fields, for `network.size`.
+      pass_flops: `pass_flops(network, length)` counts the FLOPs of one pass over one row.
+    """
+
+    name: str
+    network: type[nn.Module]
+    model: type[Model] = Model
+    sizes: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
+    pass_flops: Callable[..., float] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.network, type) and issubclass(self.network, nn.Module)):
+            raise UserError("a Family takes a name and a Flax module's class, not an instance")
+
+    @property
+    def options(self) -> dict[str, options.Option]:
+        """The keys of a stage's `network`."""
+        fields = options.of(self.network).items()
+        known = {k: v for k, v in fields if k not in (*_NOT_STORED, *_FROM_THE_TEXT)}
+        size = options.Option(Annotated[str, OneOf(tuple(self.sizes))], None)
+        return {"size": size, **known} if self.sizes else known
+
+    def fields(self, settings: Json, key: str) -> Json:
+        """Checks a stage's `network`, and expands its named size.
+
+        Args:
+          settings: that section. A value of None is unset.
+          key: the section's dotted key, for error messages.
+
+        Returns:
+          The fields of the Flax module that it sets.
+        """
+        given = {name: value for name, value in settings.items() if value is not None}
+        for name, value in given.items():
+            if name not in self.options:
+                takes = ", ".join(self.options) or "none"
+                raise UserError(f"{key}.{name} is not a field of {self.name}, which has {takes}")
+            if callable(value):
+                raise UserError(f"{key}.{name} cannot be stored; make it the field's default")
+            options.check(f"{key}.{name}", value, self.options[name].annotation)
+        size = self.sizes[given.pop("size")] if self.sizes and "size" in given else {}
+        return {**size, **given}
+
+    def build(self, network: Json, flow: Json, table: Tree = None) -> Model:
+        """Makes a model without parameters.
+
+        Args:
+          network: fields of the Flax module. Any that it lacks are skipped.
+          flow: the fields of `Flow`.
+          table: the table of latents `[V, d]`, if the space has one.
+
+        Returns:
+          The model.
+        """
+        known = options.of(self.network)
+        fields = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in network.items() if k in known
+        }
+        return self.model(None, table, self.network(**fields), Flow(**flow), self)
 
 
-Model.replace = _replace  # type: ignore[method-assign, assignment]
+def log_frequency(counts: np.ndarray) -> np.ndarray:
+    """Computes the log frequency of each token, as if each had occurred once more.
+
+    Args:
+      counts: how often each token occurs, `[V]`.
+
+    Returns:
+      The log frequencies, `[V]`.
+    """
+    return np.asarray(np.log((counts + 1) / (counts + 1).sum()), np.float32)
 
 
 def count_params(params: Tree) -> int:
-    """The number of weights."""
+    """Counts parameters.
+
+    Args:
+      params: a tree of arrays, or of their shapes.
+
+    Returns:
+      The total number of entries.
+    """
     return sum(leaf.size for leaf in jax.tree.leaves(params))

@@ -12,12 +12,12 @@ from fixedpoint_flow.core import gaussian_view
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
-from fixedpoint_flow.interop import dit_checkpoints
-from fixedpoint_flow.models.base import Model, log_frequency
-from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.heads.base import Head, Tempered, Uncontrolled
+from fixedpoint_flow.models.base import Family, Model, log_frequency
 from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import dit, elf, layers
 from fixedpoint_flow.objectives.one_hot import Network
+from fixedpoint_flow.spaces.base import Space
 from fixedpoint_flow.support.errors import UserError
 
 _NEVER, _EVEN_SHARE = -1e6, 0.1
@@ -36,8 +36,9 @@ def for_text(logits: Readout, cond: Cond = None) -> Readout:
 class DiTModel(TokenModel):
     """A `key` turns on dropout."""
 
-    control = "temperature"
-    unsaid_at_zero = ("shortlist",)
+    @property
+    def head(self) -> Head:
+        return Tempered()
 
     @property
     def size(self) -> int:
@@ -89,7 +90,7 @@ class DiTModel(TokenModel):
         """The model whose results carry no gradient to its weights."""
         return self.replace(params=jax.lax.stop_gradient(self.params))
 
-    def check(self, stage: str, contextual: bool) -> None:
+    def check(self, stage: str, space: Space) -> None:
         layers.check_heads(stage, self.network.width, self.network.heads)
         if self.network.shortlist and not self.network.causal:
             raise UserError(f"{stage}.network.shortlist is for a left-to-right model")
@@ -98,7 +99,9 @@ class DiTModel(TokenModel):
 class OneHotModel(DiTModel):
     """Its states are `x E`, for x over the vocabulary. Its times are flow times."""
 
-    control = ""
+    @property
+    def head(self) -> Head:
+        return Uncontrolled()
 
     def quantile(self, tau: Array) -> Array:
         """The flow time at each reading of the clock. Draws and grids are even in τ."""
@@ -132,5 +135,5 @@ def pass_flops(network: dit.DiT, length: int) -> float:
     return blocks + 2.0 * length * width * tables * (network.vocab_size + 1)
 
 
-DIT = Family("dit", dit.DiT, DiTModel, elf.SIZES, pass_flops, dit_checkpoints.OF_TOKENS)
-ONE_HOT = Family("one_hot", dit.DiT, OneHotModel, elf.SIZES, pass_flops, dit_checkpoints.OF_FLOWS)
+DIT = Family("dit", dit.DiT, DiTModel, elf.SIZES, pass_flops)
+ONE_HOT = Family("one_hot", dit.DiT, OneHotModel, elf.SIZES, pass_flops)

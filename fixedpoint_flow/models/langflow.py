@@ -1,7 +1,5 @@
 """The LangFlow family, which predicts tokens and learns its own table."""
 
-import json
-from pathlib import Path
 from typing import Self
 
 import jax
@@ -9,30 +7,31 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core import times
 from fixedpoint_flow.core.flow import per_row, row_times
+from fixedpoint_flow.core.pinning import pinned
 from fixedpoint_flow.core.readout import Readout, mean_row
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
-from fixedpoint_flow.interop import dit_checkpoints
-from fixedpoint_flow.models.base import Model, nearest, read_cond
-from fixedpoint_flow.models.family import Family, Imported, Importer, Tensors
+from fixedpoint_flow.heads.base import Head, Tempered, nearest, read_cond
+from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.networks import elf, langflow, layers
-from fixedpoint_flow.support.errors import UserError
-
-_SWITCHES = ("use_normalized_embedding", "self_conditioning", "use_bias")
-_RENAMES = ((r"^merge", "self_cond_proj"), *dit_checkpoints.RENAMES)
+from fixedpoint_flow.spaces.base import Space
 
 
 class LangFlowModel(Model):
     """LangFlow in our coordinates: `t = α / (α + σ)` and `x = y / (α + σ)`."""
 
-    control = "temperature"
-    inner_latents = "learned"
+    own_space = "learned"
     has_random_grid = False
+
+    @property
+    def head(self) -> Head:
+        return Tempered()
 
     @property
     def latent_dim(self) -> int:
         return int(self.network.width)
 
-    def _apply(self, x: Array, z: Array, s: Time, t: Time) -> tuple[Readout, Array]:
+    def _apply(self, x: Array, z: Array | None, s: Time, t: Time) -> tuple[Readout, Array]:
+        z = jnp.zeros_like(x) if z is None else z
         s, t = row_times(s, x), row_times(t, x)
         y = x / per_row(jnp.hypot(s, 1 - s), x)
         _, noisiest = times.gumbel_levels(self.flow.time_loc, self.flow.time_scale)
@@ -41,15 +40,16 @@ class LangFlowModel(Model):
         logits, table = self.network.apply({"params": self.params}, y, z, level, t - s)
         return logits, table  # type: ignore[return-value]
 
-    def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
-        """The expected row of the table."""
-        logits, table = self._apply(x, jnp.zeros_like(x) if z is None else z, s, t)
-        return mean_row(logits, table, read_cond(cond, "temperature", 1.0, x))
+    def trunk(
+        self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, *, decoding: bool = False
+    ) -> tuple[Array, Tree]:
+        """The estimate is the expected row of the table, at the temperature of `cond`."""
+        logits, table = self._apply(x, z, s, t)
+        return mean_row(logits, table, read_cond(cond, "temperature", 1.0, x)), None
 
     def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
         """The logits of the clean tokens behind state x."""
-        logits = self._pinned(lambda x, z, s, t, _: self._apply(x, z, s, t)[0], x, z, t, t, cond)
-        return Readout(*logits)
+        return pinned(lambda x, z, _: self._apply(x, z, t, t)[0], x, z, self.conditioned(cond))
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
         return nearest(x, langflow.unit_rms(self.params["embedding"]))
@@ -78,7 +78,7 @@ class LangFlowModel(Model):
     def kept_params(self, other: Model) -> Tree:
         return {"embedding": self.params["embedding"]}
 
-    def check(self, stage: str, contextual: bool) -> None:
+    def check(self, stage: str, space: Space) -> None:
         layers.check_heads(stage, self.network.width, self.network.heads)
 
     def as_student(self) -> Self:
@@ -95,27 +95,4 @@ def pass_flops(network: langflow.LangFlow, length: int) -> float:
     return network.depth * layers.block_flops(length, width, 8 * width**2) + 2.0 * length * ends
 
 
-def _kinds(tensors: Tensors) -> tuple[str, ...]:
-    return ("langflow",) * dit_checkpoints.is_langflow(tensors)
-
-
-def _describe(tensors: Tensors, file: Path) -> Imported:
-    config = file.with_name("config.json")
-    settings = json.loads(config.read_text(encoding="utf-8-sig")) if config.is_file() else {}
-    if off := [name for name in _SWITCHES if not settings.get(name, True)]:
-        raise UserError(f"its config.json turns off {off[0]}, which is not supported")
-    network, weights = dit_checkpoints.sizes(tensors), dict(tensors)
-    flow = {"noise_scale": 1.0, "times": "gumbel"}
-    for name in ("loc", "scale"):
-        if (value := weights.pop(f"proposal.{name}", None)) is None or value.size != 1:
-            raise UserError(f"missing or misshapen tensor proposal.{name}")
-        flow[f"time_{name}"] = value.item()
-    del weights["backbone.rotary_emb.inv_freq"]
-    weights.pop("proposal.entropy", None)
-    found = {"network": network, "flow": flow, "latents": {"kind": "learned"}}
-    length = {"length": settings["model_length"]} if "model_length" in settings else {}
-    return Imported(found | length, {}, weights)
-
-
-_IMPORTER = Importer(_kinds, _describe, _RENAMES)
-LANGFLOW = Family("langflow", langflow.LangFlow, LangFlowModel, elf.SIZES, pass_flops, _IMPORTER)
+LANGFLOW = Family("langflow", langflow.LangFlow, LangFlowModel, elf.SIZES, pass_flops)

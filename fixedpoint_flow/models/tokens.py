@@ -1,9 +1,12 @@
 """Models whose state is the tokens themselves."""
 
+from typing import NoReturn
+
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
+from fixedpoint_flow.heads.base import Head, Uncontrolled
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.support.errors import UserError
 
@@ -14,8 +17,12 @@ class TokenModel(Model):
     A batch holds `tokens` alone, and a sampler's state is ids `[B, L]`.
     """
 
-    control = ""
-    inner_latents = "none"
+    own_space = "none"
+    has_latents = False
+
+    @property
+    def head(self) -> Head:
+        return Uncontrolled()
 
     @property
     def vocab_size(self) -> int:
@@ -31,7 +38,7 @@ class TokenModel(Model):
         logits = self.network.apply({"params": self.params}, ids, row_times(t, ids))
         return jnp.asarray(logits, jnp.float32)
 
-    def _estimate(self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond) -> Array:
+    def trunk(self, *_: Tree, **__: Tree) -> NoReturn:
         raise UserError(f"a {self.family.name} model works on tokens: call its logits(ids, t)")
 
     def likeliest(self, x: Array, cond: Cond = None) -> Array:

@@ -1,5 +1,6 @@
 """ELF: a bidirectional transformer that is told its times by prefix tokens."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import chex
@@ -10,12 +11,11 @@ from jax.nn.initializers import Initializer, normal
 from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.precision import dot
-from fixedpoint_flow.core.readout import Readout
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Gain, Linear
-from fixedpoint_flow.support.options import Count, NonNegative, OneOf, Positive, Range, Whole
+from fixedpoint_flow.support.options import Count, NonNegative, Positive, Range, Whole
 
 SIZES = {
     "XXS": {"depth": 1, "width": 32, "heads": 2},
@@ -106,13 +106,10 @@ class ELF(nn.Module):
         network with few heads then need not spend any on reading its times and guidance.
       window: each position also reads this many neighbours a side directly, so that a short run
         need not first learn to attend to them.
-      decoder: "head" is the paper's. "tied" adds a learned correction to the latent and scores it
-        against the embedding table. "nearest" is not trained and makes no pass. With "posterior"
-        the network gives the logits of the token behind each noisy state: see `PosteriorModel`.
-      prior_weight: "nearest" adds this times each token's log frequency to `-|x - row|² / 2`. That
-        is Bayes' rule for a latent whose error has this variance.
-      shortlist: with "posterior", training takes its softmax over this many sampled tokens and
-        those of its rows. 0 is the whole vocabulary, which sampling always reads.
+      decoder: the name of its output head, one of those in `heads/`.
+      prior_weight: how far the head "nearest" leans to common tokens.
+      shortlist: the head "posterior" trains its softmax on this many sampled tokens and those of
+        its rows. 0 is the whole vocabulary, which sampling always reads.
       remat: recompute each block in the backward pass.
       dtype: the precision of the computation. Weights and outputs are float32.
     """
@@ -132,7 +129,7 @@ class ELF(nn.Module):
     embed_std: Positive = 0.02
     broadcast: bool = False
     window: Annotated[int, Range(0, 16)] = 0
-    decoder: Annotated[str, OneOf(("head", "tied", "nearest", "posterior"))] = "head"
+    decoder: str = "head"
     prior_weight: NonNegative = 0.0
     shortlist: Whole = 0
     remat: bool = False
@@ -170,13 +167,23 @@ class ELF(nn.Module):
         guidance: Array,
         phase: Array,
         *,
+        head: Callable[[nn.Module, Array, Array], Tree],
         decoding: bool = False,
-        table: Array | None = None,
-        halfway: bool = False,
-    ) -> tuple[Array, Readout | None]:
-        """The estimate of the data, and the decoder's logits. `z=None` stands for zero.
+    ) -> tuple[Array, Tree]:
+        """Makes one pass.
 
-        With `halfway`, only the hidden state after half of the blocks.
+        Args:
+          x: the state, `[B, L, d]`.
+          z: the earlier estimate `[B, L, d]`. None stands for zero.
+          s: the time of x, `[B]`.
+          t: the end of the jump `[B]`, which equals s for a denoiser.
+          guidance: the guidance weight, `[B]`.
+          phase: the place of z in the teacher's iteration `[B]`, which only ELF* reads.
+          head: `head(network, hidden, bias)` applies the output head's own layers.
+          decoding: whether this is the pass that decodes a finished text.
+
+        Returns:
+          The regression of the clean latents `[B, L, d]`, and the result of `head`.
         """
         chex.assert_shape(x, (None, None, self.latent_dim))
         chex.assert_shape([s, t, guidance, phase], x.shape[:1])
@@ -190,27 +197,8 @@ class ELF(nn.Module):
         blocks = [
             Block(self.heads, mlp_width, leading, name=f"block_{i}") for i in range(self.depth)
         ]
-        blocks = blocks[: -(-self.depth // 2)] if halfway else blocks
         h = layers.run_blocks(blocks, h, remat=self.remat)[:, leading:]
-        if halfway:
-            return h.astype(jnp.float32), None
-
-        head = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
-        estimate = head.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))
-        return estimate.astype(jnp.float32), self._readout(x, h, table)
-
-    def _readout(self, x: Array, h: Array, table: Array | None) -> Readout | None:
+        out = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
+        estimate = out.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))
         bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))
-        if self.decoder == "nearest":
-            return None
-        if self.decoder == "posterior":
-            embedding = self.param("embedding", normal(0.1), (self.vocab_size, self.width // 2))
-            own = Linear(self.width // 2 + 2, kernel_init=layers.ZEROS, name="decoder")
-            return Readout(own(layers.rms_norm(h)).astype(jnp.float32), embedding.T, bias)
-        if self.decoder == "tied":
-            assert table is not None
-            change = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="decoder")(h)
-            return Readout(x + change, table.T, bias)
-        kernel = self.param("unembed_kernel", layers.XAVIER, (self.latent_dim, self.vocab_size))
-        features = nn.gelu(Linear(self.latent_dim, name="decoder")(h), approximate=False)
-        return Readout(features, kernel, bias)
+        return estimate.astype(jnp.float32), head(self, h, bias)

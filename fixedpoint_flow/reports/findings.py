@@ -1,32 +1,23 @@
 """What a measurement gives: results, and how to show them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores import base as scores
+from fixedpoint_flow.scores.base import Score
+from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.options import Json
 
 Result = Json
-SCORE_COLUMNS = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", "distinct")
 HELD_OUT_COLUMNS = ("decoded", "perplexity", "perplexity_bound")
-DETAIL_COLUMNS = (
-    "matched_interval",
-    "entropy_interval",
-    "rep4",
-    "self_bleu",
-    "copied",
-    "broken",
-    "mauve",
-)
 LABELS = {
     "gppl": "gPPL",
     "gppl_interval": "95% interval",
     "entropy_interval": "95% interval of entropy",
     "matched_gppl": "gPPL at data entropy",
-    "rep4": "rep-4",
-    "self_bleu": "self-BLEU",
-    "mauve": "MAUVE",
+    **{name: score.label for name, score in kinds.of(Score).items() if score.label},
     "bleu": "BLEU",
     **{f"rouge{n}": f"ROUGE-{n}" for n in "12L"},
     "shuffled_gppl": "after shuffled prompts",
@@ -172,6 +163,11 @@ class Findings:
         return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def spell(settings: Mapping[str, object]) -> str:
+    """Writes settings as `KEY=VALUE, ...`."""
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
+
+
 def name_of(row: Result) -> str:
     """Its model, with what tells it from others in a comparison."""
     return str(row.get("name") or row["model"])
@@ -191,4 +187,6 @@ def curves_of(rows: Sequence[Result]) -> list[Result]:
 
 def score_table(title: str, rows: Sequence[Result], *keys: str, after: Sequence[str] = ()) -> Table:
     """Scored rows, told apart by `keys`."""
-    return Table(title, rows, ("model", *keys, *SCORE_COLUMNS, *after), DETAIL_COLUMNS)
+    main = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", *scores.columns("main"))
+    details = ("matched_interval", "entropy_interval", *scores.columns("detail"))
+    return Table(title, rows, ("model", *keys, *main, *after), details)

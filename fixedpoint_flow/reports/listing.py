@@ -4,12 +4,13 @@ import functools
 import json
 from pathlib import Path
 
+from ml_collections import ConfigDict
+
 from fixedpoint_flow import configs, presets
-from fixedpoint_flow.config.identity import as_json
-from fixedpoint_flow.evaluation.groups import spell
-from fixedpoint_flow.methods import registry, stages
+from fixedpoint_flow.config.stamps import as_json
+from fixedpoint_flow.presets import shared
 from fixedpoint_flow.reports import privacy, sentences, stored_scores
-from fixedpoint_flow.reports.findings import Result, Table
+from fixedpoint_flow.reports.findings import Result, Table, spell
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.runs.manifest import Manifest
@@ -34,15 +35,10 @@ _COLUMNS = (
 @functools.cache
 def _preset(preset: str, name: str, kind: str, parent: str) -> Json:
     """A stage's settings in a preset. For a user's method, those that every stage has."""
-    method = registry.METHODS.get(kind)
-    stage = (
-        method.stage(preset)
-        if method and method.stage
-        else stages.stage(preset, kind, parent, "", {})
-    )
+    is_ours = kind in presets.RECIPES
+    stage = presets.stage(preset, kind) if is_ours else ConfigDict(shared.stage(preset, parent))
     settings = presets.experiment(preset).to_dict() | {name: stage.to_dict()}
-    ignored = (f"{name}.parent", f"{name}.objective" * (method is None))
-    return {k: v for k, v in configs.flatten(as_json(settings)) if k not in ignored}
+    return {k: v for k, v in configs.flatten(as_json(settings)) if k != f"{name}.parent"}
 
 
 def changes(manifest: Manifest) -> tuple[str, Json]:

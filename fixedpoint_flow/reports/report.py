@@ -7,9 +7,12 @@ from pathlib import Path
 import jax
 import jinja2
 
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.reports import figures, published, sentences, tables
 from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe
 from fixedpoint_flow.reports.stored_scores import RESULTS
+from fixedpoint_flow.runs import places
+from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores import controls, curves, scoring
 from fixedpoint_flow.support import files
 from fixedpoint_flow.training import watching
@@ -55,6 +58,24 @@ def _beside(findings: Findings) -> list[tuple[str, list[str]]]:
     featured = findings.featured[-_MOST_FEATURED:] or [sentences.best(models) or {}]
     columns = [("Real text", real), *((describe(row), row) for row in featured if row)]
     return [(name, row["texts"][:_SAMPLES_BESIDE]) for name, row in columns if "texts" in row]
+
+
+def folder_for(run: Run, workdir: Path) -> Path:
+    """Chooses where the report on a stored run goes.
+
+    Args:
+      run: the run.
+      workdir: the job's workdir.
+
+    Returns:
+      The run's own folder. It is a folder in the workdir if the run's is not ours to write in, or
+      if the report is on another sampler than the run's own.
+    """
+    assert run.path
+    if not (run.own_sampler or places.is_borrowed(run.path)):
+        return run.path
+    sampler = [as_json(run.own_sampler), run.metadata.sample] if run.own_sampler else []
+    return workdir / f"scores-{files.fingerprint([*run.identity, *sampler])}"
 
 
 def results(findings: Findings) -> list[Result]:

@@ -1,6 +1,5 @@
 """A run as one folder for inference, with a model card."""
 
-import dataclasses
 import logging
 import re
 import textwrap
@@ -11,17 +10,16 @@ import jax.numpy as jnp
 import jinja2
 import numpy as np
 
-from fixedpoint_flow.data.packing import PAIRS
-from fixedpoint_flow.evaluation.groups import spell
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.reports import privacy, stored_scores
-from fixedpoint_flow.reports.findings import Result, score_table
-from fixedpoint_flow.runs import checkpoints, generation, own_source
+from fixedpoint_flow.reports.findings import Result, score_table, spell
+from fixedpoint_flow.runs import checkpoints, generation, own_source, storage
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import as_recorded, sampler_settings
+from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores.controls import NAMES
 from fixedpoint_flow.support import files
-from fixedpoint_flow.support.options import Json
 
 CARD, _SAMPLES = "README.md", 2
 _log = logging.getLogger(__name__)
@@ -36,11 +34,9 @@ def _code(value: object) -> str:
 
 def _is_of_sampler(row: Result, run: Run) -> bool:
     """Whether the sampler's code, and the defaults in that code, are still those of the row."""
-    settings = generation.sampler_settings(run, num_steps=row["steps"])
-    plain = {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
-    if plain != row["sampler"]:
-        return False
-    return bool(row["sampler_code"] == generation.sampler_fingerprint(run, **settings))
+    writer = Writer(run, num_steps=row["steps"])
+    is_same = as_recorded(writer.settings) == row["sampler"]
+    return bool(is_same and row["sampler_code"] == writer.fingerprint())
 
 
 def _scores(run: Run) -> list[Result]:
@@ -62,11 +58,6 @@ def _public(run: Run) -> Run:
     if known.data:
         fields["data"] = {name: value for name, value in known.data.items() if name != "store"}
     return run.amended(**fields)
-
-
-def _usual_settings(run: Run) -> Json:
-    settings = generation.sampler_settings(run)
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
@@ -96,7 +87,7 @@ def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
         facts=facts,
         rows=[row for row in rows if "judge" in row],
         cells=score_table("", rows, "steps").cells(),
-        sampler=run.sampler and spell(_usual_settings(run)),
+        sampler=run.sampler and spell(as_recorded(sampler_settings(run))),
         samples=samples,
     )
 
@@ -113,9 +104,7 @@ def rounded(run: Run) -> Run:
 
     params = jax.tree.map(coarse, run.model.params)
     constants = {k: coarse(v) if k == "table" else v for k, v in run.constants.items()}
-    model = runs.with_weights(run.model.replace(table=constants.get("table")), params, run.method)
-    digest = runs.digest(params)
-    run = dataclasses.replace(run, model=model, constants=constants)
+    run, digest = run.with_constants(constants).with_params(params), runs.digest(params)
     return run.amended(
         id=f"{run.metadata.name}-{files.fingerprint(digest)}", digest=digest, rounded=True
     )
@@ -129,15 +118,15 @@ def share(run: Run, folder: Path, source: own_source.OwnSource | None = None) ->
     rows, samples = _scores(run) if run.sampler else [], []
     if run.sampler is None:
         _log.warning("the card has no samples or scores, which need --config or --trust_code")
-    elif run.metadata.packing != PAIRS:
+    elif not run.task.has_targets:
         samples = run.texts(generation.generate(jax.random.key(0), run, _SAMPLES))
         if not (rows or run.metadata.rounded):
             _log.warning("no stored score is of this run as it samples now; run --mode=evaluate")
     run = _public(run)
     with files.staged(folder) as draft:
-        runs.save_without_weights(run, draft)
-        checkpoints.save_weights(draft / runs.WEIGHTS, run.model.params)
-        for mark in (draft / runs.WEIGHTS).glob("commit_success.txt"):
+        storage.save_without_weights(run, draft)
+        checkpoints.save_weights(draft / storage.WEIGHTS, run.model.params)
+        for mark in (draft / storage.WEIGHTS).glob("commit_success.txt"):
             mark.write_bytes(b"")  # Orbax writes the folder's full path in it.
         if source:
             texts = {path: privacy.source_without_folders(t) for path, t in source.texts.items()}

@@ -1,15 +1,17 @@
-"""A run's method and family: ours by name, or a user's from the experiment that they name."""
+"""The code of a run: ours by its name, or a user's from the experiment that they name."""
 
+import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Self, cast
 
 from fixedpoint_flow import configs
 from fixedpoint_flow.methods import registry
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.registry import Code
 from fixedpoint_flow.models.absent import absent_family
-from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
@@ -18,7 +20,15 @@ _log = logging.getLogger(__name__)
 
 
 def describe(method: Method, family: Family) -> Json | None:
-    """A manifest's `code`: the stamp of each part that is a user's, and the name of a file."""
+    """Records which parts of a run are a user's code.
+
+    Args:
+      method: the method that trains the run.
+      family: the family of its network.
+
+    Returns:
+      A manifest's `code`: the stamp of each such part, and the name of a file. None if all is ours.
+    """
     parts: dict[str, Code] = {"method": method, "family": family}
     own = {role: part for role, part in parts.items() if not registry.is_ours(part)}
     names = (registry.own_file(part) for part in own.values() if registry.own_parts(part))
@@ -26,54 +36,82 @@ def describe(method: Method, family: Family) -> Json | None:
     return {**stamps, "file": next(names, "its file")} if own else None
 
 
-def among(values: Iterable[object]) -> list[Code]:
-    """The methods and families among these values, and the families of those methods."""
-    found = [value for value in values if isinstance(value, Method | Family)]
-    return [*found, *(m.family for m in found if isinstance(m, Method) and m.family)]
-
-
-def in_settings(settings: Json) -> list[Code]:
-    """The methods and families that an experiment's settings hold."""
-    return among(value for _, value in configs.flatten(settings))
-
-
-def in_file(config: str) -> list[Code]:
-    """Those of an experiment file, which this runs; none for an empty name."""
-    return in_settings(configs.read(config).to_dict()) if config else []
-
-
-def _match(stamp: str, offered: Sequence[Code]) -> Code | None:
-    name = stamp.rpartition("@")[0]
-    return next((code for code in offered if registry.name_of(code) == name), None)
-
-
 @functools.cache
 def _warn_once(name: str, file: str) -> None:
     _log.warning("%s has changed in %s: its new code now runs the older run's weights", name, file)
 
 
-def warn_of_edits(manifest: Manifest, offered: Sequence[Code]) -> None:
-    """Says where the offered code is not the text that trained the run."""
-    for stamp in filter(None, map((manifest.code or {}).get, ("method", "family"))):
-        namesakes = [code for code in offered if _match(stamp, [code])]
-        if namesakes and stamp not in map(registry.stamp, namesakes):
-            _warn_once(registry.name_of(namesakes[0]), registry.own_file(namesakes[0]))
+@dataclasses.dataclass(frozen=True)
+class Offered:
+    """The user's code that is at hand when a run is opened.
 
+    Attributes:
+      settings: the settings of their experiment; empty if they have named none.
+      values: further objects, among which there may be methods and families.
+      config: the experiment file that the settings came from, for error messages.
+    """
 
-def find_method(manifest: Manifest, offered: Sequence[Code]) -> Method | None:
-    """None for a user's method that is not among `offered`."""
-    if not (stamp := (manifest.code or {}).get("method")):
-        return registry.find(manifest.kind, "the run's kind")
-    found = _match(stamp, [code for code in offered if isinstance(code, Method)])
-    return found if isinstance(found, Method) else None
+    settings: Json = dataclasses.field(default_factory=dict)
+    values: Iterable[object] = ()
+    config: str = ""
 
+    @classmethod
+    def in_file(cls, config: str) -> Self:
+        """Runs an experiment file.
 
-def find_family(manifest: Manifest, offered: Sequence[Code]) -> Family:
-    """A stand-in for a user's family that is not among `offered`."""
-    name = manifest.network["family"]
-    if stamp := (manifest.code or {}).get("family"):
-        found = _match(stamp, [code for code in offered if isinstance(code, Family)])
-        return found if isinstance(found, Family) else absent_family(name)
-    if name not in registry.FAMILIES:
-        raise UserError(f"this release has no family of networks named {name}; upgrade")
-    return registry.FAMILIES[name]
+        Args:
+          config: `FILE[:PRESET]`, or empty for none.
+
+        Returns:
+          The code that its settings hold.
+        """
+        return cls(configs.read(config).to_dict() if config else {}, config=config)
+
+    def _named(self, manifest: Manifest, role: str, kind: type[Code]) -> list[Code]:
+        """Lists the offered parts that have the name of the run's own `method` or `family`."""
+        values = [*(value for _, value in configs.flatten(self.settings)), *self.values]
+        values += [value.family for value in values if isinstance(value, Method)]
+        name = (manifest.code or {}).get(role, "").rpartition("@")[0]
+        return [v for v in values if isinstance(v, kind) and registry.name_of(v) == name]
+
+    def method_of(self, manifest: Manifest) -> Method | None:
+        """Finds the method that trained a run.
+
+        Args:
+          manifest: the run's manifest.
+
+        Returns:
+          The method; None if it is a user's, and is not offered.
+        """
+        if "method" not in (manifest.code or {}):
+            return registry.find(manifest.kind, "the run's kind")
+        return cast(Method | None, next(iter(self._named(manifest, "method", Method)), None))
+
+    def family_of(self, manifest: Manifest) -> Family:
+        """Finds the family of a run's network.
+
+        Args:
+          manifest: the run's manifest.
+
+        Returns:
+          The family; a stand-in if it is a user's, and is not offered.
+        """
+        name = manifest.network["family"]
+        if "family" in (manifest.code or {}):
+            return cast(
+                Family, next(iter(self._named(manifest, "family", Family)), absent_family(name))
+            )
+        if name not in registry.FAMILIES:
+            raise UserError(f"this release has no family of networks named {name}; upgrade")
+        return registry.FAMILIES[name]
+
+    def warn_of_edits(self, manifest: Manifest) -> None:
+        """Warns where the offered code is not the text that trained a run.
+
+        Args:
+          manifest: the run's manifest.
+        """
+        for role, kind in (("method", Method), ("family", Family)):
+            found = self._named(manifest, role, kind)
+            if found and (manifest.code or {})[role] not in map(registry.stamp, found):
+                _warn_once(registry.name_of(found[0]), registry.own_file(found[0]))

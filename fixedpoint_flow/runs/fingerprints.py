@@ -4,6 +4,7 @@ import ast
 import enum
 import functools
 import hashlib
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -48,6 +49,18 @@ def _is_docstring(node: object) -> bool:
 def of_source(text: str) -> str:
     """A hash of Python source that ignores its docstrings, comments and layout."""
     return files.fingerprint(_syntax(ast.parse(text)))
+
+
+def name_of(file: str) -> str:
+    """Names a file of the package.
+
+    Args:
+      file: its path.
+
+    Returns:
+      Its path from the package's folder, as `of_package` takes it.
+    """
+    return Path(os.path.relpath(file, _PACKAGE)).as_posix()
 
 
 def of_package(*, only: tuple[str, ...] = ("",), without: tuple[str, ...] = ()) -> str:

@@ -8,7 +8,6 @@ from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import places
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 
 _log = logging.getLogger(__name__)
@@ -16,14 +15,8 @@ _log = logging.getLogger(__name__)
 
 def _read(folder: Path, reference: Json) -> Manifest | None:
     """The manifest in `folder`, if it is that of the run which `reference` names."""
-    if not (folder / manifests.FILENAME).is_file():
-        return None
-    try:
-        manifest = manifests.read(folder)
-    except UserError as error:
-        _log.warning("%s is left out: %s", folder.name, error)
-        return None
-    if manifest.digest != reference["digest"]:
+    manifest = manifests.read_if_sound(folder)
+    if manifest and manifest.digest != reference["digest"]:
         _log.warning("%s has changed since another run learned from it, and is left out", folder)
         return None
     return manifest

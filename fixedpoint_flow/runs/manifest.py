@@ -2,10 +2,12 @@
 
 import dataclasses
 import importlib.metadata
+import logging
 from pathlib import Path
 from typing import Self
 
 from fixedpoint_flow import __version__
+from fixedpoint_flow.runs import migrations
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Count, Json, Whole
@@ -13,6 +15,7 @@ from fixedpoint_flow.support.options import Count, Json, Whole
 FORMAT, FILENAME = 1, "manifest.json"
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 _WRITTEN_WHEN_NULL = ("digest", "teacher", "init")
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,11 +69,6 @@ class Manifest:
         return {k: v for k, v in fields.items() if v is not None or k in _WRITTEN_WHEN_NULL}
 
     @property
-    def is_contextual(self) -> bool:
-        """Whether an encoder makes the latents."""
-        return self.latents.get("kind") == "contextual"
-
-    @property
     def packing(self) -> str:
         """How its text was cut into rows. An imported run has the paper's."""
         return str((self.data or {}).get("packing", "wrapped"))
@@ -87,9 +85,25 @@ def read(folder: Path) -> Manifest:
         raise UserError(f"no run at {folder}: it has no {FILENAME}")
     stored = files.read_versioned(folder / FILENAME, FORMAT)
     try:
-        return Manifest.from_json(stored)
+        return Manifest.from_json(migrations.upgraded(stored))
     except UserError as error:
         raise UserError(f"{folder} is damaged: {error}") from error
+
+
+def read_if_sound(folder: Path) -> Manifest | None:
+    """Reads one manifest among many, where a damaged one should not stop the job.
+
+    Args:
+      folder: a folder that may hold a run.
+
+    Returns:
+      The manifest. None if there is none, or, after a warning, if it cannot be read.
+    """
+    try:
+        return read(folder) if (folder / FILENAME).is_file() else None
+    except UserError as error:
+        _log.warning("%s is left out: %s", folder.name, error)
+        return None
 
 
 def is_finished(folder: Path) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from fixedpoint_flow import configs
 from fixedpoint_flow.methods import registry, sources
 from fixedpoint_flow.methods.base import Method
-from fixedpoint_flow.models.family import Family
+from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.runs import fingerprints
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError, brief

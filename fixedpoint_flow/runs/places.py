@@ -29,8 +29,3 @@ def is_pretrained(folder: Path) -> bool:
 def is_borrowed(folder: Path) -> bool:
     """The package and the Hub's cache are not ours to write in."""
     return is_pretrained(folder) or hub.is_cached(folder)
-
-
-def report_folder(folder: Path, identity: object, workdir: Path) -> Path:
-    """Where the scores of the run in `folder` go."""
-    return workdir / f"scores-{files.fingerprint(identity)}" if is_borrowed(folder) else folder

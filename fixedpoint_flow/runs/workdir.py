@@ -5,12 +5,13 @@ from pathlib import Path
 
 from fixedpoint_flow import configs
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks import base as tasks
+from fixedpoint_flow.tasks.corpus import Corpus
 
 DATA, SCORES = "data", "scores"
 _NO_SETTINGS = ("compute", "eval")
@@ -40,7 +41,7 @@ def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
                 store.tokenizer.digest()
                 == Tokenizer.load(folder, manifest.end_token or "").digest()
             ):
-                return Corpus(store, manifest.length, data["packing"])
+                return Corpus(store, manifest.length, tasks.resolve(manifest.packing))
     if stores.digest_at(folder / data["store"]):
         _log.warning("%s now holds another text than %s was trained on", data["store"], manifest.id)
     return None

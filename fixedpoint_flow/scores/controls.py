@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fixedpoint_flow.data.packing import Corpus
+from fixedpoint_flow.tasks.corpus import Corpus
 
 DATA = "data"
 ORDERS = {"unigram": 1, "bigram": 2, "trigram": 3}

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fixedpoint_flow.scores.base import Score
 from fixedpoint_flow.scores.scoring import EACH, Scores
+from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.options import Range
 
 INFLUENCE = "influence"
@@ -14,7 +16,6 @@ INFLUENCE = "influence"
 
 _FACTORS = (1.1, 1.25, 1.6, 2.5, 4.0, 8.0, 16.0)
 _NARROWEST, _WIDEST, _HALVINGS = 0.015, 0.06, 4
-_CARRIED = ("distinct", "self_bleu", "copied")
 
 
 def _rounded(value: float) -> float:
@@ -90,11 +91,12 @@ def at_data_entropy(ends: Sequence[Scores], target: float) -> Scores:
     slope, gppl = growth / rise if rise else 0.0, first["gppl"] * math.exp(share * growth)
     influence = (1 - share) * _influence(first, slope) + share * _influence(last, slope)
     margin = math.exp(1.96 * influence.std() / math.sqrt(len(influence)))
+    carried = [name for name in kinds.of(Score) if name in first and name in last]
     return {
         "matched_gppl": gppl,
         "matched_entropy": target if rise else first["entropy"],
         "matched": bool(rise),
         "matched_interval": [gppl / margin, gppl * margin] if rise else None,
-        **{f"matched_{k}": first[k] + share * (last[k] - first[k]) for k in _CARRIED if k in first},
+        **{f"matched_{k}": first[k] + share * (last[k] - first[k]) for k in carried},
         INFLUENCE: influence.tolist(),
     }

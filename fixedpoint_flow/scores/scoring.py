@@ -1,17 +1,16 @@
 """From texts to scores, and to warnings where the scores should not be believed."""
 
-import contextlib
 import dataclasses
 import functools
-import importlib.util
-import sys
 from collections.abc import Sequence
 
 import numpy as np
 
-from fixedpoint_flow.data.tokenizer import BROKEN, Tokenizer
+from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.scores import metrics
+from fixedpoint_flow.scores.base import Samples, Score
 from fixedpoint_flow.scores.judge import Judge
+from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 
@@ -24,13 +23,6 @@ VERSION = 2
 EACH = "each"
 """For each sample: its negative log-likelihood, tokens charged and entropy, and 1; or zeros."""
 
-# Score: its warning, how far it may pass the data's, and its limit where there is no data.
-_EXCESSES = {
-    "rep4": ("repetition: {:.0%} of a sample's 4-grams are repeats", 0.1, 0.2),
-    "shared": ("collapse: {:.0%} of a sample's 8-grams are in other samples too", 0.15, 0.25),
-    "copied": ("copying: {:.0%} of the 12-grams are in the training text", 0.2, 0.25),
-    "broken": ("broken bytes: {:.1%} of the samples have some that are no character", 0.0, 0.0),
-}
 _ENTROPY_BELOW_DATA, _ENTROPY_BELOW_PROSE = 0.2, 0.45
 
 
@@ -49,9 +41,14 @@ def _warnings(scores: Scores, data: Scores | None, lengths: np.ndarray) -> list[
     if scores["entropy"] < usual - (_ENTROPY_BELOW_DATA if data else _ENTROPY_BELOW_PROSE):
         source = "the data" if data else "English of this length"
         found.append(f"low entropy: {scores['entropy']:.2f}, where {source} has {usual:.2f}")
-    for name, (message, margin, limit) in _EXCESSES.items():
-        if name in scores and scores[name] > (data[name] + margin if data else limit):
-            found.append(message.format(scores[name]))
+    for name, score in kinds.of(Score).items():
+        if not (score.limit and name in scores):
+            continue
+        most = (
+            data[name] + score.limit.margin if data and name in data else score.limit.without_data
+        )
+        if scores[name] > most:
+            found.append(score.limit.message.format(scores[name]))
     return found
 
 
@@ -87,22 +84,42 @@ class Scorer:
     mauve: bool = False
 
     def __post_init__(self) -> None:
-        if self.mauve and importlib.util.find_spec("mauve") is None:
-            raise UserError("MAUVE needs the extra: pip install '.[mauve]'")
+        _ = self._scores  # A score refuses at once if its library is missing.
+
+    @functools.cached_property
+    def _scores(self) -> dict[str, Score]:
+        asked, known = {"mauve": self.mauve}, kinds.of(Score).items()
+        return {name: score() for name, score in known if asked.get(name, not score.is_optional)}
 
     @functools.cached_property
     def _copy_index(self) -> metrics.CopyIndex:
         assert self.training
         return metrics.CopyIndex(self.training[1])
 
-    @functools.cached_property
-    def data(self) -> Scores | None:
-        """The reference's statistics."""
-        return self.statistics(self.reference) if self.reference else None
+    def _copied(self, texts: Sequence[str]) -> float:
+        assert self.training
+        return self._copy_index.copied(self.training[0].encode(texts))
+
+    def _samples(
+        self, texts: Sequence[str], reference: Samples | None, features: np.ndarray | None = None
+    ) -> Samples:
+        rows = [row[: self.judge.context] for row in self._tokens(texts)]
+
+        def read_features() -> np.ndarray:
+            return self._read(rows)[2] if features is None else features
+
+        return Samples(
+            texts, rows, read_features, self._copied if self.training else None, reference
+        )
 
     @functools.cached_property
-    def _reference_features(self) -> np.ndarray:
-        return self._read(self._tokens(self.reference))[2]
+    def _real(self) -> Samples | None:
+        return self._samples(self.reference, None) if self.reference else None
+
+    @functools.cached_property
+    def data(self) -> Scores | None:
+        """The statistics of the reference; None without one."""
+        return self._statistics(self._real) if self._real else None
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
         if not (filled := [text for text in texts if text.strip()]):
@@ -114,26 +131,19 @@ class Scorer:
         rows = self._tokens(texts)
         return float(np.mean([metrics.entropy(row[: self.judge.context]) for row in rows]))
 
-    def statistics(self, texts: Sequence[str]) -> Scores:
-        """All the scores that need no likelihood. Empty texts are dropped and long ones cut."""
-        whole = self._tokens(texts)
-        rows = [row[: self.judge.context] for row in whole]
+    def _statistics(self, samples: Samples) -> Scores:
+        """Computes all but the gPPL. Empty texts are dropped, and long ones are cut."""
+        rows, whole = samples.rows, self._tokens(samples.texts)
         entropies = np.array([metrics.entropy(row) for row in rows])
-        scores = {
+        found = {name: score.measure(samples) for name, score in self._scores.items()}
+        return {
             "entropy": float(entropies.mean()),
             "entropy_interval": metrics.bootstrap(entropies, np.ones(len(rows))).tolist(),
-            "rep4": float(np.mean([metrics.repetition(row) for row in rows])),
-            "self_bleu": metrics.self_bleu(rows),
-            "shared": metrics.shared(rows),
-            "distinct": len({token for row in rows for token in row}),
-            "broken": sum(BROKEN in text for text in texts) / len(rows),
+            **{name: value for name, value in found.items() if value is not None},
             "num_samples": len(rows),
-            "empty": len(texts) - len(rows),
+            "empty": len(samples.texts) - len(rows),
             "truncated": sum(len(row) > self.judge.context for row in whole),
         }
-        if self.training:
-            scores["copied"] = self._copy_index.copied(self.training[0].encode(texts))
-        return scores
 
     def _read(self, rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each text's negative log-likelihood, the tokens that it covers, and its features."""
@@ -159,17 +169,10 @@ class Scorer:
         counts = np.array([len(row) for row in written])
         return _gppl(nll, counts) | {"entropy": float(np.mean(list(map(metrics.entropy, written))))}
 
-    def _mauve(self, features: np.ndarray) -> float:
-        import mauve
-
-        with contextlib.redirect_stdout(sys.stderr):
-            result = mauve.compute_mauve(p_features=self._reference_features, q_features=features)
-        return float(result.mauve)
-
     def score(self, texts: Sequence[str], *, each: bool = False) -> Scores:
         """gPPL with its 95% interval, the `statistics`, and `warnings`; and `EACH` if asked."""
         nll, counts, features = self._read(rows := self._tokens(texts))
-        scores = _gppl(nll, counts) | self.statistics(texts)
+        scores = _gppl(nll, counts) | self._statistics(self._samples(texts, self._real, features))
         if each:
             table, filled = np.zeros((len(texts), 4)), [bool(text.strip()) for text in texts]
             entropies = [metrics.entropy(row[: self.judge.context]) for row in rows]
@@ -177,7 +180,5 @@ class Scorer:
             scores[EACH] = table.tolist()
         if self.data:
             scores |= {f"data_{name}": self.data[name] for name in ("entropy", "distinct")}
-        if self.mauve and self.reference:
-            scores["mauve"] = self._mauve(features)
         scores["warnings"] = _warnings(scores, self.data, counts + 1)
         return scores | {"judge": self.judge.name, "protocol": self.protocol, "scoring": VERSION}

@@ -39,7 +39,7 @@ def _table_1(rows: Sequence[Result]) -> Table:
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findings:
     """Each model at its `eval_steps`, with the time that it took to train and takes to write."""
-    chains = {name: pipeline.experiment.chain(name) for name in settings.models}
+    chains = {name: pipeline.experiment.lineage(name) for name in settings.models}
     runs = {link: pipeline.run(link) for chain in chains.values() for link in chain}
     rows = []
     for name, chain in chains.items():

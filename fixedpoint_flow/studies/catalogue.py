@@ -58,7 +58,7 @@ def needs(experiment: Experiment) -> list[Goal]:
         return [(experiment, name) for name in experiment.needed]
     stages = {}
     for variant, goal in _settings(experiment).goals(experiment):
-        for name in variant.chain(goal):
-            chain = [(link, variant.given[link]) for link in variant.chain(name)]
+        for name in variant.lineage(goal):
+            chain = [(link, variant.given[link]) for link in variant.lineage(name)]
             stages[repr([variant.seed, chain])] = variant, name
     return list(stages.values())

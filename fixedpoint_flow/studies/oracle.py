@@ -53,11 +53,8 @@ class OracleSettings(Settings):
         if not student.parent or student.method.sampler.one_time:
             raise UserError("the oracle needs a flow map as the last of its stages")
         latents = experiment.stages[student.parent].latents
-        if (data.source, data.packing, latents and latents.kind) != (
-            markov.NAME,
-            "windows",
-            "random",
-        ):
+        is_plain = not (data.task.has_edges or data.task.has_targets)
+        if data.source != markov.NAME or not (is_plain and latents) or latents.reads_context:
             raise UserError("the oracle needs data.source=markov, windows and random latents")
         return [(experiment, student.parent), (experiment, student.name)]
 

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fixedpoint_flow import presets
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.data.latents import PAPER_ENCODER
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.interop import conversion, weight_files
 from fixedpoint_flow.methods import registry
+from fixedpoint_flow.presets.shared import PAPER_ENCODER
 from fixedpoint_flow.reports import published, sentences
 from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe, score_table
-from fixedpoint_flow.runs import manifest
-from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.runs import manifest, storage
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.study import Goal, OfModels
 from fixedpoint_flow.support.errors import UserError
@@ -40,12 +40,12 @@ def _imported(file: Path, kind: str, length: int, workdir: Path) -> Run:
     """Also kept in the workdir, to sample from or distil."""
     run = conversion.import_checkpoint(file, kind=kind, length=length)
     folder = workdir / run.metadata.id
-    return run if manifest.is_finished(folder) else runs.save_run(run, folder)
+    return run if manifest.is_finished(folder) else storage.save_run(run, folder)
 
 
 def differences(run: Run, evaluator: Evaluator) -> list[str]:
     """What keeps this run's scores from being comparable with the paper's."""
-    usual: Json = registry.find(run.kind).stage("paper").sample.to_dict()  # type: ignore[misc]
+    usual: Json = presets.stage("paper", run.kind).sample.to_dict()
     alike = {
         "latents": run.metadata.latents.get("encoder") == PAPER_ENCODER,
         "length": run.metadata.length == published.LENGTH,

@@ -51,8 +51,8 @@ def _frontier(
     settings: _Controls, evaluator: Evaluator, name: str, run: Run, **options: Tree
 ) -> list[Result]:
     """A result for each value of the model's control, with their gPPL at the data's entropy."""
-    control = run.model.control
-    changes = [{control: value} for value in getattr(settings, control)] if control else [{}]
+    control = next(iter(run.model.head.controls), "")
+    changes = [{control: value} for value in getattr(settings, control, ())] or [{}]
     rows = [evaluator.score(name, run, **options, **change) for change in changes]
     return [row | evaluator.on_frontier(rows) for row in rows]
 

@@ -7,7 +7,7 @@ from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.evaluation.evaluator import Evaluator
-from fixedpoint_flow.methods import stages
+from fixedpoint_flow.presets import shared
 from fixedpoint_flow.reports.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
 from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
@@ -22,7 +22,7 @@ def _shortened(stage: Stage, share: float) -> Json:
     changes = epochs.with_steps(stage, max(1, round(share * stage.steps)))
     if limit := stage.epoch_limit:
         if_steps = max(1, round(share * limit.if_steps))
-        changes |= stages.epoch_limit(share * limit.epochs, if_steps)
+        changes |= shared.epoch_limit(share * limit.epochs, if_steps)
     return changes | {"epochs": stage.epochs and share * stage.epochs}
 
 
@@ -66,7 +66,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
     for share, budget in zip(settings.shares, settings.budgets(pipeline.experiment), strict=True):
         variant = Pipeline(budget, pipeline.workdir)
         for name in settings.models:
-            chain = [variant.run(link) for link in budget.chain(name)]
+            chain = [variant.run(link) for link in budget.lineage(name)]
             runs |= {run.metadata.id: run for run in chain}
             known = {"share": share} | _cost(budget, chain) | evaluator.held_out(chain[-1])
             for steps in chain[-1].metadata.eval_steps:

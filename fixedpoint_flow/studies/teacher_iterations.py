@@ -66,7 +66,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: TeacherIterations)
     runs: dict[str, Run] = {}
     for name, experiment, stage, calls in settings.routes(pipeline.experiment):
         variant = Pipeline(experiment, pipeline.workdir)
-        chain = [variant.run(link) for link in experiment.chain(stage)]
+        chain = [variant.run(link) for link in experiment.lineage(stage)]
         runs |= {run.metadata.id: run for run in chain}
         seconds = history.train_seconds(chain[1:], without=chain[:1])
         training = {"teacher_calls": calls, "train_seconds": seconds}

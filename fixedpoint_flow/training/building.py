@@ -1,4 +1,4 @@
-"""From a stage's settings to its models, without weights: for training, planning and checks."""
+"""From a stage's settings to its models, without parameters: for training, planning and checks."""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,83 +7,78 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.config.identity import as_json
-from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.data.latents import Encoder
+from fixedpoint_flow.config.stage import Prompts, Stage
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.models.absent import AbsentModel
-from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.models.family import Family
-from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.runs import code, places
-from fixedpoint_flow.runs import run as runs
+from fixedpoint_flow.models.base import Family, Model
+from fixedpoint_flow.runs import code, places, storage
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.spaces import base as spaces
+from fixedpoint_flow.spaces.base import Encoder, Space
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.tasks.prompts import Prompts
-from fixedpoint_flow.training import spaces
+from fixedpoint_flow.tasks.masks import Prompter
 
 
 class Networks(NamedTuple):
-    """All that an update calls. Those that it trains have their weights in its state."""
+    """All that an update calls. The networks that it trains have their parameters in its state.
+
+    Attributes:
+      student: the network that the stage trains, also in a stage without a parent.
+      teacher: the frozen network that its losses get; None without a parent.
+      encoder: the frozen encoder of the latent space; None where the student embeds its own ids.
+      auxiliaries: further networks that the stage trains, by name.
+      prompter: adds prompts to the batches; None for a stage without them.
+    """
 
     student: Model
     teacher: Model | None
     encoder: Encoder | None
     auxiliaries: dict[str, Model]
-    prompts: Prompts | None = None
+    prompter: Prompter | None = None
 
 
-def _fields(prefix: str, family: Family, settings: Json) -> Json:
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name, value in given.items():
-        if name not in family.options:
-            takes = ", ".join(family.options) or "none"
-            raise UserError(f"{prefix}.network.{name} is not of {family.name}, which has {takes}")
-        if callable(value):
-            raise UserError(
-                f"{prefix}.network.{name} cannot be stored; make it the field's default"
-            )
-        options.check(f"{prefix}.network.{name}", value, family.options[name].annotation)
-    return family.fields(given)
-
-
-def _new_model(prefix: str, family: Family, settings: Json, text: Json, flow: Json) -> Model:
-    fields = _fields(prefix, family, settings) | text
+def _new_model(prefix: str, family: Family, settings: Json, sizes: Json, flow: Json) -> Model:
+    fields = family.fields(settings, f"{prefix}.network") | sizes
     options.check_all(f"{prefix}.network.", fields, family.options)
     return family.build(fields, flow)
 
 
-def _root(stage: Stage, vocab_size: int) -> tuple[Model, Json]:
-    family, text = stage.root_family, {"vocab_size": vocab_size}
-    flow = stage.given.get("flow", {})
-    if family.model.inner_latents or not stage.latents:
-        model = _new_model(stage.name, family, stage.network, text, flow)
-        return model, {"kind": model.inner_latents}
-    contextual = stage.latents.kind == "contextual"
-    dim = gpt2.architecture(stage.latents.encoder).width if contextual else stage.latents.dim
-    model = _new_model(stage.name, family, stage.network, text | {"latent_dim": dim}, flow)
-    table = None if contextual else jax.ShapeDtypeStruct((vocab_size, dim), jnp.float32)
-    return model.replace(table=table), spaces.describe(stage.latents)
+def _root(stage: Stage, vocab_size: int) -> tuple[Model, Space]:
+    """Builds the model of a stage that has no parent and no `init`. A table is a shape."""
+    family, flow, sizes = (
+        stage.root_family,
+        dataclasses.asdict(stage.flow),
+        {"vocab_size": vocab_size},
+    )
+    if family.model.own_space or not (space := stage.latents):
+        space = spaces.resolve({"kind": family.model.own_space})
+        return _new_model(stage.name, family, stage.network, sizes, flow), space
+    dim = space.latent_dim()
+    model = _new_model(stage.name, family, stage.network, sizes | {"latent_dim": dim}, flow)
+    table = None if space.reads_context else jax.ShapeDtypeStruct((vocab_size, dim), jnp.float32)
+    return model.replace(table=table), space
 
 
 def _derived(prefix: str, source: Model, family: Family | None, settings: Json) -> Model:
-    """A model in the same space as `source`, of another family or size if these say so."""
-    if family in (None, source.family):
-        model = source.resized(**_fields(prefix, source.family, settings))
-        if source.inner_latents == "learned" and model.latent_dim != source.latent_dim:
-            raise UserError(f"{prefix}.network.width must stay {source.latent_dim}, the table's")
+    """Builds a model in the space of `source`, of another family or size if the settings say so."""
+    if family is None or family is source.family:
+        model = source.resized(**source.family.fields(settings, f"{prefix}.network"))
+        if source.has_latents and model.latent_dim != source.latent_dim:
+            raise UserError(
+                f"{prefix}.network.width must stay {source.latent_dim}, the width of its table"
+            )
         return model
-    assert family
-    if source.table is not None and not family.model.inner_latents:
-        text = dict(zip(("vocab_size", "latent_dim"), source.table.shape, strict=True))
-    elif source.inner_latents == family.model.inner_latents == "none":
-        text = {"vocab_size": source.network.vocab_size}
+    if source.table is not None and not family.model.own_space:
+        sizes = dict(zip(("vocab_size", "latent_dim"), source.table.shape, strict=True))
+    elif not (source.has_latents or family.model.has_latents):
+        sizes = {"vocab_size": source.network.vocab_size}
     else:
         raise UserError(f"{prefix}.family needs a teacher with the same tokens or table of latents")
-    model = _new_model(prefix, family, settings, text, source.describe()["flow"])
+    model = _new_model(prefix, family, settings, sizes, dataclasses.asdict(source.flow))
     return model.replace(table=source.table)
 
 
@@ -106,27 +101,35 @@ def _student(stage: Stage, parent: Run) -> Model:
     return adapted
 
 
-def starts_afresh(stage: Stage, teacher: Model) -> bool:
-    """Whether a student's network is not its teacher's."""
-    like = teacher.as_student()
+def starts_afresh(stage: Stage, parent: Model) -> bool:
+    """Tells whether a student starts from random parameters.
+
+    Args:
+      stage: the student's stage.
+      parent: the model of its parent.
+
+    Returns:
+      True if the stage changes the parent's network or its size.
+    """
+    like = parent.as_student()
     return _derived(stage.name, like, stage.family, stage.network).describe() != like.describe()
 
 
-def _prompts(stage: Stage, teacher: Run | None, init: Run | None, latents: Json) -> Json | None:
-    """Its own, or those of the run that it starts from. A student records its teacher's `drop`."""
-    inherited = (source.metadata.prompts if (source := teacher or init) else None) or {}
+def _prompts(stage: Stage, parent: Run | None, init: Run | None, space: Space) -> Json | None:
+    """A stage has its own prompts, or inherits them. A student records its teacher's `drop`."""
+    inherited = (source.metadata.prompts if (source := parent or init) else None) or {}
     prompts = as_json(dataclasses.asdict(stage.prompts)) if stage.prompts else inherited
-    if teacher and prompts:
+    if parent and prompts:
         if not set(prompts["masks"]) <= set(inherited.get("masks", ())):
             raise UserError(
                 f"{stage.name}.prompts.masks has one that {stage.parent} has not learnt"
             )
         prompts = prompts | {"drop": inherited["drop"]}
-    if stage.prompt_guidance != 1 and not (teacher and prompts.get("drop")):
+    if stage.prompt_guidance != 1 and not (parent and prompts.get("drop")):
         raise UserError(f"{stage.name}.prompt_guidance needs a teacher with prompts.drop above 0")
     if not (prompts and stage.method.pins):
         return None
-    if "gap" in prompts["masks"] and latents["kind"] == "contextual":
+    if "gap" in prompts["masks"] and space.reads_context:
         raise UserError(
             f"{stage.name}.prompts.masks cannot hold gap with contextual latents, since those of a "
             "suffix give away the gap; keep prefix alone, or set latents.kind=table"
@@ -135,61 +138,95 @@ def _prompts(stage: Stage, teacher: Run | None, init: Run | None, latents: Json)
 
 
 def build(
-    experiment: Experiment, stage: Stage, teacher: Run | None, init: Run | None, vocab_size: int
+    experiment: Experiment, stage: Stage, parent: Run | None, init: Run | None, vocab_size: int
 ) -> Run:
-    """A stage's run before training: no weights, and a new teacher's table as its shape only."""
-    if source := init or teacher:
+    """Builds a stage's run as it is before training.
+
+    Args:
+      experiment: the experiment.
+      stage: one of its stages.
+      parent: the run of the stage's parent, if it has one.
+      init: the run that `init` names, if any.
+      vocab_size: V, for a stage that has neither.
+
+    Returns:
+      The run, with no parameters. A new teacher has no constants yet, and its table is a shape.
+    """
+    if source := init or parent:
         model = source.model.replace(params=None) if init else _student(stage, source)
-        latents, constants = source.metadata.latents, source.constants
+        space, constants = source.space, source.constants
     else:
-        (model, latents), constants = _root(stage, vocab_size), {}
+        (model, space), constants = _root(stage, vocab_size), {}
     manifest = Manifest(
         name=stage.name,
         kind=stage.kind,
-        teacher=teacher.metadata.reference() if teacher else None,
+        teacher=parent.metadata.reference() if parent else None,
         init=init.metadata.reference() if init else None,
         **model.describe(),
-        latents=latents,
-        prompts=_prompts(stage, teacher, init, latents),
+        latents=space.describe(),
+        prompts=_prompts(stage, parent, init, space),
         length=experiment.data.length,
         precision=experiment.precision,
         sample=as_json(stage.sample),
         eval_steps=stage.eval_steps,
         code=code.describe(stage.method, model.family),
+        data={"packing": experiment.data.packing},
     )
-    model.check(stage.name, manifest.is_contextual)
-    return Run(model, manifest.to_json(), constants, own_method=stage.method)
+    model.check(stage.name, space)
+    if manifest.prompts:
+        experiment.data.task.check_masks(f"{stage.name}.prompts.masks", manifest.prompts["masks"])
+    return Run(model, manifest.to_json(), constants, stage.method, own_sampler=stage.sampler)
 
 
 def networks(stage: Stage, run: Run, teacher: Run | None, encoder: Encoder | None) -> Networks:
-    """In the precision that the run computes in."""
+    """Gathers what a stage's update calls, in the precision that the run computes in.
+
+    Args:
+      stage: the stage.
+      run: its run, from `build`.
+      teacher: the frozen run that its losses get.
+      encoder: the frozen encoder of its latent space.
+
+    Returns:
+      The `Networks`.
+    """
     dtype = chips.compute_dtype(run.metadata.precision)
     student, auxiliaries = run.model.replace(params=None), {}
     for auxiliary in stage.method.auxiliaries:
         name, settings = f"{stage.name}.{auxiliary.name}", stage.auxiliaries[auxiliary.name].network
         model = _derived(name, student, auxiliary.family, settings)
         auxiliaries[auxiliary.name] = model.with_compute(dtype=dtype)
-    parent = teacher.model.with_compute(dtype=dtype) if teacher else None
-    parent = parent and parent.replace(prompt_guidance=stage.prompt_guidance)
-    prompts = options.record(Prompts, run.metadata.prompts) if run.metadata.prompts else None
-    if prompts and stage.parent:  # Only a teacher learns to do without its prompt.
-        prompts = dataclasses.replace(prompts, drop=0.0)
-    return Networks(student.with_compute(dtype=dtype), parent, encoder, auxiliaries, prompts)
+    frozen = teacher.model.with_compute(dtype=dtype) if teacher else None
+    frozen = frozen and frozen.with_controls(prompt_guidance=stage.prompt_guidance)
+    prompter = None
+    if run.metadata.prompts:
+        prompts = options.record(Prompts, run.metadata.prompts)
+        drop = 0.0 if stage.parent else prompts.drop  # Only a teacher learns without its prompt.
+        prompter = Prompter(tuple(run.task.masks[m] for m in prompts.masks), prompts.share, drop)
+    return Networks(student.with_compute(dtype=dtype), frozen, encoder, auxiliaries, prompter)
 
 
-def with_abstract_weights(run: Run) -> Run:
-    """The run with shapes for weights."""
-    model = run.model
-    if run.metadata.latents["kind"] == "unknown":
-        shape = model.network.vocab_size, model.latent_dim
-        model = model.replace(table=jax.ShapeDtypeStruct(shape, jnp.float32))
-    if not isinstance(model, AbsentModel):
-        model = runs.with_weights(model, model.abstract_params(run.metadata.length), run.method)
-    return Run(model, run.manifest, run.constants, path=run.path, own_method=run.own_method)
+def _with_abstract_params(run: Run) -> Run:
+    if not run.space.is_known:
+        table = jax.ShapeDtypeStruct(
+            (run.model.network.vocab_size, run.model.latent_dim), "float32"
+        )
+        run = dataclasses.replace(run, model=run.model.replace(table=table))
+    if isinstance(run.model, AbsentModel):
+        return run
+    return run.with_params(run.model.abstract_params(run.metadata.length))
 
 
 def require_kind(run: Run, stage: Stage) -> Run:
-    """Refuses a given run of another method than the stage's."""
+    """Refuses a run that is given as a stage's `run` or `init`, if it is of another method.
+
+    Args:
+      run: the run.
+      stage: the stage.
+
+    Returns:
+      The same run.
+    """
     if run.kind != stage.kind:
         key = f"{stage.name}.{'run' if stage.run else 'init'}"
         raise UserError(f"{key}: {run.path} is a run of kind {run.kind}, not {stage.kind}")
@@ -197,27 +234,42 @@ def require_kind(run: Run, stage: Stage) -> Run:
 
 
 def untrained(experiment: Experiment, name: str, vocab_size: int) -> Run:
-    """`build` along the whole chain to a stage. It reads no text and no weights."""
-    stage, offered = experiment.stages[name], code.in_settings(experiment.given)
-    given = None
+    """Applies `build` along all the stages that lead to one. It reads no text and no parameters.
+
+    Args:
+      experiment: the experiment.
+      name: the name of a stage.
+      vocab_size: V, if the first of those stages is a new teacher.
+
+    Returns:
+      The stage's run, with no parameters.
+    """
+    stage, given = experiment.stages[name], None
     if path := stage.run or stage.init:
-        given = require_kind(runs.open_without_weights(places.locate(path), offered), stage)
+        given = storage.open_without_weights(places.locate(path), experiment.code)
+        require_kind(given, stage)
     if given and stage.run:
-        return given
-    teacher = untrained(experiment, stage.parent, vocab_size) if stage.parent else None
-    return build(experiment, stage, teacher, given, vocab_size)
+        return given.with_sampler(stage.sampler)
+    parent = untrained(experiment, stage.parent, vocab_size) if stage.parent else None
+    return build(experiment, stage, parent, given, vocab_size)
 
 
 def abstract(experiment: Experiment, name: str, vocab_size: int) -> tuple[Run, Networks]:
-    """A stage's run and networks, with shapes for all weights."""
-    stage, teacher, encoder = experiment.stages[name], None, None
-    run = with_abstract_weights(untrained(experiment, name, vocab_size))
+    """Builds a stage for tracing or compiling, with shapes in place of all parameters.
+
+    Args:
+      experiment: the experiment.
+      name: the name of a stage.
+      vocab_size: as for `untrained`.
+
+    Returns:
+      The stage's run, and its networks.
+    """
+    stage, teacher = experiment.stages[name], None
+    run = _with_abstract_params(untrained(experiment, name, vocab_size))
     if stage.parent:
-        teacher = with_abstract_weights(
-            untrained(experiment, experiment.teacher_of(stage), vocab_size)
-        )
-    if run.metadata.is_contextual:
-        dtype, zero = chips.compute_dtype(experiment.precision), jnp.zeros(())
-        shapes = gpt2.abstract(gpt2.architecture(run.metadata.latents["encoder"], dtype))
-        encoder = Encoder(shapes, zero, zero, jnp.arange(run.model.network.vocab_size))
+        teacher = untrained(experiment, experiment.teacher_of(stage), vocab_size)
+        teacher = _with_abstract_params(teacher)
+    size = len(run.constants["vocabulary"]) if run.constants else vocab_size
+    encoder = run.space.abstract_encoder(size, chips.compute_dtype(experiment.precision))
     return run, networks(stage, run, teacher, encoder)

@@ -4,9 +4,6 @@ import jax
 
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.models.base import count_params
-from fixedpoint_flow.models.elf import PosteriorModel
-from fixedpoint_flow.networks import gpt2
-from fixedpoint_flow.support import options
 from fixedpoint_flow.training.building import Networks
 
 # What the backward pass needs of one token in one block, in units of the width.
@@ -24,18 +21,18 @@ def update_flops(stage: Stage, networks: Networks, length: int) -> float | None:
     if stage.parent and any(value is not None for value in stage.network.values()):
         return None
     one = student.family.pass_flops(student.network, length)
-    loss = options.defaults(method.loss_options(stage.loss_function)) | stage.loss
-    share = stage.decoder_share * student.decoder_passes
+    loss = stage.loss_defaults | stage.loss
+    share = stage.decoder_share * student.head.decoder_passes
     head = share and 2 * length * student.latent_dim * student.network.vocab_size
     row = (1 - share) * method.passes(stage.objective, loss) * one + share * 3 * (one + head)
     shortlist = getattr(student.network, "shortlist", 0)
-    if method.listed_passes and (shortlist or isinstance(student, PosteriorModel)):
+    if method.listed_passes and (shortlist or student.head.predicts_tokens):
         size, (whole, listed) = student.network.vocab_size, method.listed_passes(loss)
         columns = shortlist + stage.group_size * length if 0 < shortlist < size else size
         few = student.family.pass_flops(student.network.clone(vocab_size=columns), length)
         row = whole * one + listed * few
     if networks.encoder is not None:
-        row += gpt2.pass_flops(networks.encoder.model.network, length) / stage.reuse
+        row += networks.encoder.flops(length) / stage.reuse
     return float(stage.batch_size * row)
 
 

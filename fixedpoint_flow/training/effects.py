@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Iterator
 
-from fixedpoint_flow import configs
+from ml_collections import ConfigDict
+
+from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.config.stage import Latents, Stage
-from fixedpoint_flow.data.packing import PAIRS
-from fixedpoint_flow.methods import registry, stages
-from fixedpoint_flow.methods.base import TWO_STEPS
-from fixedpoint_flow.runs import generation
+from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.methods import two_steps
+from fixedpoint_flow.presets import shared
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import sampler_options
+from fixedpoint_flow.spaces import base as spaces
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
@@ -27,9 +29,9 @@ _READ_WITH_A_RUN = ("run", "sample.", "eval_steps", "latents.")
 def _of_sampler(stage: Stage, run: Run) -> Unused:
     if run.sampler is None:
         return
-    taken = generation.sampler_options(run)
+    taken = sampler_options(run)
     for name in stage.sample:
-        if name.removesuffix(TWO_STEPS) not in taken:
+        if two_steps.option_of(name) not in taken:
             yield f"sample.{name}", f"this model's sampler takes {', '.join(taken)}"
     if run.sampler.by_token:
         for key in ("sample.num_steps", "eval_steps"):
@@ -37,18 +39,13 @@ def _of_sampler(stage: Stage, run: Run) -> Unused:
 
 
 def _of_latents(stage: Stage) -> Unused:
-    kind = stage.latents.kind if stage.latents else ""
-    unread = {
-        "contextual": ("dim",),
-        "table": ("mean", "std"),
-        "random": ("mean", "std", "encoder"),
-    }
-    for name in unread.get(kind, ()):
-        yield f"latents.{name}", f"latents of the kind {kind} do not read it"
+    if space := stage.latents:
+        for name in sorted(spaces.keys() - {"kind", *options.of(type(space))}):
+            yield f"latents.{name}", f"latents of the kind {space.name} do not read it"
 
 
 def _of_training(stage: Stage, run: Run, teacher: Run | None) -> Unused:
-    for key in ("decoder_share", "decoder_noise") if not run.model.decoder_passes else ():
+    for key in ("decoder_share", "decoder_noise") if not run.model.head.decoder_passes else ():
         yield key, "this network decodes by its table, so it has no decoder to train"
     if not stage.decoder_share:
         yield "decoder_noise", "decoder_share is 0"
@@ -60,7 +57,7 @@ def _of_training(stage: Stage, run: Run, teacher: Run | None) -> Unused:
     if not stage.parent:
         yield from run.model.unused_settings().items()
     if stage.method.unused_options and not callable(stage.objective):
-        loss = options.defaults(stage.method.loss_options(stage.loss_function)) | stage.loss
+        loss = stage.loss_defaults | stage.loss
         unused = stage.method.unused_options(
             stage.objective, loss, teacher.model if teacher else run.model
         )
@@ -72,8 +69,7 @@ def _unused(experiment: Experiment, stage: Stage) -> Unused:
     yield from _of_sampler(stage, run)
     if stage.run or stage.init:
         # An imported run that names no latents takes the stage's, at its own width.
-        is_unknown = run.metadata.latents["kind"] == "unknown"
-        for name in ("dim",) if is_unknown else options.of(Latents):
+        for name in sorted(spaces.keys()) if run.space.is_known else ("dim",):
             if f"{stage.name}.latents.{name}" in experiment.flagged:
                 yield f"latents.{name}", "the latents are those of the run that is given"
     if (
@@ -90,18 +86,18 @@ def _unused(experiment: Experiment, stage: Stage) -> Unused:
 @functools.cache
 def _of_presets(kind: str) -> list[Json]:
     """The settings that a stage of this kind starts with, in each preset."""
-    method, found = registry.METHODS.get(kind), []
-    for preset in stages.PRESETS:
-        shared = stages.latent_space(preset) | {"network": stages.elf_network(preset)}
-        sections = [stages.stage(preset, kind, parent, "", shared) for parent in ("", "parent")]
-        sections += [method.stage(preset)] if method and method.stage else []
-        found += [dict(configs.flatten(section.to_dict())) for section in sections]
+    found = []
+    for preset in presets.PRESETS:
+        network = shared.latent_space(preset) | {"network": shared.elf_network(preset)}
+        sections = [shared.stage(preset, parent, **network) for parent in ("", "parent")]
+        sections += [presets.RECIPES[kind](preset)] if kind else []
+        found += [dict(configs.flatten(ConfigDict(section).to_dict())) for section in sections]
     return found
 
 
 def _defaults(stage: Stage) -> Json:
-    loss = options.defaults(stage.method.loss_options(stage.loss_function))
-    return dict(configs.flatten({"loss": loss, "sample": options.defaults(stage.sample_keys)}))
+    sample = options.defaults(stage.sample_keys)
+    return dict(configs.flatten({"loss": stage.loss_defaults, "sample": sample}))
 
 
 def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) -> bool:
@@ -111,13 +107,17 @@ def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) ->
         return not (key.startswith("loss.") and value == default)
     if experiment.is_ours or (key == "steps" and f"{stage.name}.epochs" in experiment.flagged):
         return False
-    return value not in (None, default, *(usual.get(key) for usual in _of_presets(stage.kind)))
+    return value not in (
+        None,
+        default,
+        *(usual.get(key) for usual in _of_presets(stage.method.recipe)),
+    )
 
 
 def _overruled(experiment: Experiment, key: str) -> str:
     """Why a flag is not read, whatever its value; empty if it is read."""
     name, _, rest = key.partition(".")
-    if key in ("eval.judge", "eval.protocol", "eval.mauve") and experiment.data.packing == PAIRS:
+    if key in ("eval.judge", "eval.protocol", "eval.mauve") and experiment.data.task.has_targets:
         return "pairs are scored against their targets, with no judge"
     if (stage := experiment.stages.get(name)) is None:
         return ""

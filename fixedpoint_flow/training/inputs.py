@@ -4,13 +4,48 @@ import math
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.support import files
+from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.training import building
 from fixedpoint_flow.training.step import TrainStep
+
+
+def vocabulary(stage: Stage, corpus: Corpus) -> np.ndarray:
+    """Chooses the vocabulary of a new teacher.
+
+    Args:
+      stage: a stage without a parent.
+      corpus: its training data.
+
+    Returns:
+      Every token of the tokenizer, or only those that occur, as `full_vocabulary` asks: `[V]`.
+    """
+    if stage.full_vocabulary:
+        return np.arange(corpus.store.tokenizer.size, dtype=np.int32)
+    return corpus.vocabulary()
+
+
+def seed_of(experiment: Experiment, stage: Stage, init: Run | None) -> int:
+    """Derives the seed of a stage's rows and noise.
+
+    Stages must not replay each other's draws, and nor must a run and its continuation.
+
+    Args:
+      experiment: gives the seed of a stage that has none of its own.
+      stage: the stage.
+      init: the run that it continues, if any.
+
+    Returns:
+      A seed below 2³¹.
+    """
+    seed = experiment.seed if stage.seed is None else stage.seed
+    return int(files.fingerprint([seed, stage.kind, init and init.metadata.digest]), 16) % 2**31
 
 
 def first_params(

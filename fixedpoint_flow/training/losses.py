@@ -29,7 +29,7 @@ def student_loss(
 ) -> rows.Loss:
     """The stage's objective on some rows of a group, and the decoder's loss on the others."""
     student, keys = networks.student, jax.random.split(key)
-    share = stage.decoder_share * student.decoder_passes
+    share = stage.decoder_share * student.head.decoder_passes
     decoded, others = rows.split_rows(batch, rows.count_rows(share, stage.group_size))
     loss, metrics = _call(stage.loss_function, keys[0], networks, others, stage.loss, clocks)
     if not share:
@@ -53,9 +53,9 @@ def group_loss(
     else:
         batch = {"x1": networks.encoder(ids), "tokens": ids}
     batch = jax.tree.map(lambda a: jnp.concatenate([a] * stage.reuse), batch)
-    if networks.prompts:
+    if networks.prompter:
         key, prompt_key = jax.random.split(key)
-        batch |= networks.prompts.draw(prompt_key, batch)
+        batch |= networks.prompter.draw(prompt_key, batch)
     if trained:
         (function,) = (a.loss for a in stage.method.auxiliaries if a.name == trained)
         loss, metrics = _call(

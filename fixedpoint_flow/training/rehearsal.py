@@ -10,7 +10,7 @@ import jax
 
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.hardware import devices
-from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.support.errors import UserError, brief
 from fixedpoint_flow.training import building
 from fixedpoint_flow.training.step import TrainStep
@@ -41,13 +41,15 @@ def check_networks(experiment: Experiment, name: str) -> None:
 def rehearse(experiment: Experiment, name: str, vocab_size: int) -> None:
     """Traces a stage's update and sampler, if a user's code has any part in them."""
     stage = experiment.stages[name]
-    if stage.run or not experiment.has_own_code(name):
+    trains_own_code = experiment.has_own_code(name) and not stage.run
+    if not (trains_own_code or stage.sampler):
         return
     mesh = devices.make_mesh(jax.local_devices()[:1])
     with _blamed(f"{name}.network"):
         run, networks = building.abstract(experiment, name, vocab_size)
-        step = TrainStep(stage, networks, experiment.data.length, mesh)
+        step = trains_own_code and TrainStep(stage, networks, experiment.data.length, mesh)
     with _blamed(f"{name}.objective"):
-        step.trace()
+        if step:
+            step.trace()
     with _blamed(f"{name}.sample"):
-        generation.trace_sampler(run, mesh, 1)
+        Writer(run).trace(mesh, 1)

@@ -1,51 +1,51 @@
-"""Finding the stored run that today's code would train, given that the code may have been edited.
+"""Finding the stored run that a stage would train, if the workdir has one.
 
-A run's name covers its settings. Beside its manifest, a fingerprint records the program that
-trained it. The run is used again as long as the code still traces to that program.
+A stored run is a candidate if its manifest has the stage's settings, text and parents. Beside that
+manifest, a fingerprint records the program that trained it. A candidate is used again as long as
+the code still traces to that program.
 """
 
 import contextlib
 import dataclasses
 import functools
+import inspect
 import logging
 from pathlib import Path
+from types import ModuleType
 
 import jax
 import numpy as np
 
 from fixedpoint_flow import __version__
+from fixedpoint_flow.config import identity
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.hardware import chips, devices
-from fixedpoint_flow.runs import fingerprints, manifest
+from fixedpoint_flow.networks import attention
+from fixedpoint_flow.runs import fingerprints, manifest, storage
+from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.training import building
+from fixedpoint_flow.training import building, given_runs, inputs
 from fixedpoint_flow.training.step import TrainStep
 
 FILENAME = "fingerprint.json"
-# Code that shapes training outside the traced program: in NumPy, or on some chips only.
-_NOT_TRACED = (
-    *("data/latents.py", "data/packing.py", "networks/attention.py"),
-    *("training/growth.py", "training/inputs.py", "training/spaces.py"),
-)
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fingerprint:
-    """What a run was last found to agree with. All but `versions` are hashes.
+    """The code that a run was last found to agree with. All but `versions` are hashes.
 
     Attributes:
-      settings: its settings, data and parents, in which a user's code stands by its name alone.
       program: its initialisation and its update, as traced.
       first_program: the same when its training began, which no upgrade changes; empty if unknown.
       package: the source of this package.
       own: the source of the user's own code; empty without any.
-      versions: those of this package and its libraries.
+      versions: the versions of this package and its libraries.
     """
 
-    settings: str
     program: str
     first_program: str
     package: str
@@ -54,10 +54,26 @@ class Fingerprint:
 
 
 def read(folder: Path) -> Fingerprint | None:
-    """A run's fingerprint; None for an imported run, or one from before version 0.3.0."""
+    """Reads a run's fingerprint.
+
+    Args:
+      folder: the run's folder.
+
+    Returns:
+      The fingerprint; None for an imported run, or one from before version 0.3.0.
+    """
     with contextlib.suppress(OSError, UserError):
         return options.record(Fingerprint, files.read_json(folder / FILENAME))
     return None
+
+
+def _untraced_source(run: Run) -> str:
+    """Hashes the code that shapes training outside the trace: in NumPy, or on some chips only."""
+    classes = (*type(run.space).__mro__[:-1], *run.task.rows.__mro__[:-1])
+    parts: tuple[type | ModuleType, ...] = (*classes, attention, given_runs, inputs)
+    return fingerprints.of_package(
+        only=tuple(fingerprints.name_of(inspect.getfile(p)) for p in parts)
+    )
 
 
 def _program(experiment: Experiment, name: str, vocab_size: int) -> str:
@@ -71,21 +87,68 @@ def _program(experiment: Experiment, name: str, vocab_size: int) -> str:
         traced.append(experiment.source.fingerprint)
     prior = run.model.params_from_counts(np.arange(8))
     numbers = [f"{value:.3g}" for leaf in jax.tree.leaves(prior) for value in np.ravel(leaf)]
-    return files.fingerprint([traced, numbers, fingerprints.of_package(only=_NOT_TRACED)])
+    return files.fingerprint([traced, numbers, _untraced_source(run)])
+
+
+def _stamps(known: Manifest) -> list[object]:
+    code, stage = known.code or {}, (known.config or {})[known.name]
+    return [code.get("method"), code.get("family"), stage["objective"]]
 
 
 @dataclasses.dataclass
 class Search:
-    """The search for one stage's run. `settings` is the field of that name in a `Fingerprint`."""
+    """The search for one stage's run.
+
+    Attributes:
+      experiment: the experiment, with the number of steps that the stage is to take.
+      planned: the run that the stage would train, with its whole manifest and its tokenizer.
+      workdir: where to look.
+      vocab_size: as for `building.untrained`.
+    """
 
     experiment: Experiment
-    name: str
-    settings: str
+    planned: Run
+    workdir: Path
     vocab_size: int
+
+    @property
+    def _name(self) -> str:
+        return self.planned.metadata.name
+
+    def _key(self, known: Manifest) -> list[object]:
+        settings = identity.training_settings(known, self.experiment.stages[self._name])
+        text = {name: value for name, value in (known.data or {}).items() if name != "store"}
+        parents = [run and run["digest"] for run in (known.teacher, known.init)]
+        return [settings, text, parents]
+
+    def _has_same_tokenizer(self, folder: Path) -> bool:
+        """A manifest knows a text by its tokens alone, and two tokenizers can give the same."""
+        stored = storage.open_without_weights(folder, self.experiment.code).tokenizer
+        planned = self.planned.tokenizer
+        return stored.content == planned.content or stored.digest() == planned.digest()
+
+    @functools.cached_property
+    def _usual_folder(self) -> Path:
+        return self.workdir / f"{self._name}-{files.fingerprint(self._key(self.planned.metadata))}"
+
+    @functools.cached_property
+    def candidates(self) -> dict[Path, Manifest]:
+        """The stored runs of the same settings, text and parents, by their folders."""
+        if (self._usual_folder / manifest.FILENAME).is_file():
+            manifest.read(self._usual_folder)  # If this very run is damaged, that is an error.
+        wanted, found = self._key(self.planned.metadata), {}
+        for folder in sorted(self.workdir.glob(f"{self._name}-*")):
+            known = manifest.read_if_sound(folder)
+            if not (known and known.config) or known.rounded:
+                continue
+            is_original = (known.id, known.name) == (folder.name, self._name)
+            if is_original and self._key(known) == wanted and self._has_same_tokenizer(folder):
+                found[folder] = known
+        return found
 
     @functools.cached_property
     def _source(self) -> Json:
-        has_own_code = self.experiment.has_own_code(self.name)
+        has_own_code = self.experiment.has_own_code(self._name)
         return {
             "package": fingerprints.of_package(),
             "own": self.experiment.source.fingerprint if has_own_code else "",
@@ -94,7 +157,7 @@ class Search:
 
     @functools.cached_property
     def _program(self) -> str:
-        return _program(self.experiment, self.name, self.vocab_size)
+        return _program(self.experiment, self._name, self.vocab_size)
 
     def _is_untouched(self, stored: Fingerprint) -> bool:
         """A user's code can depend on more than its files, so it is always traced."""
@@ -106,7 +169,7 @@ class Search:
         is_unedited = is_new_release or stored.package == self._source["package"]
         return is_unedited and stored.own == self._source["own"]
 
-    def _among(self, stored: dict[Path, Fingerprint]) -> Path | None:
+    def _by_fingerprint(self, stored: dict[Path, Fingerprint]) -> Path | None:
         for folder, known in stored.items():
             if self._is_untouched(known):
                 self._program = known.program
@@ -125,32 +188,39 @@ class Search:
                 return folder
         return None
 
-    def folder(self, named: Path) -> Path:
-        """The folder of the run to use or to train. `named` is the one that its settings name."""
-        found = (file.parent for file in named.parent.glob(f"{self.name}-*/{FILENAME}"))
-        by_last_use = sorted(found, key=lambda f: (f / FILENAME).stat().st_mtime, reverse=True)
-        stored = {f: k for f in by_last_use if (k := read(f)) and k.settings == self.settings}
-        if folder := self._among(stored):
+    def folder(self) -> Path:
+        """Returns the folder of the run to use or to resume, or else a free one to train in."""
+        traced = {folder: known for folder in self.candidates if (known := read(folder))}
+        last_used = sorted(traced, key=lambda f: (f / FILENAME).stat().st_mtime, reverse=True)
+        if folder := self._by_fingerprint({folder: traced[folder] for folder in last_used}):
             return folder
-        while read(named):
-            named = named.with_name(f"{self.name}-{files.fingerprint([named.name, self._program])}")
-        if (named / manifest.FILENAME).is_file():
-            _say_it_is_kept(named)
-        elif stored:
+        for folder, stored in self.candidates.items():
+            if folder not in traced and _stamps(stored) == _stamps(self.planned.metadata):
+                _say_it_is_kept(folder)
+                return folder
+        folder = self._usual_folder
+        while (folder / manifest.FILENAME).is_file():
+            folder = folder.with_name(
+                f"{self._name}-{files.fingerprint([folder.name, self._program])}"
+            )
+        if last_used:
             _log.info(
                 "the code that trained %s has changed, so %s is a new run. To keep the old one, "
                 "give it as --config.%s.run",
-                *(next(iter(stored)).name, named.name, self.name),
+                *(last_used[0].name, folder.name, self._name),
             )
-        return named
+        return folder
 
     def record(self, folder: Path) -> None:
-        """Stores that the run in `folder` agrees with today's code."""
-        first = "" if (folder / manifest.FILENAME).is_file() else self._program
-        first = stored.first_program if (stored := read(folder)) else first
-        now = Fingerprint(
-            settings=self.settings, program=self._program, first_program=first, **self._source
-        )
+        """Stores that a run agrees with today's code.
+
+        Args:
+          folder: the result of `folder()`.
+        """
+        first = self._program
+        if (folder / manifest.FILENAME).is_file():
+            first = stored.first_program if (stored := read(folder)) else ""
+        now = Fingerprint(program=self._program, first_program=first, **self._source)
         if fingerprints.is_package_edited():  # Then it is not known which source has been traced.
             now = dataclasses.replace(now, package="")
         if jax.process_index() == 0:

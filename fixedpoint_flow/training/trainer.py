@@ -10,17 +10,16 @@ import filelock
 import jax
 from jax.experimental import multihost_utils
 
-from fixedpoint_flow.config import identity
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.models.base import count_params
-from fixedpoint_flow.runs import checkpoints, manifest
+from fixedpoint_flow.runs import checkpoints, manifest, storage
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.training import building, fitting, inputs, loop
 from fixedpoint_flow.training.step import share_devices
 from fixedpoint_flow.training.watching import Watcher
@@ -32,7 +31,6 @@ class Job(NamedTuple):
     """A stage to train. `run` has its folder and all else but weights."""
 
     stage: Stage
-    seed: int
     run: Run
     teacher: Run | None
     parent: Run | None
@@ -60,15 +58,13 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
     stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
     assert folder
     dtype, mesh = chips.compute_dtype(run.metadata.precision), share_devices(stage, jax.devices())
-    seed = identity.stream_seed(
-        job.seed, stage.kind, job.init.metadata.digest if job.init else None
-    )
+    seed = inputs.seed_of(experiment, stage, job.init)
     with _exclusive(folder):
         if manifest.is_finished(folder):
             return
         keep_code()
         if jax.process_index() == 0:
-            runs.save_without_weights(run, folder)
+            storage.save_without_weights(run, folder)
         networks = building.networks(stage, run, job.teacher, run.encoder(dtype))
         _log.info(
             "training %s: %s parameters on %d %s device(s), in %s",
@@ -94,7 +90,7 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
             compute=compute,
         )
         ema = step.fetch(state.ema)
-        checkpoints.save_weights(folder / runs.WEIGHTS, ema)
+        checkpoints.save_weights(folder / storage.WEIGHTS, ema)
         if jax.process_index() == 0:
             finished = run.amended(
                 step=progress.step,

@@ -1,6 +1,5 @@
 """Looking at a run while it trains: its loss on fixed draws, and its samples."""
 
-import dataclasses
 import functools
 import logging
 import math
@@ -10,14 +9,14 @@ import jax
 import numpy as np
 
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.data.packing import Corpus, Rows
+from fixedpoint_flow.data.packing import Rows
 from fixedpoint_flow.runs import generation
-from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores.judge import load_judge, suited_to
 from fixedpoint_flow.scores.scoring import Scorer
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.step import State, TrainStep
 
@@ -101,8 +100,7 @@ class Watcher:
         shown, scored = self._settings.samples, self._settings.scored
         if not (shown or scored):
             return {}
-        model = runs.with_weights(self._run.model, self._step.fetch(state.ema), self._run.method)
-        run, found = dataclasses.replace(self._run, model=model), dict[str, object]()
+        run, found = self._run.with_params(self._step.fetch(state.ema)), dict[str, object]()
         try:
             key = jax.random.key(self._scoring.seed)
             texts = run.texts(generation.generate(key, run, max(shown, scored)))

@@ -8,8 +8,8 @@ from conftest import cli
 
 from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.tasks import pairs
+from fixedpoint_flow.tasks.corpus import Corpus
 
 WORDS = markov.WORDS[:6]
 READING = Reading(column="source", target_column="target", tokenizer=markov.NAME)

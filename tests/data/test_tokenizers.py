@@ -12,9 +12,9 @@ from train_only import pipeline
 from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.scores.judge import DEFAULT
+from fixedpoint_flow.tasks.corpus import Corpus
 
 NAMES = ["anna", "omar", "li"] * 4
 VERSE = ["床前明月光，疑是地上霜。举头望明月，低头思故乡。"] * 60

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
-from fixedpoint_flow.data.packing import Corpus
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.jobs.evaluate import scoring_for
 from fixedpoint_flow.runs import workdir
@@ -19,6 +18,7 @@ from fixedpoint_flow.scores import controls, curves
 from fixedpoint_flow.scores.judge import TrueChain
 from fixedpoint_flow.scores.scoring import EACH, Scorer
 from fixedpoint_flow.support.options import Range
+from fixedpoint_flow.tasks.corpus import Corpus
 
 
 def ngrams(folder, words):

@@ -11,7 +11,7 @@ import pytest
 from conftest import ROOT, cli, finish, spawn
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.data.latents import PAPER_ENCODER
+from fixedpoint_flow.presets.shared import PAPER_ENCODER
 from fixedpoint_flow.reports import published, sharing
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.scores.judge import DEFAULT

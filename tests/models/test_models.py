@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 from fixedpoint_flow.data.latents import Encoder
-from fixedpoint_flow.models.base import Flow
+
+from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.models.elf import ELF, ElfModel
 from fixedpoint_flow.networks import elf, gpt2, langflow
 

@@ -8,9 +8,9 @@ import pytest
 from fixedpoint_flow.core import readout
 from fixedpoint_flow.core.pinning import pin, prompt_of
 from fixedpoint_flow.core.times import logit_normal
-from fixedpoint_flow.data.latents import random_table
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.objectives.flow_map import token_flow_map_loss
+from fixedpoint_flow.spaces.table import random_table
 
 TABLE, COUNTS, SIGMA = jnp.asarray(random_table(5, 4)), np.array([49, 29, 9, 5, 3]), 1.5
 X = jax.random.normal(jax.random.key(1), (2, 6, 4))

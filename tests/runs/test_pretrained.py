@@ -10,7 +10,7 @@ from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
-from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.runs import places, workdir
 
 

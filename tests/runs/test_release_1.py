@@ -15,7 +15,7 @@ from train_only import pipeline, train
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import overrides
-from fixedpoint_flow.config.identity import as_json
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.training.progress import read_metrics
 

@@ -1,0 +1,1 @@
+"""Latent spaces: how tokens become the states that a flow moves between."""
