@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import sys
-import types
 from pathlib import Path
 
 import jax
@@ -39,10 +38,6 @@ TRAINED = {
     "contextual": ("teacher", (*CONTEXTUAL, "full_vocabulary=True")),
     "unfinished": ("online", ELF),
 }
-CHANGED = {
-    "online_fast:quick": ["online_fast.loss.student_start=True", "online_fast.loss.max_evals=2"]
-}
-"""The flags that CHANGELOG.md gives for each preset that has changed."""
 
 
 def overrides(name):
@@ -62,18 +57,6 @@ def outputs(run):
         "tokens": fpf.generate(jax.random.key(0), run, 4, num_steps=2).tolist(),
         "values": np.ravel(call(model)).round(6).tolist(),
     }
-
-
-def run_ids(config, *settings):
-    """Each stage's id. Names stand for the text and for the teacher's weights."""
-    stages, ids = pipeline(config, "unused", *settings), {}
-    data = stages.experiment.data
-    text = {"digest": data.source, "length": data.length, "packing": data.packing}
-    stages.corpus = types.SimpleNamespace(identity=lambda: text)
-    for stage in map(stages.experiment.stages.get, stages.experiment.order):
-        teacher = types.SimpleNamespace(identity=[ids[stage.parent]]) if stage.parent else None
-        ids[stage.name] = stages.run_id(stage, teacher, None)
-    return ids
 
 
 def pin_runs():
@@ -101,7 +84,7 @@ def pin_runs():
 def pin_experiments():
     files = sorted((ROOT / "experiments").glob("[!_]*.py"))
     configs = [f"{file.stem}:{preset}" for file in files for preset in presets.PRESETS]
-    return {c: {"ids": run_ids(c), "settings": as_json(load(c))} for c in configs}
+    return {c: {"settings": as_json(load(c))} for c in configs}
 
 
 def pin_sources(workdir):

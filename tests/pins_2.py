@@ -13,7 +13,7 @@ import jax
 import pins
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import main, presets
+from fixedpoint_flow import main
 from fixedpoint_flow.data import markov
 
 STEPS = 12
@@ -100,15 +100,9 @@ def pin_runs():
     return runs
 
 
-def pin_run_ids():
-    files = sorted((pins.ROOT / "experiments").glob("[!_]*.py"))
-    configs = [f"{file.stem}:{preset}" for file in files for preset in presets.PRESETS]
-    return {config: pins.run_ids(config) for config in configs}
-
-
 if __name__ == "__main__":
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
     os.makedirs(sys.argv[1])
     os.chdir(sys.argv[1])
-    pins.write_lines("ids.json", pin_run_ids())
+    pins.write_lines("experiments.json", pins.pin_experiments())
     pins.write_lines("runs.json", pin_runs())

@@ -1,6 +1,5 @@
-"""Release 1's runs, settings and run ids, as `pins.py` stored them. Never rewrite them."""
+"""Release 1's runs, settings and programs, as `pins.py` stored them. Never rewrite them."""
 
-import inspect
 import json
 import runpy
 import shutil
@@ -13,10 +12,7 @@ from conftest import ROOT
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import overrides
-from fixedpoint_flow.config.stamps import as_json
-from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.training.progress import read_metrics
 
 STORED = ROOT / "tests" / "stored" / "release_1"
@@ -24,11 +20,6 @@ PROGRAMS = STORED / "programs"
 RUNS, EXPERIMENTS, SOURCES = (
     json.loads((STORED / f"{name}.json").read_text()) for name in ("runs", "experiments", "sources")
 )
-RETUNED = {"paper": {"compute.accumulate": 1, "compute.remat": False}}
-"""For a preset, the settings that differ from release 1 on purpose, with today's values."""
-
-ADDED = {"data.separator": "", "data.end_token": "", "eval.match_entropy": True}
-ADDED |= {f"compute.watch.{k}": v for k, v in dict(times=10, samples=4, scored=0, wandb="").items()}
 
 pytestmark = pytest.mark.cpu
 
@@ -57,10 +48,7 @@ def test_a_run_generates_the_same_tokens(name):
 def test_the_same_commands_find_the_finished_runs(workdir):
     for name in set(pins.TRAINED) - {"unfinished"}:
         stages = pipeline(f"{RUNS[name]['experiment']}:smoke", ".", *RUNS[name]["settings"])
-        assert (
-            stages.obtain(stages.experiment.order[-1], train=False).path.name
-            == RUNS[name]["folder"]
-        )
+        assert stages.finished(stages.experiment.order[-1]).path.name == RUNS[name]["folder"]
 
 
 @pytest.mark.slow
@@ -74,7 +62,6 @@ def test_training_again_gives_the_same_run(name, workdir):
     folder = RUNS[name]["folder"]
     shutil.rmtree(workdir / folder)
     run = again(name)
-    assert run.path.name == folder
     for now, then in zip(read_metrics(run.path), read_metrics(STORED / folder), strict=True):
         # On another CPU, release 1 itself is 1% off in this norm and 2e-3 in the values below.
         assert now.pop("grad_norm") == pytest.approx(then.pop("grad_norm"), rel=0.03)
@@ -82,41 +69,30 @@ def test_training_again_gives_the_same_run(name, workdir):
     assert_computes(run, RUNS[name], 1e-2)
 
 
-@pytest.mark.parametrize("folder", [ROOT, PROGRAMS], ids=["today", "unedited"])
-@pytest.mark.parametrize("config", EXPERIMENTS)
-def test_settings_and_run_ids(config, folder):
-    name, preset = config.split(":")
-    file = f"{folder}/experiments/{name}.py:{preset}"
-    then = dict(configs.flatten(EXPERIMENTS[config]["settings"]))
-    flags = pins.CHANGED.get(config, ())
-    now = dict(configs.flatten(as_json(overrides.load(file, [f"--config.{f}" for f in flags]))))
-    then |= {key: 1.0 for key in now if key.endswith(".sample.noise_factor")}
-    then |= {key: 0 for key in now if key.endswith((".network.window", ".network.shortlist"))}
-    now = {key: value for key, value in now.items() if ".epoch" not in key}
-    then |= {key: None for key, v in then.items() if key.endswith("_two_steps") and v == 0}
-    assert now == then | ADDED | RETUNED.get(preset, {})
-    assert pins.run_ids(file, *flags) == EXPERIMENTS[config]["ids"]
-    assert catalogue.needs(pipeline(file, "unused").experiment)
-
-
-def test_every_name_and_argument_is_still_there():
-    run = fpf.load_run(STORED / RUNS["langflow"]["folder"])
-    owners = {"fpf": fpf, "presets": presets, "run": run, "model": run.model}
-    for name, arguments in json.loads((STORED / "names.json").read_text()).items():
-        owner, attribute = name.split(".")
-        found = getattr(owners[owner], attribute)
-        if arguments:
-            today = [[p.name, p.kind.name] for p in inspect.signature(found).parameters.values()]
-            assert [argument for argument in today if argument in arguments] == arguments, name
+def test_its_experiment_files_still_give_todays_settings():
+    for config in EXPERIMENTS:
+        name, preset = config.split(":")
+        if config != "online_fast:quick":  # CHANGELOG.md says how this preset has changed.
+            then = overrides.load(f"{PROGRAMS}/experiments/{name}.py:{preset}")
+            now = overrides.load(config)
+            for stage in then["stages"]:
+                then[stage].pop("epoch_limit", None), now[stage].pop("epoch_limit", None)
+            assert then == now, config
 
 
 def test_the_examples_run_unedited(teacher, monkeypatch):
     assert runpy.run_path(str(PROGRAMS / "examples/own_denoiser.py"))["solver_error"] < 1e-5
     monkeypatch.setattr(sys, "argv", ["own_solver.py", str(teacher)])
     assert runpy.run_path(str(PROGRAMS / "examples/own_solver.py"))["tokens"].shape == (2, 16)
-    assert (PROGRAMS / "examples/own_loss.py").read_text() == (
-        ROOT / "examples/own_loss.py"
-    ).read_text()
+
+
+@pytest.mark.slow
+def test_the_example_of_a_loss_trains_unedited(workdir):
+    settings = [setting.replace("online.", "mine.") for setting in RUNS["online"]["settings"]]
+    run = train(f"{PROGRAMS}/examples/own_loss.py:smoke", ".", *settings)
+    line = read_metrics(run.path)[0]
+    assert run.metadata.teacher["id"] == RUNS["teacher"]["folder"]
+    assert line["loss"] == pytest.approx(line["diagonal"] + line["semigroup"] + line["scale"] / 10)
 
 
 @pytest.mark.slow

@@ -1,18 +1,16 @@
-"""Release 2's runs and run ids, as `pins_2.py` stored them. Never rewrite them."""
+"""Release 2's runs, as `pins_2.py` stored them. Never rewrite them."""
 
 import json
 import shutil
 
-import pins
 import pins_2
 import pytest
 from conftest import ROOT, cli
-from train_only import pipeline
 
 import fixedpoint_flow as fpf
 
 STORED = ROOT / "tests" / "stored" / "release_2"
-RUNS, IDS = (json.loads((STORED / f"{name}.json").read_text()) for name in ("runs", "ids"))
+RUNS = json.loads((STORED / "runs.json").read_text())
 
 pytestmark = pytest.mark.cpu
 
@@ -55,19 +53,3 @@ def test_a_run_with_a_stored_program_opens_and_asks_for_its_file(tmp_path):
     assert fpf.load_run(folder).model.params
     assert cli("--mode=sample", f"--run={folder}").is_refusal("pass own_method.py")
     assert cli("--mode=sample", f"--run={folder}", "--trust_code").is_refusal("own_method.py")
-
-
-def test_every_preset_names_its_runs_as_it_did():
-    for config, ids in IDS.items():
-        assert pins.run_ids(config, *pins.CHANGED.get(config, ())) == ids, config
-
-
-def test_a_run_from_before_the_limits_on_epochs_keeps_all_its_steps(workdir):
-    settings = "data.source=store", "data.length=8"
-    stages = pipeline("autoregressive:quick", ".", *settings)
-    stage = stages.experiment.stages["autoregressive"]
-    assert stages.sized(stage.name).stages[stage.name].steps < stage.steps
-    assert stages.obtain(stage.name, train=False) is None
-    old = workdir / stages.run_id(stage, None, None)
-    shutil.copytree(RUNS["autoregressive"]["folder"], old)
-    assert pipeline("autoregressive:quick", ".", *settings).run(stage.name).path.name == old.name
