@@ -1,6 +1,6 @@
 """Self-conditioned flow map language models (Yoo et al., arXiv:2607.00714) in JAX.
 
-Names load on first use, so the maths costs only jax and chex to import.
+Each name is imported on first use, so the samplers and losses need only jax and chex to be loaded.
 """
 
 import importlib

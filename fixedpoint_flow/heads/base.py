@@ -21,7 +21,7 @@ from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.options import NonNegative, Option, Range
 
 FACTOR = Option(Annotated[float, Range(0, 100, open_low=True)], 1.0)
-"""A control that multiplies or divides something, and changes nothing at 1."""
+"""The type and default of a multiplicative control, such as the guidance or the temperature."""
 
 PROMPT_GUIDANCE = {pinning.PROMPT_GUIDANCE: Option(NonNegative, 1.0)}
 """The control that any teacher also takes, if it was trained with some of its prompts dropped."""
@@ -75,7 +75,7 @@ def nearest(x: Array, table: Array, bias: Array | float = 0.0) -> Readout:
     Args:
       x: latents, `[B, L, d]`.
       table: a latent for each token, `[V, d]`.
-      bias: is added to the logits, `[V]` or a number.
+      bias: a term to add to the logits, `[V]` or a number.
 
     Returns:
       The logits `bias - |x - row|² / 2`, up to a constant for each position.
@@ -199,7 +199,7 @@ class Head(kinds.Named):
         return lambda x, t, z, cond: (model.two_time(x, t, 1.0, cond), None)
 
     def teacher_loss(self, key: Array, model: Trunk, batch: Batch, **options: Tree) -> Loss:
-        """Trains a self-conditioned teacher.
+        """Computes the loss of a self-conditioned teacher.
 
         Args:
           key: a JAX random key.
@@ -215,7 +215,7 @@ class Head(kinds.Named):
     def flow_map_loss(
         self, key: Array, student: Trunk, teacher: Trunk, batch: Batch, **options: Tree
     ) -> Loss:
-        """Distils a flow map.
+        """Computes the loss that distils a flow map.
 
         Args:
           key: a JAX random key.
@@ -232,7 +232,7 @@ class Head(kinds.Named):
     def critic_loss(
         self, key: Array, critic: Trunk, drafts: Batch, cond: Cond, **options: Tree
     ) -> Loss:
-        """Trains a critic to denoise a student's drafts.
+        """Computes the loss of a critic that denoises a student's drafts.
 
         Args:
           key: a JAX random key.

@@ -24,7 +24,7 @@ _MIN_GAP, _FIRST_PULL, _PULL_RANGE, _DOUBLINGS = 0.05, 0.3, 0.2, 8
 
 
 def _readout(model: Trunk, features: Array, columns: Columns | None) -> Readout:
-    """Pairs the features with the table, the learned embedding and the log frequencies."""
+    """Builds logits whose kernel stacks the table, the learned embedding and the log-prior."""
     parts = model.table, model.params["embedding"], model.params["unembed_bias"][:, None]
     kernel = jnp.concatenate([(jnp.asarray(p)[columns.ids] if columns else p).T for p in parts])
     return Readout(features, kernel, columns.bias if columns else 0.0)
@@ -96,8 +96,9 @@ class Posterior(Head):
     """Estimates the mean of the table E under the probabilities of the clean token.
 
     The logits are `network / temperature + ln frequency + t x Eᵀ / σ²(1 - t)²`, so an untrained
-    model is the exact flow of the unigram model. A jump must pick a token where that would average.
-    So in proportion to its span it adds a learned pull towards x, and sharpens by a learned gain.
+    model is the exact flow of the unigram model. A jump must commit to one token where a denoiser
+    would average several. So, in proportion to a jump's span, the head adds a learned pull towards
+    x and sharpens the logits by a learned gain.
 
     `rarity` scales the log frequencies by `1 - log2(rarity) / 8`. `frequency_penalty` is that of
     `penalised_mean_row`, and does not count a prompt.

@@ -1,4 +1,4 @@
-"""Runs from the authors' checkpoints, and checkpoints for the authors' code."""
+"""Importing the authors' checkpoints as runs, and exporting runs for the authors' code."""
 
 import json
 import os
@@ -46,7 +46,7 @@ IMPORTERS = {
 
 
 def _importer(weights: weight_files.WeightFile, kind: str) -> Importer:
-    """Finds the importer of these tensors, if they can be of this kind."""
+    """Finds the importer of a file's tensors, and refuses a file that cannot be of this kind."""
     by_kind = {
         possible: importer
         for importer in IMPORTERS.values()
@@ -96,13 +96,17 @@ def _convert(path: Path, method: Method, length: int | None) -> Run:
 
 
 def import_checkpoint(path: str | os.PathLike[str], *, kind: str, length: int | None = None) -> Run:
-    """Reads the EMA weights of an official checkpoint. Every size comes from the file.
+    """Reads the EMA parameters of an official checkpoint. Every size comes from the file.
 
     Args:
       path: a Lightning `.ckpt` (needs torch) or a `.safetensors` file, a folder that holds
         `model.safetensors`, or `owner/model[@revision][/file]` on the Hugging Face Hub.
-      kind: teacher, elf_star, offline, online, langflow, or a baseline's, such as mdlm.
-      length: tokens a sample. ELF's files do not record it; the default is the paper's 1024.
+      kind: teacher, elf_star, offline, online, langflow, or the kind of a baseline, such as mdlm.
+      length: the number of tokens in a sample. ELF's files do not record it; the default is the
+        paper's 1024.
+
+    Returns:
+      The `Run`, which is not yet stored.
 
     Raises:
       ValueError: if a tensor is missing, surplus or misshapen, or the file is of another kind.
@@ -115,7 +119,15 @@ def import_checkpoint(path: str | os.PathLike[str], *, kind: str, length: int | 
 
 
 def export_checkpoint(run: Run, path: Path) -> None:
-    """Writes a Lightning checkpoint that the official ELF network loads strictly."""
+    """Writes a Lightning checkpoint that the official ELF network loads strictly.
+
+    Args:
+      run: a run of a built-in method, with an ELF network.
+      path: the file to write, which must not exist.
+
+    Raises:
+      UserError: if the official network cannot compute the model, or the file cannot be written.
+    """
     importer = IMPORTERS.get(run.model.family.name)
     if run.metadata.code or not (importer and importer.check_export):
         raise UserError(

@@ -1,4 +1,4 @@
-"""The PyTorch checkpoints of MDLM's transformer, and of the methods that took it over."""
+"""Importing the PyTorch checkpoints of MDLM's transformer, and of the methods that reuse it."""
 
 import functools
 import re
@@ -36,12 +36,26 @@ def _has(tensors: Tensors, part: str) -> bool:
 
 
 def is_langflow(tensors: Tensors) -> bool:
-    """Whether they have what LangFlow adds to the transformer."""
+    """Tells whether a checkpoint is LangFlow's.
+
+    Args:
+      tensors: a checkpoint's tensors, by name.
+
+    Returns:
+      True if it has a tensor that LangFlow adds to the transformer.
+    """
     return _has(tensors, "backbone.self_cond_proj.") or "proposal.loc" in tensors
 
 
 def sizes(tensors: Tensors) -> Json:
-    """Those of the network, read from its weights. `vocab_size` counts every row of the table."""
+    """Reads the sizes of the transformer from the shapes of its tensors.
+
+    Args:
+      tensors: a checkpoint's tensors, by name.
+
+    Returns:
+      The network's size fields. `vocab_size` counts every row of the embedding table.
+    """
 
     def size(*places: tuple[str, int]) -> int:
         return layouts.size(tensors, *((f"backbone.{name}", axis) for name, axis in places))

@@ -1,4 +1,4 @@
-"""How ELF's weights stand in the authors' checkpoints."""
+"""The names and shapes of ELF's parameters in the authors' checkpoints."""
 
 from pathlib import Path
 
@@ -42,7 +42,7 @@ def _kinds(tensors: Tensors) -> tuple[str, ...]:
 
 
 def _network(tensors: Tensors) -> Json:
-    """The sizes of an ELF network, read from its weights."""
+    """Reads the sizes of an ELF network from the shapes of its tensors."""
 
     def size(*places: tuple[str, int]) -> int:
         return layouts.size(tensors, *places)
@@ -70,7 +70,7 @@ def _network(tensors: Tensors) -> Json:
 
 
 def _describe(tensors: Tensors, file: Path) -> Imported:
-    """A file does not name its latents. At the paper's sizes they are taken to be the paper's."""
+    """Describes an ELF file. It names no latents, so at the paper's sizes it gets the paper's."""
     found = {"network": _network(tensors), "flow": {}, "latents": {"kind": "unknown"}}
     if not _PAPER_SIZES.items() <= found["network"].items():
         return Imported(found, {}, tensors)

@@ -14,7 +14,13 @@ Tensors = Mapping[str, np.ndarray]
 
 
 class Imported(NamedTuple):
-    """What a checkpoint implies: fields of a manifest, constants, and the network's tensors."""
+    """What an importer reads from a checkpoint.
+
+    Attributes:
+      description: fields of the run's manifest, `network`, `flow` and `latents` among them.
+      constants: the constants of the latent space.
+      tensors: the tensors that hold the network's parameters, by name.
+    """
 
     description: Json
     constants: dict[str, np.ndarray]

@@ -1,4 +1,4 @@
-"""How LangFlow's parameters stand in its authors' checkpoints."""
+"""The names and shapes of LangFlow's parameters in its authors' checkpoints."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Between our weights and the named tensors of a PyTorch checkpoint."""
+"""Converting between a model's parameters and the named tensors of a PyTorch checkpoint."""
 
 import re
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class _Slot(NamedTuple):
 
 
 def _slots(model: Model, importer: Importer) -> dict[str, _Slot]:
-    """Our weight for each of their names."""
+    """Maps the name of each PyTorch tensor to the path and shape of its parameter."""
     slots = {}
     for path, leaf in traverse_util.flatten_dict(model.abstract_params()).items():
         name = ".".join(path)
@@ -29,7 +29,7 @@ def _slots(model: Model, importer: Importer) -> dict[str, _Slot]:
 
 
 def _turned(name: str, tensor: np.ndarray) -> np.ndarray:
-    """A `.weight` is `[out, in]` in PyTorch and `[in, out]` here."""
+    """Converts to float32, and transposes a `.weight`: `[out, in]` in PyTorch, `[in, out]` here."""
     return np.asarray(tensor.T if name.endswith(".weight") else tensor, np.float32, order="C")
 
 
@@ -39,7 +39,19 @@ def _listed(names: set[str]) -> str:
 
 
 def to_params(model: Model, importer: Importer, tensors: Tensors) -> Tree:
-    """The model's weights, every one of them from `tensors`, and every tensor used."""
+    """Converts a checkpoint's tensors to a model's parameters.
+
+    Args:
+      model: the model, which needs no parameters.
+      importer: the importer of its family.
+      tensors: a checkpoint's tensors, by name.
+
+    Returns:
+      The parameters, as a tree of NumPy arrays.
+
+    Raises:
+      UserError: if a tensor is missing, surplus, misshapen or not finite.
+    """
     slots = _slots(model, importer)
     if missing := set(slots) - set(tensors):
         raise UserError(f"missing tensor {_listed(missing)}")
@@ -57,14 +69,33 @@ def to_params(model: Model, importer: Importer, tensors: Tensors) -> Tree:
 
 
 def to_tensors(model: Model, importer: Importer) -> dict[str, np.ndarray]:
-    """The inverse of `to_params`."""
+    """Converts a model's parameters to a checkpoint's tensors, as the inverse of `to_params`.
+
+    Args:
+      model: the model.
+      importer: the importer of its family.
+
+    Returns:
+      The tensors, by their PyTorch names.
+    """
     params = traverse_util.flatten_dict(model.params)
     slots = _slots(model, importer)
     return {name: _turned(name, np.array(params[slot.path])) for name, slot in slots.items()}
 
 
 def size(tensors: Tensors, *places: tuple[str, int]) -> int:
-    """The size that most of these axes have, so that a misshapen tensor cannot set it."""
+    """Reads one size from several tensors, so that a single misshapen tensor cannot set it.
+
+    Args:
+      tensors: a checkpoint's tensors, by name.
+      *places: pairs of a tensor's name and the axis that should have this size.
+
+    Returns:
+      The size that most of those axes have.
+
+    Raises:
+      UserError: if none of the tensors is present with such an axis.
+    """
     if not (present := [(name, axis) for name, axis in places if name in tensors]):
         raise UserError(f"missing tensor {places[0][0]}")
     sizes = [tensors[name].shape[axis] for name, axis in present if tensors[name].ndim > axis]
@@ -74,12 +105,33 @@ def size(tensors: Tensors, *places: tuple[str, int]) -> int:
 
 
 def depth(tensors: Tensors) -> int:
-    """The count of blocks."""
+    """Counts the transformer blocks of a checkpoint.
+
+    Args:
+      tensors: a checkpoint's tensors, by name.
+
+    Returns:
+      The number of blocks that have attention or MLP tensors.
+    """
     return len({m[1] for name in tensors if (m := re.search(r"blocks\.(\d+)\.(attn|mlp)", name))})
 
 
 def heads(width: int, head_width: int, source: str) -> int:
-    """The count of heads, whose width was read from the tensor `source`."""
+    """Counts the attention heads.
+
+    Args:
+      width: the width of the network.
+      head_width: the width of one head.
+      source: the tensor that `head_width` was read from, for the error message.
+
+    Returns:
+      The number of heads.
+
+    Raises:
+      UserError: if `head_width` does not divide `width`.
+    """
     if width % head_width:
-        raise UserError(f"tensor {source} implies heads of {head_width}, in a width of {width}")
+        raise UserError(
+            f"tensor {source} implies a head width of {head_width}, which does not divide {width}"
+        )
     return width // head_width

@@ -17,7 +17,7 @@ from fixedpoint_flow.support.errors import INSTALL_TORCH, UserError, brief
 from fixedpoint_flow.support.options import Json
 
 _OURS = "fixedpoint_flow"
-# Lightning stores a run's settings and tokenizer beside its weights.
+# Lightning stores a run's settings and tokenizer beside its parameters.
 _SETTINGS = (
     "omegaconf.",
     "transformers.",
@@ -30,7 +30,7 @@ _SETTINGS = (
 
 
 class _Ignored:
-    """Stands for an object of the settings, so that none of its code is imported or run."""
+    """Replaces a pickled settings object, so that none of its code is imported or run."""
 
     def __init__(self, *_: object):
         pass
@@ -40,12 +40,18 @@ class _Ignored:
 
 
 def _plain_dict(*_: object) -> dict[object, object]:
-    """Stands for a `defaultdict`. The safe loader stores items only in a plain dict."""
+    """Replaces a pickled `defaultdict`, since the safe loader stores items only in a plain dict."""
     return {}
 
 
 class WeightFile(NamedTuple):
-    """EMA weights; the training step; and `extras`, which only `write_lightning` stores."""
+    """The content of a checkpoint file.
+
+    Attributes:
+      tensors: the parameters by their PyTorch names, usually the EMA.
+      step: the training step; 0 if the file does not record it.
+      extras: a run's manifest fields, constants and tokenizer, which only `write_lightning` stores.
+    """
 
     tensors: dict[str, np.ndarray]
     step: int
@@ -53,7 +59,17 @@ class WeightFile(NamedTuple):
 
 
 def locate(name: str) -> Path:
-    """The file that a path, a folder, `owner/model` or `owner/model/file` on the Hub names."""
+    """Finds a checkpoint file, and downloads it if it is on the Hub.
+
+    Args:
+      name: a file, a folder that holds `model.safetensors`, or `owner/model[/file]` on the Hub.
+
+    Returns:
+      The path of the local file.
+
+    Raises:
+      UserError: if there is no such file.
+    """
     files.require_local(name)
     path = Path(name).expanduser()
     if path.is_file():
@@ -67,7 +83,7 @@ def locate(name: str) -> Path:
         raise UserError(f"no such file: {name}")
     model, file = "/".join(parts[:2]), parts[2] if parts[2:] else "model.safetensors"
     weights = hub.model_file(model, file)
-    if weights.suffix == ".safetensors":  # An importer looks for the settings beside the weights.
+    if weights.suffix == ".safetensors":  # An importer looks for the settings beside this file.
         hub.optional_file(model, str(PurePosixPath(file).with_name("config.json")))
     return weights
 
@@ -81,7 +97,10 @@ def _torch() -> ModuleType:
 
 
 def _chosen(content: Tree, live: bool) -> Tree:
-    """ELF names its EMA weights. MDLM lists them in the order of the live ones."""
+    """Picks a checkpoint's EMA parameters, or with `live` the live parameters of a DiT.
+
+    ELF stores its EMA by name. MDLM stores a list, in the order of the live parameters.
+    """
     if "shadow" in content.get("ema", {}):
         return content["ema"]["shadow"]
     named = {name: value for name, value in content["state_dict"].items() if "backbone." in name}
@@ -122,7 +141,18 @@ def _read_lightning(path: Path, live: bool) -> WeightFile:
 
 
 def read(path: Path, *, live: bool = False) -> WeightFile:
-    """The weights in a `.safetensors` file; or a Lightning checkpoint's EMA, or `live`, weights."""
+    """Reads a `.safetensors` file or a Lightning checkpoint.
+
+    Args:
+      path: the file.
+      live: whether to read the live parameters of a DiT's Lightning checkpoint, and not their EMA.
+
+    Returns:
+      The file's content.
+
+    Raises:
+      UserError: if the file is damaged or unsafe to load, or needs PyTorch where that is missing.
+    """
     if path.suffix.lower() != ".safetensors":
         return _read_lightning(path, live)
     try:
@@ -132,7 +162,12 @@ def read(path: Path, *, live: bool = False) -> WeightFile:
 
 
 def write_lightning(path: Path, weights: WeightFile) -> None:
-    """Writes a checkpoint whose live and EMA weights are both `weights.tensors`."""
+    """Writes a Lightning checkpoint.
+
+    Args:
+      path: the file to write.
+      weights: the content. Its tensors are stored as both the live and the EMA parameters.
+    """
     torch = _torch()
 
     def converted(arrays: Mapping[str, np.ndarray]) -> dict[str, object]:

@@ -1,1 +1,1 @@
-"""How each kind of run is trained and sampled: one file for each, and their registry."""
+"""The methods, one file for each, which train and sample each kind of run; and their registry."""

@@ -1,4 +1,4 @@
-"""The yardstick: the baselines' network, writing from left to right with a key-value cache."""
+"""The autoregressive baseline: a causal DiT that samples left to right with a key-value cache."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from fixedpoint_flow.objectives.rows import Batch, Loss
 
 
 def _surprise(model: DiTModel, tokens: Array, training_key: Array | None) -> Array:
-    """The id after the text's stands before each row."""
+    """Computes the mean next-token cross-entropy. The extra id serves as the start token."""
     before = jnp.pad(tokens[:, :-1], [(0, 0), (1, 0)], constant_values=model.vocab_size)
     logits, prior = model.classify_text(before, 0.0, key=training_key), model.params["unembed_bias"]
     size = model.network.shortlist
@@ -25,7 +25,17 @@ def _surprise(model: DiTModel, tokens: Array, training_key: Array | None) -> Arr
 
 
 def autoregressive_objective(key: Array, student: DiTModel, teacher: None, batch: Batch) -> Loss:
-    """The cross-entropy of each token given those before it, with dropout."""
+    """Computes the cross-entropy of each token given those before it, with dropout.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+
+    Returns:
+      The loss and its metrics.
+    """
     return _surprise(student, batch["tokens"], key), {}
 
 

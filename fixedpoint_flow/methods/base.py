@@ -20,11 +20,11 @@ _OF_PROMPTS = ("prompt", "prompts", "suffix", "prompt_guidance")
 
 
 class LossFunction(Protocol):
-    """A scalar and a dict of scalar metrics, for one group of rows.
+    """A function that returns a scalar loss and a dict of scalar metrics, for one group of rows.
 
-    The models have their weights bound, and `teacher` is None for a stage without a parent. The
-    options are the stage's `loss`. A loss that names them also gets each auxiliary network,
-    `progress` (the share of the steps done) and `round_index`.
+    The models have their parameters bound, and `teacher` is None for a stage without a parent. The
+    options are the stage's `loss`. A loss also gets, if it has keywords of their names, each
+    auxiliary network, `progress` (the share of the training steps done) and `round_index`.
     """
 
     def __call__(
@@ -33,10 +33,12 @@ class LossFunction(Protocol):
 
 
 class SampleFunction(Protocol):
-    """One text: a `Sample` of latents `[1, length, d]`, or of ids `[1, length]` for a TokenModel.
+    """A function that samples one text.
 
+    It returns a `Sample` of latents `[1, length, d]`, or of ids `[1, length]` for a `TokenModel`.
     `cond` holds the head's controls and any prompt. The options are the stage's `sample`,
-    `num_steps` among them. A float arrives as an array, so that a new value needs no compiling.
+    `num_steps` among them. A float other than zero arrives as an array, so that a new value needs
+    no recompiling.
     """
 
     def __call__(
@@ -46,15 +48,15 @@ class SampleFunction(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """A way to write text.
+    """A sampling function, with what the library must know about it.
 
     Attributes:
-      sample: its keywords become config keys, flags and arguments of `generate`.
-      one_time: it follows a flow, so its models are no flow maps.
+      sample: the function. Its keywords become config keys, flags and arguments of `generate`.
+      one_time: whether it follows a flow, in which case its models are not flow maps.
       diversity: the option, a positive float, that raises the text's entropy as it grows. A
-        model's own rarity or temperature comes before it. With none of them, there is no gPPL at
-        the data's entropy.
-      by_token: it takes one step for each token, so `num_steps` is always the length.
+        model's own rarity or temperature is preferred to it. A run with none of the three has no
+        gPPL at the data's entropy.
+      by_token: whether it takes one step for each token, so `num_steps` is always the length.
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
     """
 
@@ -66,9 +68,11 @@ class Sampler:
 
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:
-            raise UserError("a sampler is sample(key, model, length, cond, *, num_steps, ...)")
+            raise UserError(
+                "a sampler must have the form sample(key, model, length, cond, *, num_steps, ...)"
+            )
         if taken := [name for name in self.options if name in _TAKEN + _OF_PROMPTS]:
-            raise UserError(f"a sampler's option cannot be named {taken[0]}, which is a flag")
+            raise UserError(f"a sampler's option cannot be named {taken[0]}, a reserved flag")
         floats = [name for name, o in self.options.items() if isinstance(o.default, float)]
         if self.diversity and self.diversity not in floats:
             raise UserError(f"diversity must name an option with a float default: {floats}")
@@ -87,8 +91,8 @@ class Auxiliary:
 
     Attributes:
       name: the keyword under which losses get it, and its section in the stage's settings.
-      loss: differentiated in this network alone, with an optimiser of its own.
-      family: its network. By default it starts as a copy of the student.
+      loss: its loss, differentiated with respect to its parameters alone, by its own optimiser.
+      family: the family of its network. By default it starts as a copy of the student.
     """
 
     name: str
@@ -97,9 +101,11 @@ class Auxiliary:
 
 
 class Likelihood(NamedTuple):
-    """`surprise(key, model, batch)` is the mean negative log-likelihood of a token.
+    """A method's way to measure the likelihood of real text.
 
-    With `is_bound` it is a random number, whose expectation is at least that.
+    Attributes:
+      surprise: `surprise(key, model, batch)` is the mean negative log-likelihood of a token.
+      is_bound: whether `surprise` is instead a random estimate of an upper bound on that value.
     """
 
     surprise: Callable[[Array, Tree, Batch], Array]
@@ -107,7 +113,12 @@ class Likelihood(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Metrics of a loss whose gradients are taken apart. `combine` gets one for each, in order."""
+    """The terms of a loss whose gradients are computed separately and then combined.
+
+    Attributes:
+      names: the metrics of the loss that hold the terms.
+      combine: takes the gradient of each term, in order, and returns the gradient of the update.
+    """
 
     names: tuple[str, ...]
     combine: Callable[..., Tree]
@@ -115,30 +126,37 @@ class Terms(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Method:
-    """How a kind of run is trained and sampled.
+    """The definition of how one kind of run is trained and sampled.
 
     Attributes:
-      kind: its name in manifests.
-      loss: what the student is trained on.
-      sampler: how it writes.
-      family: its network. By default a student has its teacher's, and any other stage ELF.
-      auxiliaries: further networks, each updated before the student in every step.
+      kind: the method's name in manifests.
+      loss: the loss that the student is trained on.
+      sampler: the sampler of its runs.
+      family: the family of its network. By default a student has its teacher's, and any other stage
+        has ELF.
+      auxiliaries: further networks, each updated before the student in every training step.
       alternatives: other losses that a stage's `objective` can name.
-      adapt: adds inputs to the model that a student starts as. None is a teacher it cannot use.
-      passes: network passes a row, given the loss's name and options. A backward one counts two.
-      listed_passes: the same for a posterior head or a shortlist, given the loss's options: those
-        that read the whole vocabulary, and those that need only the shortlist.
-      teacher_samplers: further ways to sample its teacher, by name, to score beside it.
-      recipe: the kind of ours whose presets it starts from. By default it gets plain ones.
+      adapt: adds inputs to the model that a student starts as. It returns None for a teacher that
+        the method cannot use.
+      passes: counts the network passes for each row, given the loss's name and options. A backward
+        pass counts as two.
+      listed_passes: counts the passes of a posterior head or a network with a shortlist, given the
+        loss's options. It returns the passes that read the whole vocabulary, and the passes that
+        need only the shortlist.
+      teacher_samplers: further sampler settings for its teacher, by name, to score beside the run.
+      recipe: the kind of the built-in method whose presets it starts from. By default it gets
+        generic presets.
       options_of: the pure loss whose keywords a loss with `**options` takes.
-      parents_teacher: its losses get its parent's teacher, and the parent gives only its start.
-      parents: the kinds of ours that it can be distilled from. By default, any whose model suits.
-      terms: how the update's gradient is made from those of the loss's terms, if not as their sum.
+      parents_teacher: whether its losses get the parent's teacher as their teacher. The parent then
+        gives only the initial parameters.
+      parents: the built-in kinds that it can be distilled from. By default, any whose model suits.
+      terms: how the gradients of the loss's terms are combined, if not as their sum.
       likelihood: gives its runs a held-out perplexity.
-      pins: its losses pass a batch's prompt on in `cond`, so it can be trained with prompts.
       fewest_rows: the smallest group that its loss can split.
-      unused_options: the options that its loss does not read, each with the reason. It is given
-        the loss's name, its options, and the teacher or else the model itself.
+      pins: whether its losses pass a batch's prompt on in `cond`, so that it can be trained with
+        prompts.
+      unused_options: returns the options that its loss does not read, each with the reason. It is
+        given the loss's name, its options, and the teacher or else the model itself.
     """
 
     kind: str
@@ -169,7 +187,7 @@ class Method:
 
     @property
     def losses(self) -> dict[str, LossFunction]:
-        """By the names that `objective` takes, the default first."""
+        """The losses by the names that `objective` takes, the default first."""
         return {getattr(f, "__name__", "loss"): f for f in (self.loss, *self.alternatives)}
 
     def loss_options(self, loss: LossFunction) -> dict[str, Option]:

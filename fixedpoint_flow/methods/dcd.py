@@ -23,7 +23,19 @@ def dcd_objective(
     round_index: Array,
     grid: Count = 512,
 ) -> Loss:
-    """`dcd_loss`, with a step of `1 / grid` in the first round."""
+    """Computes `dcd_loss`, with dropout in the student and a step that doubles in each round.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      round_index: the round of distillation, counted from 0.
+      grid: the first round's step in noise level is `1 / grid`.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     networks = functools.partial(student.classify, key=dropout_key), teacher.classify
     return dcd_loss(key, *networks, Uniform(student.size), batch, step=2.0**round_index / grid)

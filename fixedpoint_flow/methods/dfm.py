@@ -16,7 +16,17 @@ from fixedpoint_flow.support.options import Share
 
 
 def dfm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch) -> Loss:
-    """`dfm_loss`, with dropout."""
+    """Computes `dfm_loss`, with dropout.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     return one_hot.dfm_loss(key, student.as_network(dropout_key), batch, quantile=student.quantile)
 
@@ -30,7 +40,19 @@ def dfm_psd_objective(
     full_jump_share: Share = 1 / 32,
     edge_share: Share = 0.0,
 ) -> Loss:
-    """`dfm_jump_loss` with the semigroup's target, and an ω of s alone. It calls no teacher."""
+    """Computes `dfm_jump_loss` with the semigroup target, and an ω that depends on s alone.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: unused, since the student makes its own targets.
+      batch: one group of rows.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     return one_hot.dfm_jump_loss(
         key,
@@ -45,7 +67,17 @@ def dfm_psd_objective(
 
 
 def dfm_esd_objective(key: Array, student: OneHotModel, teacher: OneHotModel, batch: Batch) -> Loss:
-    """`dfm_jump_loss` with the Eulerian target, which has no meaning for a jump to t = 1."""
+    """Computes `dfm_jump_loss` with the Eulerian target, which is undefined for a jump to t = 1.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: unused, since the student makes its own targets.
+      batch: one group of rows.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     target = functools.partial(one_hot.eulerian, student.frozen().as_network())
     network = student.as_network(dropout_key)

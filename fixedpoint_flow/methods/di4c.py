@@ -32,14 +32,36 @@ def _loss(
 def mdlm_di4c_objective(
     key: Array, student: DiTModel, teacher: DiTModel, batch: Batch, **options: Tree
 ) -> Loss:
-    """`di4c_loss` under masks."""
+    """Computes `di4c_loss` for masked diffusion, with dropout in the student.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      **options: the keywords of `di4c_loss`.
+
+    Returns:
+      The loss and its metrics.
+    """
     return _loss(key, student, teacher, Masking(student.size), batch, options)
 
 
 def duo_di4c_objective(
     key: Array, student: DiTModel, teacher: DiTModel, batch: Batch, **options: Tree
 ) -> Loss:
-    """`di4c_loss` under uniform noise."""
+    """Computes `di4c_loss` for diffusion with uniform noise, with dropout in the student.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      **options: the keywords of `di4c_loss`.
+
+    Returns:
+      The loss and its metrics.
+    """
     return _loss(key, student, teacher, Uniform(student.size), batch, options)
 
 

@@ -18,7 +18,7 @@ from fixedpoint_flow.support.options import Positive, Share
 
 
 def _predict(model: DiTModel, cond: Cond) -> Callable[[Array, Array, Array], Readout]:
-    """A mixture gets a fresh latent at every call."""
+    """Returns a sampler's `predict(key, y, c)`, which draws a mixture's latent at every call."""
     return lambda key, y, c: for_text(model.classify(y, c, jax.random.uniform(key, c.shape)), cond)
 
 

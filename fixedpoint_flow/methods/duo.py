@@ -24,7 +24,20 @@ def duo_objective(
     curriculum_share: Share = 0.5,
     temperature: Positive = 1e-3,
 ) -> Loss:
-    """`duo_loss`, with dropout, and with the curriculum for the first share of the steps."""
+    """Computes `duo_loss` with dropout, and with the curriculum at the start of training.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+      progress: the share of the training steps done.
+      curriculum_share: the share of the training steps that use the curriculum.
+      temperature: the temperature of the curriculum's softmax.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     classify = functools.partial(student.classify, key=dropout_key)
     eased = progress < curriculum_share if curriculum_share else None

@@ -1,4 +1,4 @@
-"""ELF*: the teacher's fixed point in one call."""
+"""ELF*: a student that predicts its teacher's fixed point in one call."""
 
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.methods.base import Method
@@ -12,7 +12,19 @@ from fixedpoint_flow.support.options import Json, Positive
 
 
 def cdeq(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tree) -> Loss:
-    """Consistency along the teacher's iterates."""
+    """Computes `cdeq_loss`, the consistency loss along the teacher's fixed-point iterates.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      **options: the keywords of `cdeq_loss`. The student's flow gives the noise, times and
+        guidance.
+
+    Returns:
+      The loss and its metrics.
+    """
     options = student.flow.loss_options() | options
     return cdeq_loss(key, student.denoise, teacher.denoise, batch, **options)
 
@@ -26,7 +38,20 @@ def regression(
     tol: Positive | None = None,
     **options: Tree,
 ) -> Loss:
-    """Plain regression. It drops the preset's options for CDEQ, so that one flag chooses it."""
+    """Computes `regression_loss`, the squared error from the teacher's fixed point.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      tol: the relative residual at which a row's solve ends early, or None for no early end.
+      **options: the keywords of `regression_loss`. The preset's options for CDEQ are ignored, so
+        that one flag is enough to choose this loss.
+
+    Returns:
+      The loss and its metrics.
+    """
     flow = student.flow.loss_options()
     read = {k: v for k, v in options.items() if k in (*flow, "max_evals", "solver")}
     return regression_loss(key, student.denoise, teacher.denoise, batch, tol=tol, **flow | read)

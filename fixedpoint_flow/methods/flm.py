@@ -11,7 +11,17 @@ from fixedpoint_flow.objectives.rows import Batch, Loss
 
 
 def flm_objective(key: Array, student: OneHotModel, teacher: None, batch: Batch) -> Loss:
-    """`flm_loss`, with dropout."""
+    """Computes `flm_loss`, with dropout.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     return flm_loss(key, student.as_network(dropout_key), batch, quantile=student.quantile)
 

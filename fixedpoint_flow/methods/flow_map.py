@@ -12,9 +12,20 @@ from fixedpoint_flow.support.options import Json
 
 
 def flow_map(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tree) -> Loss:
-    """Distils a flow map by the loss that fits its head, with the teacher's noise and times.
+    """Computes the flow map loss that fits the student's head.
 
-    That is `flow_map_loss`, or its cross-entropy form for heads that predict tokens.
+    That is `flow_map_loss`, or its cross-entropy form where student and teacher predict tokens.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      **options: the keywords of `flow_map_loss`. The student's flow gives the noise, times and
+        guidance.
+
+    Returns:
+      The loss and its metrics.
     """
     options = student.flow.loss_options() | options
     return student.head.flow_map_loss(key, student, teacher, batch, **options)

@@ -21,7 +21,20 @@ def fmlm_objective(
     full_jump_share: Share = 1 / 32,
     edge_share: Share = 0.0,
 ) -> Loss:
-    """`fmlm_loss`, with dropout in the student alone."""
+    """Computes `fmlm_loss`, with dropout in the student alone.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      diagonal_share: the share of rows with s = t.
+      full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
+      edge_share: the probability that a jump keeps its width but starts at 0 or ends at 1.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     return fmlm_loss(
         key,

@@ -11,7 +11,18 @@ from fixedpoint_flow.objectives.rows import Batch, Loss
 def cross_entropy(
     key: Array, student: LangFlowModel, teacher: None, batch: Batch, **options: Tree
 ) -> Loss:
-    """With the model's own noise and times."""
+    """Computes `cross_entropy_loss`, with the model's own noise and times.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+      **options: the keywords of `cross_entropy_loss`.
+
+    Returns:
+      The loss and its metrics.
+    """
     options = student.flow.loss_options() | options
     return cross_entropy_loss(key, student.classify, student.denoise, batch, **options)
 

@@ -23,7 +23,7 @@ _STEPS = 4
 
 
 class Drafts(NamedTuple):
-    """What a student wrote during training.
+    """The texts that a student has sampled during training.
 
     Attributes:
       x1: the drafts' latents `[B, L, d]`, which carry the student's gradient.
@@ -86,9 +86,22 @@ def dmd(
     frequency_penalty: NonNegative = 0.0,
     min_scale: Positive = 0.1,
 ) -> Loss:
-    """Scores the student's drafts by `dmd_loss`, against the teacher and the critic.
+    """Computes `dmd_loss` on the student's own drafts, against the teacher and the critic.
 
-    `temperature`, `rarity` and `frequency_penalty` are controls of the teacher's head.
+    Args:
+      key: a JAX random key.
+      student: the flow map in training.
+      teacher: the frozen denoiser of the data.
+      batch: gives the number of drafts, and any prompts.
+      critic: the denoiser of the student's drafts.
+      max_evals: the number of teacher calls.
+      temperature: the temperature of the teacher's head.
+      rarity: the rarity of the teacher's head.
+      frequency_penalty: the frequency penalty of the teacher's head.
+      min_scale: the lower bound on the denominator that normalises the gradient.
+
+    Returns:
+      The loss and its metrics.
     """
     draft_key, noise_key = jax.random.split(key)
     drafts = write_drafts(draft_key, student, batch, shortlist_key=key)
@@ -111,7 +124,18 @@ def dmd(
 def denoise_drafts(
     key: Array, student: Model, teacher: Model, batch: Batch, *, critic: Model
 ) -> Loss:
-    """Trains the critic to denoise the student's drafts, by the loss that fits its head."""
+    """Computes the critic's loss on the student's drafts, in the form that fits its head.
+
+    Args:
+      key: a JAX random key.
+      student: the flow map that writes the drafts.
+      teacher: unused.
+      batch: gives the number of drafts, and any prompts.
+      critic: the model in training.
+
+    Returns:
+      The loss and its metrics.
+    """
     draft_key, key = jax.random.split(key)
     x1, tokens, cond = write_drafts(draft_key, student, batch)
     flow: Json = dict(noise_scale=student.flow.noise_scale, quantile=student.flow.quantile)
@@ -132,7 +156,7 @@ def _sample(
 
 
 def _passes(objective: str, loss: Json) -> float:
-    """Counts one update of the critic too."""
+    """Counts the network passes for each row, with those of one update of the critic."""
     return float(8 + loss["max_evals"])
 
 

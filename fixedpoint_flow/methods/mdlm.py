@@ -14,7 +14,17 @@ from fixedpoint_flow.objectives.rows import Batch, Loss
 
 
 def mdlm_objective(key: Array, student: DiTModel, teacher: None, batch: Batch) -> Loss:
-    """`mdlm_loss`, with dropout."""
+    """Computes `mdlm_loss`, with dropout.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     classify = functools.partial(student.classify_text, key=dropout_key)
     return mdlm_loss(key, classify, Masking(student.size), batch)

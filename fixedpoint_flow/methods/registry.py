@@ -1,4 +1,4 @@
-"""Our methods and families by name. A user's own come with their experiment."""
+"""The built-in methods and families by name. A user's own come with their experiment."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -55,19 +55,44 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def find(kind: str, key: str = "kind") -> Method:
-    """One of our methods. `key` is the setting that named it."""
+    """Looks up a built-in method.
+
+    Args:
+      kind: the method's kind.
+      key: the setting that named the kind, for the error message.
+
+    Returns:
+      The method.
+
+    Raises:
+      UserError: if no built-in method has that kind.
+    """
     if kind not in METHODS:
         raise UserError(f"{key} must be one of {', '.join(METHODS)}, not {kind!r}")
     return METHODS[kind]
 
 
 def is_ours(code: Code) -> bool:
-    """Whether every installation has it."""
+    """Tells whether a method or family is built in.
+
+    Args:
+      code: a method or a family.
+
+    Returns:
+      True if every installation of this package has it.
+    """
     return code in (*METHODS.values(), *FAMILIES.values())
 
 
 def name_of(code: Code) -> str:
-    """A method's kind, or a family's name."""
+    """Names a method or family.
+
+    Args:
+      code: a method or a family.
+
+    Returns:
+      A method's kind, or a family's name.
+    """
     return code.kind if isinstance(code, Method) else code.name
 
 
@@ -82,20 +107,48 @@ def _parts(code: Code) -> Iterator[object]:
 
 
 def users(parts: Iterable[object]) -> list[object]:
-    """Those of these functions and classes that are defined outside this package."""
+    """Picks the functions and classes that a user has written.
+
+    Args:
+      parts: functions and classes. Entries such as None are skipped.
+
+    Returns:
+      The parts that are defined outside this package.
+    """
     return [part for part in parts if part and not sources.file_of(part).is_relative_to(_PACKAGE)]
 
 
 def own_parts(code: Code) -> list[object]:
-    """The user's functions and classes in a method or family, its sampler included."""
+    """Lists the user's functions and classes in a method or family.
+
+    Args:
+      code: a method or a family.
+
+    Returns:
+      The parts that are defined outside this package, the sampler's function included.
+    """
     return users([*_parts(code), isinstance(code, Method) and code.sampler.sample])
 
 
 def own_file(code: Code) -> str:
-    """The name of the first of the user's files that define a method or family."""
+    """Names the user's file that defines a method or family, for messages.
+
+    Args:
+      code: a method or a family.
+
+    Returns:
+      The name of the first such file, or "its file" if there is none.
+    """
     return next((sources.file_of(part).name for part in own_parts(code)), "its file")
 
 
 def stamp(code: Code) -> str:
-    """Its name, and a hash of the user's source that shapes its training."""
+    """Identifies a method or family together with the source that shapes its training.
+
+    Args:
+      code: a method or a family.
+
+    Returns:
+      `NAME@HASH`, where the hash covers the user's source, apart from the sampler.
+    """
     return f"{name_of(code)}@{files.fingerprint([*map(sources.source_of, users(_parts(code)))])}"

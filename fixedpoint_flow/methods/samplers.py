@@ -1,4 +1,4 @@
-"""The samplers that our methods share."""
+"""The samplers that the flow methods share."""
 
 import jax
 
@@ -44,7 +44,19 @@ def _flow(
 def jumps_from_noise(
     key: Array, model: Model, length: int, num_steps: int, noise_factor: float
 ) -> tuple[Array, Array, Array, float]:
-    """The key of the later noise, the first state, the grid, and the noise's deviation."""
+    """Prepares the arguments with which a flow map samples one text.
+
+    Args:
+      key: a JAX random key.
+      model: the flow map.
+      length: the number of tokens in a row.
+      num_steps: N, the number of jumps.
+      noise_factor: multiplies the model's noise scale.
+
+    Returns:
+      The random key of the later noise, the first state `[1, length, d]`, the grid of times
+      `[N + 1]`, and the standard deviation of the noise.
+    """
     noise_key, _, step_key = jax.random.split(key, 3)
     scale, grid = noise_factor * model.flow.noise_scale, time_grid(num_steps, model.flow.quantile)
     return (
@@ -72,7 +84,7 @@ def _flow_map(
 
 
 FLOW_SAMPLER = Sampler(_flow, one_time=True, diversity="noise_factor")
-"""Euler steps along `denoise`, by `sample_flow`."""
+"""The sampler of a flow: `sample_flow` takes Euler steps along the model's `denoise`."""
 
 FLOW_MAP_SAMPLER = Sampler(_flow_map, diversity="noise_factor")
-"""Jumps along `two_time`, by `sample_flow_map`."""
+"""The sampler of a flow map: `sample_flow_map` jumps along the model's `two_time`."""

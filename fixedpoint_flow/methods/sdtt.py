@@ -24,7 +24,21 @@ def sdtt_objective(
     grid: Count = 1024,
     true_level: bool = False,
 ) -> Loss:
-    """`sdtt_loss`, with a step of `1 / grid` in the first round."""
+    """Computes `sdtt_loss`, with dropout in the student and a step that doubles in each round.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil.
+      batch: one group of rows.
+      round_index: the round of distillation, counted from 0.
+      grid: the first round's step is `1 / grid` of the range of noise levels.
+      true_level: whether the teacher's step starts at the noise level of its tokens, and not at
+        `released_level`.
+
+    Returns:
+      The loss and its metrics.
+    """
     key, dropout_key = jax.random.split(key)
     networks = functools.partial(student.classify_text, key=dropout_key), teacher.classify_text
     step = 2.0**round_index * (1 - LAST_LEVEL) / grid

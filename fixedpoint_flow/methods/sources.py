@@ -1,4 +1,4 @@
-"""The source that a user's function or class rests on, which a run's name covers."""
+"""Finding the source code that a user's function or class depends on, which a run's name hashes."""
 
 import ast
 import inspect
@@ -8,7 +8,17 @@ from fixedpoint_flow.support.errors import UserError
 
 
 def file_of(part: object) -> Path:
-    """Where a function or class is defined."""
+    """Finds the file in which a function or class is defined.
+
+    Args:
+      part: a function or a class.
+
+    Returns:
+      The file's path.
+
+    Raises:
+      UserError: if `part` is not a function or class defined in a file.
+    """
     try:
         return Path(inspect.getfile(inspect.unwrap(part)))  # type: ignore[arg-type]
     except TypeError as error:
@@ -16,7 +26,7 @@ def file_of(part: object) -> Path:
 
 
 def _defined(statement: ast.stmt) -> set[str]:
-    """Empty for a statement that may do more than bind names."""
+    """Returns the names that a statement binds; none if it may do more than bind names."""
     match statement:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
             return {name}
@@ -30,9 +40,15 @@ def _defined(statement: ast.stmt) -> set[str]:
 
 
 def source_of(part: object) -> list[str]:
-    """The statements of its file that it uses, directly or not.
+    """Collects the source code that a function or class depends on within its own file.
 
-    For a lambda or a closure, whose values may come from anywhere, that is the whole file.
+    Args:
+      part: a function or a class.
+
+    Returns:
+      The text of each top-level statement that `part` uses, directly or not, or that may have side
+      effects. For a lambda, a closure or a wrapped function, whose values may come from anywhere,
+      the one entry is the whole file.
     """
     text, name = file_of(part).read_text(encoding="utf-8"), getattr(part, "__qualname__", "<")
     if "<" in name or hasattr(part, "__wrapped__"):

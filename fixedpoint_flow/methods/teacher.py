@@ -13,9 +13,19 @@ from fixedpoint_flow.support.options import Json
 def self_conditioned(
     key: Array, student: Model, teacher: None, batch: Batch, **options: Tree
 ) -> Loss:
-    """Trains a teacher by the loss that fits its head, with the model's own noise and times.
+    """Computes the teacher's loss that fits the model's head, with the model's own noise and times.
 
     That is `self_conditioned_loss`, or a cross-entropy for a head that predicts tokens.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: always None.
+      batch: one group of rows.
+      **options: the keywords of `self_conditioned_loss`.
+
+    Returns:
+      The loss and its metrics.
     """
     return student.head.teacher_loss(key, student, batch, **student.flow.loss_options() | options)
 

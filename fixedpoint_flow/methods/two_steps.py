@@ -1,6 +1,6 @@
-"""Sampler settings that hold in two steps alone, as the paper's `renoise_two_steps` does.
+"""Sampler settings that apply only when `num_steps` is 2, such as `renoise_two_steps`.
 
-In a stage's `sample`, NAME_two_steps is the default of NAME where `num_steps` is 2. It gives way
+In a stage's `sample`, NAME_two_steps is the default of NAME where `num_steps` is 2. It is dropped
 as soon as the user chooses NAME itself.
 """
 
@@ -71,7 +71,7 @@ def after_choices(sample: Json, paper: Json, flagged: Collection[str]) -> Json:
       flagged: the keys of the section that flags have set.
 
     Returns:
-      The section.
+      The section, with None for each such value.
     """
 
     def gives_way(key: str) -> bool:

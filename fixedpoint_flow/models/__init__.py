@@ -1,1 +1,1 @@
-"""Networks with their weights bound: one file for each family, with its importer."""
+"""Models: networks with their parameters bound, with one file for each family."""

@@ -1,4 +1,4 @@
-"""What every model is: a trunk and a head, with their parameters; and the family that builds it."""
+"""`Model`, a trunk and a head with their parameters; and `Family`, which builds models."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -66,7 +66,7 @@ class Model:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
     def replace(self, **fields: Tree) -> Self:
-        """Changes some fields. New `params` may be a flow map's, so they allow `two_time`.
+        """Changes some fields. New `params` reset `one_time`, since they may be a flow map's.
 
         Args:
           **fields: the new values.
@@ -128,7 +128,7 @@ class Model:
         return pin(self.head.estimate(self, x, None, s, t, self.conditioned(cond)), cond)
 
     def draft(self, x: Array, t: Array, z: Array, cond: Cond = None) -> Array:
-        """Writes a flow map's whole text, in one pass.
+        """Predicts a whole text from a noisy state, in one pass of a flow map.
 
         Args:
           x: the state, `[B, L, d]`.
@@ -195,7 +195,7 @@ class Model:
           **controls: values such as `temperature=0.8`.
 
         Returns:
-          A model that adds them to the `cond` of every call, but for those at their defaults.
+          A model that adds the controls to every call's `cond`, except any at their defaults.
         """
         known, given = heads.all_controls(), dict(self.controls) | controls
         changed = ((name, value) for name, value in given.items() if value != known[name].default)
@@ -208,7 +208,7 @@ class Model:
 
         Args:
           noise: standard normal noise, `[B, L, d]`.
-          num_steps: N.
+          num_steps: N, the number of sampling steps.
           key: draws the times at random. With None they are evenly spaced quantiles.
 
         Returns:
@@ -259,7 +259,7 @@ class Model:
     # What training calls.
 
     def batch(self, ids: Array) -> dict[str, Array]:
-        """Makes the batch of a loss, where no frozen encoder makes the latents.
+        """Makes the batch that a loss takes, for a latent space without a frozen encoder.
 
         Args:
           ids: the rows, `[B, L]`.
@@ -301,7 +301,7 @@ class Model:
           counts: how often each id occurs in the training data, `[V]`.
 
         Returns:
-          Those parameters alone.
+          A tree of only those parameters.
         """
         return {}
 
@@ -312,7 +312,7 @@ class Model:
           other: a student or critic that otherwise starts at random.
 
         Returns:
-          Those parameters alone.
+          A tree of only those parameters.
         """
         return {}
 
@@ -374,7 +374,7 @@ class Family:
     """A kind of network, from which models are built.
 
     Attributes:
-      name: stands in a run's manifest.
+      name: the family's name in a run's manifest.
       network: a Flax module's class. Its fields are the keys of a stage's `network`, but for
         `vocab_size`, `latent_dim`, `dtype` and `remat`, which are filled in if it has them.
       model: says how the network is called: `Model` for latents, `TokenModel` for tokens.

@@ -1,4 +1,4 @@
-"""The baselines' families: one network, read as tokens or as a flow on one-hot tokens."""
+"""The baselines' two families, which use one DiT on tokens or on a flow of one-hot tokens."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,15 @@ _NEVER, _EVEN_SHARE = -1e6, 0.1
 
 
 def for_text(logits: Readout, cond: Cond = None) -> Readout:
-    """Without the last id, which no text holds, and at the `temperature` of `cond`."""
+    """Restricts logits to the ids that a text can hold, and applies the temperature.
+
+    Args:
+      logits: logits `[B, L, V]` in factored form, whose last id is the extra one.
+      cond: holds `temperature`, or is None for a temperature of 1.
+
+    Returns:
+      The logits `[B, L, V]`, under which the last id is never drawn.
+    """
     logits = logits._replace(bias=jnp.asarray(logits.bias).at[-1].set(_NEVER))
     if not cond:
         return logits
@@ -34,7 +42,7 @@ def for_text(logits: Readout, cond: Cond = None) -> Readout:
 
 
 class DiTModel(TokenModel):
-    """A `key` turns on dropout."""
+    """A DiT over V ids: the ids of the text, and an extra one such as a mask."""
 
     @property
     def head(self) -> Head:
@@ -42,24 +50,44 @@ class DiTModel(TokenModel):
 
     @property
     def size(self) -> int:
-        """V: the count of the text's ids, and one more."""
+        """V, the number of the text's ids plus one."""
         return self.vocab_size + 1
 
     @property
     def embedding(self) -> Array:
-        """E, in the precision that the network computes in."""
+        """The embedding table E, `[V, width]`, in the precision that the network computes in."""
         return jnp.asarray(self.params["embedding"], self.dtype)
 
     def classify(
         self, state: Array, c: Time, latent: Array | None = None, *, key: Array | None = None
     ) -> Readout:
-        """The logits of all V ids."""
+        """Computes the logits of all V ids, in one pass.
+
+        Args:
+          state: ids `[B, L]`, or their embeddings `[B, L, width]`.
+          c: the noise level that the network is conditioned on, a number or `[B]`.
+          latent: the latent of a mixture, `[B]`. Other networks ignore it.
+          key: the random key of dropout, or None for no dropout.
+
+        Returns:
+          The logits `[B, L, V]`, in factored form.
+        """
         return self._apply(state, row_times(c, state), latent=latent, key=key)
 
     def classify_text(
         self, state: Array, c: Time, latent: Array | None = None, *, key: Array | None = None
     ) -> Readout:
-        """The logits of the text's ids."""
+        """Computes the logits of the text's ids, in one pass.
+
+        Args:
+          state: ids `[B, L]`, or their embeddings `[B, L, width]`.
+          c: the noise level that the network is conditioned on, a number or `[B]`.
+          latent: the latent of a mixture, `[B]`. Other networks ignore it.
+          key: the random key of dropout, or None for no dropout.
+
+        Returns:
+          The logits `[B, L, V]` in factored form, under which the extra id is never drawn.
+        """
         return for_text(self.classify(state, c, latent, key=key))
 
     def _apply(self, state: Array, c: Array, **inputs: Tree) -> Readout:
@@ -69,25 +97,42 @@ class DiTModel(TokenModel):
         return self.classify(ids, t).logits()[..., :-1]
 
     def empty_cache(self, rows: int, length: int) -> Tree:
-        """Room for the keys and values of each block."""
+        """Makes an empty key-value cache for `next_token`.
+
+        Args:
+          rows: B, the number of rows.
+          length: the number of tokens in a row.
+
+        Returns:
+          Zeros for the keys and values of each block, each `[B, length, heads, width / heads]`.
+        """
         heads = self.network.heads
         empty = jnp.zeros((rows, length, heads, self.network.width // heads), self.dtype)
         return {f"block_{i}": {"past": (empty, empty)} for i in range(self.network.depth)}
 
     def next_token(self, cache: Tree, ids: Array, at: Array) -> tuple[Readout, Tree]:
-        """A causal network's logits after the ids `[B, 1]` at one position; and the new cache."""
+        """Advances a causal network by one position.
+
+        Args:
+          cache: the keys and values of the earlier positions.
+          ids: the input ids at this position, `[B, 1]`.
+          at: the position, a scalar.
+
+        Returns:
+          The logits of the next token `[B, 1, V]` in factored form, and the updated cache.
+        """
         variables, c = {"params": self.params, "cache": cache}, jnp.zeros(len(ids))
         logits, changed = self.network.apply(variables, ids, c, at=at, mutable="cache")
         return logits, changed["cache"]
 
     def params_from_counts(self, counts: np.ndarray) -> Tree:
-        """A shortlist is drawn by the bias, so that starts from the tokens' log frequencies."""
+        """Starts the output bias at the tokens' log frequencies, if a shortlist is drawn by it."""
         return (
             {"unembed_bias": log_frequency(np.append(counts, 0))} if self.network.shortlist else {}
         )
 
     def frozen(self) -> Self:
-        """The model whose results carry no gradient to its weights."""
+        """Returns a copy of the model through which no gradient flows to the parameters."""
         return self.replace(params=jax.lax.stop_gradient(self.params))
 
     def check(self, stage: str, space: Space) -> None:
@@ -97,39 +142,91 @@ class DiTModel(TokenModel):
 
 
 class OneHotModel(DiTModel):
-    """Its states are `x E`, for x over the vocabulary. Its times are flow times."""
+    """A DiT for a flow on one-hot tokens.
+
+    Its states are the products `x E` of a vector x over the vocabulary with the embedding table,
+    and its times are flow times.
+    """
 
     @property
     def head(self) -> Head:
         return Uncontrolled()
 
     def quantile(self, tau: Array) -> Array:
-        """The flow time at each reading of the clock. Draws and grids are even in τ."""
+        """Converts the clock τ to flow time. Training times and grids are uniform in τ.
+
+        Args:
+          tau: values of τ in [0, 1], in any shape.
+
+        Returns:
+          The flow times, in the same shape.
+        """
         t = gaussian_view.time_at(tau, self.size)
         return t + _EVEN_SHARE * (tau - t) if self.network.plain_time else t
 
     def classify_jump(self, x: Array, s: Array, t: Array, *, key: Array | None = None) -> Readout:
-        """The logits of δ. A network that is no flow map ignores t."""
+        """Computes the logits of the two-time denoiser δ, in one pass.
+
+        Args:
+          x: the embedded state, `[B, L, width]`.
+          s: its time, `[B]`.
+          t: the end of the jump `[B]`, which a network that is not a flow map ignores.
+          key: the random key of dropout, or None for no dropout.
+
+        Returns:
+          The logits `[B, L, V]`, in factored form.
+        """
         if not self.network.plain_time:
             s, t = (gaussian_view.clock(time, self.size) for time in (s, t))
         return self._apply(x, s, end=t, key=key)
 
     def as_network(self, key: Array | None = None) -> Network:
-        """What the losses call."""
+        """Wraps the model in the form that the one-hot losses and sampler take.
+
+        Args:
+          key: the random key of dropout, or None for no dropout.
+
+        Returns:
+          `classify_jump` with that key bound, and the embedding table.
+        """
         return Network(functools.partial(self.classify_jump, key=key), self.embedding)
 
     def log_scale(self, s: Array, t: Array) -> Array:
-        """DFM's ω."""
+        """Computes DFM's learned ω(s, t), the log of the usual size of a jump's loss.
+
+        Args:
+          s: the start of each jump, `[B]`.
+          t: the end of each jump, `[B]`.
+
+        Returns:
+          The value of ω for each row.
+        """
         return jnp.asarray(dit.LossScale().apply({"params": self.params["loss_scale"]}, s, t))
 
 
 def as_student_of(family: Family, **fields: bool) -> Callable[[Model], Model | None]:
-    """A method's `adapt`: it adds these inputs to a model of the family, and refuses others."""
+    """Makes the `adapt` of a method whose teacher must be of one family.
+
+    Args:
+      family: the family that the teacher must have.
+      **fields: the fields to set in the student's network, such as `jumps=True`.
+
+    Returns:
+      A function that returns the model with those fields, or None for a model of another family.
+    """
     return lambda model: model.resized(**fields) if model.family is family else None
 
 
 def pass_flops(network: dit.DiT, length: int) -> float:
-    """The matrix multiplications of one pass over one row, a flow's `x E` among them."""
+    """Counts the work of one pass, with the product `x E` of a one-hot flow.
+
+    Args:
+      network: the DiT.
+      length: the number of tokens in a row.
+
+    Returns:
+      The FLOPs of the matrix products for one row.
+    """
     width, tables = network.width, 1 + network.capped
     blocks = network.depth * layers.block_flops(length + network.mixture, width, 8 * width**2)
     return blocks + 2.0 * length * width * tables * (network.vocab_size + 1)

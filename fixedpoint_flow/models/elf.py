@@ -64,7 +64,7 @@ class ElfModel(Model):
         return dict.fromkeys(self.head.unused_settings(), f"network.decoder is {self.head.name}")
 
     def resized(self, **settings: Tree) -> Self:
-        """The MLP keeps its ratio to the width, unless it is set too."""
+        """Changes fields of the network. An unset `mlp_width` keeps its ratio to the width."""
         width = settings.get("width", self.network.width)
         mlp_width = self.network.mlp_width * width // self.network.width
         return super().resized(**{"mlp_width": mlp_width, **settings})

@@ -17,7 +17,7 @@ from fixedpoint_flow.spaces.base import Space
 
 
 class LangFlowModel(Model):
-    """LangFlow in our coordinates: `t = α / (α + σ)` and `x = y / (α + σ)`."""
+    """LangFlow, converted to flow time `t = α / (α + σ)` and the state `x = y / (α + σ)`."""
 
     own_space = "learned"
     has_random_grid = False
@@ -43,12 +43,22 @@ class LangFlowModel(Model):
     def trunk(
         self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, *, decoding: bool = False
     ) -> tuple[Array, Tree]:
-        """The estimate is the expected row of the table, at the temperature of `cond`."""
+        """Estimates the data as the expected row of the table, at the temperature of `cond`."""
         logits, table = self._apply(x, z, s, t)
         return mean_row(logits, table, read_cond(cond, "temperature", 1.0, x)), None
 
     def classify(self, x: Array, t: Time, z: Array, cond: Cond = None) -> Readout:
-        """The logits of the clean tokens behind state x."""
+        """Computes the logits of the clean tokens, in one pass.
+
+        Args:
+          x: the state, `[B, L, d]`.
+          t: its time, a number or `[B]`.
+          z: the earlier estimate, `[B, L, d]`.
+          cond: holds any prompt. Its temperature is not applied.
+
+        Returns:
+          The logits `[B, L, V]`, in factored form.
+        """
         return pinned(lambda x, z, _: self._apply(x, z, t, t)[0], x, z, self.conditioned(cond))
 
     def readout(self, x: Array, cond: Cond = None) -> Readout:
@@ -61,7 +71,7 @@ class LangFlowModel(Model):
     def plan_flow(
         self, noise: Array, num_steps: int, key: Array | None
     ) -> tuple[Denoise, Array, Array]:
-        """LangFlow's own levels, then one step to t = 1 onto the likeliest token's row."""
+        """Plans LangFlow's own noise levels, and a last step to the likeliest token's row."""
         edge = times.GUMBEL_CUTOFF
         levels = self.flow.quantile(jnp.linspace(edge, 1 - edge, num_steps))
 
@@ -89,7 +99,15 @@ class LangFlowModel(Model):
 
 
 def pass_flops(network: langflow.LangFlow, length: int) -> float:
-    """The matrix multiplications of one pass over one row."""
+    """Counts the work of one pass.
+
+    Args:
+      network: the LangFlow network.
+      length: the number of tokens in a row.
+
+    Returns:
+      The FLOPs of the matrix products for one row.
+    """
     width = network.width
     ends = width * (2 * width + 3 * network.vocab_size)
     return network.depth * layers.block_flops(length, width, 8 * width**2) + 2.0 * length * ends

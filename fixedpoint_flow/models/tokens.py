@@ -26,7 +26,7 @@ class TokenModel(Model):
 
     @property
     def vocab_size(self) -> int:
-        """The count of the text's ids. Any further one, such as a mask, is the method's own."""
+        """The number of the text's ids, without any extra id of the method, such as a mask."""
         return int(self.network.vocab_size)
 
     @property
@@ -34,7 +34,15 @@ class TokenModel(Model):
         raise UserError(f"a {self.family.name} model works on tokens, and has no latents")
 
     def logits(self, ids: Array, t: Time) -> Array:
-        """One pass, `[B, L, V]`."""
+        """Applies the network once.
+
+        Args:
+          ids: the state, `[B, L]`.
+          t: its time, a number or `[B]`.
+
+        Returns:
+          The logits, `[B, L, V]`.
+        """
         logits = self.network.apply({"params": self.params}, ids, row_times(t, ids))
         return jnp.asarray(logits, jnp.float32)
 

@@ -1,4 +1,4 @@
-"""ELF: a bidirectional transformer that is told its times by prefix tokens."""
+"""ELF: a bidirectional transformer that is conditioned on its times by prefix tokens."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -28,7 +28,7 @@ SIZES = {
 
 
 class Block(nn.Module):
-    """Attention with normalised, rotated queries and keys; then SwiGLU."""
+    """A transformer block: attention with normalised, rotated queries and keys, and then SwiGLU."""
 
     heads: int
     mlp_width: int
@@ -38,7 +38,7 @@ class Block(nn.Module):
     def __call__(self, h: Array) -> Array:
         rows, length, width = h.shape
         positions = np.maximum(np.arange(length) - self.prefix, 0)
-        # As a matrix, the stream keeps the layout that the products want.
+        # Flattened to a matrix, the residual stream keeps the memory layout of the matrix products.
         h = h.reshape(-1, width)
         normed = layers.rms_norm(h)
 
@@ -101,17 +101,17 @@ class ELF(nn.Module):
       mlp_width: SwiGLU's width; 0 means `floor(8 width / 3)`.
       phase_tokens: above 0 only in ELF* and in the students made from it.
       time_scale: multiplies times before their sinusoids.
-      embed_std: the deviation of the embedders' initial weights.
-      broadcast: add the prefix tokens' mean to every position, in place of attending to them. A
+      embed_std: the standard deviation of the embedders' initial parameters.
+      broadcast: whether the prefix tokens' mean is added to every position, and not attended to. A
         network with few heads then need not spend any on reading its times and guidance.
-      window: each position also reads this many neighbours a side directly, so that a short run
-        need not first learn to attend to them.
+      window: each position also directly reads this many neighbours on each side, so that a short
+        run need not first learn to attend to them.
       decoder: the name of its output head, one of those in `heads/`.
-      prior_weight: how far the head "nearest" leans to common tokens.
+      prior_weight: the weight of the tokens' log frequencies in the logits of the head "nearest".
       shortlist: the head "posterior" trains its softmax on this many sampled tokens and those of
         its rows. 0 is the whole vocabulary, which sampling always reads.
-      remat: recompute each block in the backward pass.
-      dtype: the precision of the computation. Weights and outputs are float32.
+      remat: whether the backward pass recomputes each block, to save memory.
+      dtype: the precision of the computation. Parameters and outputs are float32.
     """
 
     latent_dim: int = 1280
@@ -170,7 +170,7 @@ class ELF(nn.Module):
         head: Callable[[nn.Module, Array, Array], Tree],
         decoding: bool = False,
     ) -> tuple[Array, Tree]:
-        """Makes one pass.
+        """Applies the network once.
 
         Args:
           x: the state, `[B, L, d]`.

@@ -4,11 +4,11 @@
         return presets.experiment(preset, presets.teacher, presets.online)
 
 `smoke` is for tests, `quick` for a laptop, `gpu` for hours on one GPU, and `paper` is the paper.
-Each of our methods has a function of its kind's name here: `presets.online(preset, ...)` is
+Each built-in method has a function here, named after its kind: `presets.online(preset, ...)` is
 `presets.stage(preset, "online", ...)`.
 
-Every value of every preset stands in this folder. `shared.py` has those that all stages share,
-`flows.py` those of the flow methods, and `baselines.py` those of their rivals.
+Every value of every preset is in this folder. `shared.py` has the values that all stages share,
+`flows.py` has those of the flow methods, and `baselines.py` has those of the baselines.
 """
 
 import functools
@@ -71,7 +71,7 @@ def study(preset: str, name: str, *builders: Builder, **settings: object) -> Con
       preset: smoke, quick, gpu or paper.
       name: the name of the study.
       *builders: the stages, as for `experiment`.
-      **settings: the study's settings, which stand under `study`.
+      **settings: the study's settings, which go under `study`.
 
     Returns:
       The settings that an experiment file's `get_config` returns.

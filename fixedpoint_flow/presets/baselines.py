@@ -1,8 +1,8 @@
 """The presets of the baselines. Each function returns the stage of its name in one preset.
 
-`paper` is each method's own recipe. The others give them our optimiser and trunk size. In `quick`,
-each method's steps take as long on two cores as those of our own teacher, or student. The
-left-to-right model stops sooner, before it overfits.
+`paper` is each method's own recipe. The other presets use the optimiser and trunk size of the flow
+methods. In `quick`, each baseline trains for as long on two cores as the flow teacher or student
+does. The left-to-right model stops sooner, before it overfits.
 
 `pick(a, b, c, d)` is a in `smoke`, b in `quick`, c in `gpu` and d in `paper`.
 """
@@ -18,7 +18,7 @@ _MORE_LONG_JUMPS = dict(loss=dict(full_jump_share=0.25, edge_share=0.3))
 def _published(
     steps: int, batch_size: int, rate: float, warmup: int = 2500, **more: object
 ) -> Json:
-    """A baseline's `paper` preset: Adam at a constant learning rate, and an EMA that warms up."""
+    """Returns a baseline's `paper` settings: Adam at a constant learning rate, and EMA warm-up."""
     adam = dict(optimizer="adam", adam_b2=0.999, adam_rate=rate, ema_warmup=True)
     return dict(adam, steps=steps, batch_size=batch_size, warmup_share=warmup / steps) | more
 
@@ -28,7 +28,7 @@ def _rates(muon: float) -> Json:
 
 
 def _teacher(preset: str, settings: Json, **changes: Json) -> Json:
-    """A stage that learns from the text: the settings of all such, its own, then the preset's."""
+    """Builds a stage without a parent from shared values, then `settings`, then `changes`."""
     pick = chooser(preset)
     num_steps = pick(32, 32, 128, 1024)
     network = dict(
@@ -50,14 +50,21 @@ def _teacher(preset: str, settings: Json, **changes: Json) -> Json:
 
 
 def _student(preset: str, parent: str, settings: Json, **changes: Json) -> Json:
-    """A stage that starts from `parent`: the settings of all such, its own, then the preset's."""
+    """Builds a student of `parent` from shared values, then `settings`, then `changes`."""
     usual = dict(_MUON, loss={}, sample=dict(num_steps=4), eval_steps=(1, 2, 4))
     usual = choose(preset, usual, smoke=dict(steps=120), gpu=dict(steps=20_000))
     return shared.stage(preset, parent, **choose(preset, merged(usual, settings), **changes))
 
 
 def autoregressive(preset: str) -> Json:
-    """A left-to-right model, trained on the text."""
+    """Returns the stage that trains a left-to-right model on the text.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     settings = dict(network=dict(causal=True, shortlist=0), sample=dict(temperature=1.0))
     stage = _teacher(preset, settings)
     # It sees every token of a row unchanged, so it memorises a text far sooner than a flow does.
@@ -66,13 +73,27 @@ def autoregressive(preset: str) -> Json:
 
 
 def mdlm(preset: str) -> Json:
-    """MDLM, trained on the text."""
+    """Returns the stage that trains MDLM on the text.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     quick = dict(muon_rate=0.008, adam_rate=0.016)
     return _teacher(preset, dict(sample=dict(temperature=1.0)), quick=quick)
 
 
 def sdtt(preset: str) -> Json:
-    """SDTT, from MDLM."""
+    """Returns the stage that distils MDLM by SDTT.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     settings = dict(
         rounds=pick(4, 4, 5, 7),
@@ -84,7 +105,14 @@ def sdtt(preset: str) -> Json:
 
 
 def duo(preset: str) -> Json:
-    """Duo, trained on the text."""
+    """Returns the stage that trains Duo on the text.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     settings = dict(
         loss=dict(curriculum_share=chooser(preset)(0.5, 0.25, 0.5, 0.5), temperature=1e-3),
         sample=dict(temperature=1.0, greedy_tail=False),
@@ -94,7 +122,14 @@ def duo(preset: str) -> Json:
 
 
 def dcd(preset: str) -> Json:
-    """DCD, from Duo."""
+    """Returns the stage that distils Duo by DCD.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     settings = dict(
         rounds=pick(4, 4, 5, 5),
@@ -122,23 +157,51 @@ def _di4c(preset: str, parent: str, quick: Json, **sample: object) -> Json:
 
 
 def mdlm_di4c(preset: str) -> Json:
-    """Di4C, from SDTT."""
+    """Returns the stage that distils SDTT's student by Di4C.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     return _di4c(preset, "sdtt", quick=dict(steps=700, **_rates(1e-3)))
 
 
 def duo_di4c(preset: str) -> Json:
-    """Di4C, from DCD."""
+    """Returns the stage that distils DCD's student by Di4C.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     return _di4c(preset, "dcd", quick=dict(steps=630, **_rates(3e-4)), greedy_tail=False)
 
 
 def flm(preset: str) -> Json:
-    """FLM, trained on the text."""
+    """Returns the stage that trains FLM on the text.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     settings = dict(network=dict(capped=True), sample=dict(noise_factor=1.0))
     return _teacher(preset, settings, quick=dict(steps=1550))
 
 
 def fmlm(preset: str) -> Json:
-    """FMLM, from FLM."""
+    """Returns the stage that distils FLM into FMLM.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     settings = dict(
         loss=dict(diagonal_share=0.5, full_jump_share=1 / 32, edge_share=0.0),
         sample=dict(renoise=1.0, noise_factor=1.0),
@@ -149,7 +212,14 @@ def fmlm(preset: str) -> Json:
 
 
 def dfm(preset: str) -> Json:
-    """DFM's first stage, trained on the text with s = t."""
+    """Returns DFM's first stage, which trains on the text with s = t.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     settings = dict(network=dict(capped=True, plain_time=True), sample=dict(noise_factor=1.0))
     return _teacher(preset, settings, quick=dict(steps=1550))
 
@@ -160,14 +230,28 @@ def _dfm_jumps(preset: str, loss: Json, **changes: Json) -> Json:
 
 
 def dfm_psd(preset: str) -> Json:
-    """DFM's second stage, by progressive self-distillation."""
+    """Returns DFM's second stage, by progressive self-distillation.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     loss = dict(full_jump_share=1 / 32, edge_share=0.0)
     quick = dict(_MORE_LONG_JUMPS, steps=1280, **_rates(0.001))
     return _dfm_jumps(preset, loss, smoke=_MORE_LONG_JUMPS, quick=quick)
 
 
 def dfm_esd(preset: str) -> Json:
-    """DFM's second stage, by Eulerian self-distillation."""
+    """Returns DFM's second stage, by Eulerian self-distillation.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     return _dfm_jumps(preset, {}, quick=dict(steps=1440, **_rates(0.001)))
 
 

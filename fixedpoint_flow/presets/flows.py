@@ -25,7 +25,14 @@ def _flow_sampler(preset: str, churn: float, warm_start: bool) -> Json:
 
 
 def teacher(preset: str) -> Json:
-    """ELF, trained on the text."""
+    """Returns the stage that trains ELF on the text.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     return shared.stage(
         preset,
@@ -40,7 +47,16 @@ def teacher(preset: str) -> Json:
 
 
 def elf_star(preset: str) -> Json:
-    """ELF*, the teacher's fixed point in one call. Its `objective` is "cdeq" or "regression"."""
+    """Returns the stage that distils the teacher's fixed point into one call of ELF*.
+
+    Its `objective` is "cdeq" or "regression".
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     return shared.stage(
         preset,
@@ -86,18 +102,39 @@ def _flow_map(preset: str, parent: str, max_evals: int, diagonal_share: float) -
 
 
 def offline(preset: str) -> Json:
-    """FMLM*, from one call of ELF*."""
+    """Returns the stage that distils FMLM* from one call of ELF*.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     return _flow_map(preset, "elf_star", max_evals=1, diagonal_share=0.4)
 
 
 def online(preset: str) -> Json:
-    """FMLM*, from a self-conditioned teacher that is iterated during training."""
+    """Returns the stage that distils FMLM* from a teacher that is iterated during training.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     return _flow_map(preset, "teacher", max_evals=8, diagonal_share=pick(0.5, 0.4, 0.5, 0.5))
 
 
 def matching(preset: str) -> Json:
-    """Distribution matching, from a flow map and towards that map's teacher."""
+    """Returns the stage that tunes a flow map towards its teacher by distribution matching.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     return shared.stage(
         preset,
@@ -124,7 +161,14 @@ def matching(preset: str) -> Json:
 
 
 def langflow(preset: str) -> Json:
-    """LangFlow, trained on the text by cross-entropy, with a table that it learns."""
+    """Returns the stage that trains LangFlow and its table on the text, by cross-entropy.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
     pick = chooser(preset)
     num_steps = pick(8, 32, 64, 64)
     network = dict(size=pick("XXS", "XS", "B", "B"), cond_width=pick(16, 64, 128, 128))

@@ -71,7 +71,14 @@ def chooser(preset: str) -> Callable[..., Tree]:
 
 
 def experiment(preset: str) -> Json:
-    """Returns the settings of an experiment, without its stages."""
+    """Returns the settings of an experiment, without its stages.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The `seed`, the `precision`, and the sections `data`, `compute` and `eval`.
+    """
     pick = chooser(preset)
     return dict(
         seed=0,
@@ -158,7 +165,7 @@ def epoch_limit(epochs: float, steps: int) -> Json:
 
     Args:
       epochs: the most passes over the training data.
-      steps: the limit holds as long as the stage's `steps` have this value.
+      steps: the value of the stage's `steps` for which the limit applies.
 
     Returns:
       The setting `epoch_limit`.
@@ -172,7 +179,14 @@ def unset_sizes() -> Json:
 
 
 def latent_space(preset: str) -> Json:
-    """Returns the sections `latents` and `flow` of a stage without a parent."""
+    """Returns the latent space and noise schedule of a stage without a parent.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The sections `latents` and `flow`.
+    """
     pick, is_paper = chooser(preset), preset == "paper"
     latents = dict(
         kind=pick("random", "table", "contextual", "contextual"),
@@ -193,7 +207,14 @@ def latent_space(preset: str) -> Json:
 
 
 def elf_network(preset: str) -> Json:
-    """Returns the section `network` of an ELF."""
+    """Returns the settings of an ELF network.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The section `network`.
+    """
     pick = chooser(preset)
     return dict(
         size=pick("XXS", "XS", "B", "B"),

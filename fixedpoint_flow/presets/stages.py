@@ -22,7 +22,7 @@ RECIPES: dict[str, Callable[[str], Json]] = {
 
 
 def _plain_recipe(preset: str, method: Method, parent: str) -> Json:
-    """The recipe of a method that names none of ours."""
+    """Returns generic settings for a method that names no built-in recipe."""
     num_steps = options.defaults(method.sampler.options).get("num_steps", 4)
     network = dict(network=shared.elf_network(preset), **shared.latent_space(preset))
     return shared.stage(
@@ -38,7 +38,7 @@ def _plain_recipe(preset: str, method: Method, parent: str) -> Json:
 
 
 def _loss_section(method: Method, loss: LossFunction, inherited: Json) -> Json:
-    """The defaults of the loss's own keywords, under those inherited options that it takes."""
+    """Returns the defaults of a loss's keywords, overridden by inherited options that it takes."""
     known = method.loss_options(loss)
     own = {name: known[name] for name in options.of(loss) if name in known}
     taken = {k: v for k, v in inherited.items() if k in known or options.takes_any(loss)}
@@ -67,7 +67,10 @@ def _for_own_method(section: Json, method: Method, baseline: Method | None) -> J
 
 
 def _for_own_family(section: Json, family: Family) -> Json:
-    """Such a network decodes by a table, so contextual latents give way to `quick`'s table."""
+    """Fits a recipe to a user's family.
+
+    Such a network decodes by a table, so the table of `quick` replaces contextual latents.
+    """
     section = section | dict(family=family, network=options.defaults(family.options))
     if family.model.own_space:
         section = {k: v for k, v in section.items() if k not in ("latents", "flow")}
@@ -91,12 +94,12 @@ def stage(
     """Makes the settings of a stage: its method's recipe in a preset, with your changes.
 
     Whatever you do not give is the recipe's. The keywords of your functions become keys under
-    `loss` and `sample`. One that the recipe has too takes the recipe's value.
+    `loss` and `sample`. A keyword that the recipe also has takes the recipe's value.
 
     Args:
       preset: smoke, quick, gpu or paper.
-      method: the kind of one of our methods, or a `Method` of your own.
-      parent: the stage that is its teacher. One of our students has its usual parent by default.
+      method: the kind of a built-in method, or a `Method` of your own.
+      parent: the stage that is its teacher. A built-in student has its usual parent by default.
       objective: a loss in place of the method's, `objective(key, student, teacher, batch, ...)`; or
         the name of one of the method's own losses.
       sampler: a sampler in place of the method's. It has no part in training, so the stage reuses

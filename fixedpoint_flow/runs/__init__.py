@@ -1,1 +1,1 @@
-"""Stored runs, foreign weights, and generating from a run."""
+"""Runs: storing a trained model, opening it again, and generating text from it."""

@@ -1,4 +1,4 @@
-"""Orbax folders: a run's final weights, and the checkpoints that training resumes from."""
+"""Orbax folders: a run's final parameters, and the checkpoints that training resumes from."""
 
 import contextlib
 import glob

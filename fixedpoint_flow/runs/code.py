@@ -1,4 +1,4 @@
-"""The code of a run: ours by its name, or a user's from the experiment that they name."""
+"""Finding a run's method and family: built-in ones by name, and a user's in their experiment."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ def describe(method: Method, family: Family) -> Json | None:
       family: the family of its network.
 
     Returns:
-      A manifest's `code`: the stamp of each such part, and the name of a file. None if all is ours.
+      A manifest's `code`: the stamp of each such part, and a `file`. None if there are none.
     """
     parts: dict[str, Code] = {"method": method, "family": family}
     own = {role: part for role, part in parts.items() if not registry.is_ours(part)}
@@ -38,7 +38,9 @@ def describe(method: Method, family: Family) -> Json | None:
 
 @functools.cache
 def _warn_once(name: str, file: str) -> None:
-    _log.warning("%s has changed in %s: its new code now runs the older run's weights", name, file)
+    _log.warning(
+        "%s has changed in %s: the run's parameters were trained by its earlier code", name, file
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Offered:
         return registry.FAMILIES[name]
 
     def warn_of_edits(self, manifest: Manifest) -> None:
-        """Warns where the offered code is not the text that trained a run.
+        """Warns where the offered code differs from the source that trained a run.
 
         Args:
           manifest: the run's manifest.

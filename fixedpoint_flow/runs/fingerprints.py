@@ -47,7 +47,14 @@ def _is_docstring(node: object) -> bool:
 
 @functools.cache
 def of_source(text: str) -> str:
-    """A hash of Python source that ignores its docstrings, comments and layout."""
+    """Hashes Python source, without its docstrings, comments and layout.
+
+    Args:
+      text: the source.
+
+    Returns:
+      The hash.
+    """
     return files.fingerprint(_syntax(ast.parse(text)))
 
 
@@ -64,13 +71,21 @@ def name_of(file: str) -> str:
 
 
 def of_package(*, only: tuple[str, ...] = ("",), without: tuple[str, ...] = ()) -> str:
-    """`of_source` for this package as it was imported. Files are chosen by their paths' starts."""
+    """Hashes this package's source as it was at import, file by file with `of_source`.
+
+    Args:
+      only: the files to include, as prefixes of their paths from the package's folder.
+      without: the files to leave out, as such prefixes.
+
+    Returns:
+      The hash.
+    """
     names = (name for name in _IMPORTED if name.startswith(only) and not name.startswith(without))
     return files.fingerprint([of_source(_IMPORTED[name]) for name in names])
 
 
 def is_package_edited() -> bool:
-    """Whether a file of the package has changed since its import, and so may be reloaded."""
+    """Tells whether a file of the package has changed since its import, and so may be reloaded."""
     return _package_files() != _IMPORTED
 
 
@@ -81,7 +96,10 @@ def _array(value: object) -> str:
 
 
 def _parameter(value: object) -> object:
-    """Functions, meshes and shardings say nothing of the result that the jaxprs do not."""
+    """Converts a parameter of a jaxpr equation to JSON.
+
+    Functions, meshes and shardings become None, since the jaxprs alone decide the result.
+    """
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
         return files.fingerprint(list(_equations(value)))
     if isinstance(value, tuple | list):
@@ -115,13 +133,26 @@ def _of_jaxpr(jaxpr: core.ClosedJaxpr) -> str:
 
 
 def of_program(traced: jax.stages.Traced) -> str:
-    """A hash of every operation and constant of a traced function, wherever its source lies.
+    """Hashes every operation and constant of a traced function, wherever its source lies.
 
     Two versions of JAX may trace one function differently, so their hashes cannot be compared.
+
+    Args:
+      traced: the traced function.
+
+    Returns:
+      The hash.
     """
     return _of_jaxpr(traced.jaxpr)
 
 
 def calls_python(traced: jax.stages.Traced) -> bool:
-    """Whether a program has a callback, whose own code `of_program` cannot see."""
+    """Tells whether a traced function calls back into Python.
+
+    Args:
+      traced: the traced function.
+
+    Returns:
+      True if it has a callback, whose own code `of_program` cannot see.
+    """
     return "_callback[" in str(traced.jaxpr)

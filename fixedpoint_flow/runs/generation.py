@@ -1,4 +1,4 @@
-"""From a run, and any typed prompts, to tokens."""
+"""Generating tokens from a run, after any typed prompts."""
 
 import logging
 from collections.abc import Sequence
@@ -59,7 +59,11 @@ def _require_mask(run: Run, mask: str) -> None:
 def _after_prompts(
     key: Array, writer: Writer, prompts: Sequence[str], suffixes: Sequence[str], may_cut: bool
 ) -> Written:
-    """A text that runs on in its prompt's last word is drawn again, which keeps the model's law."""
+    """Samples texts that fit their prompts and suffixes.
+
+    A text that extends its prompt's last word is drawn again. That is rejection sampling, so it
+    keeps the model's distribution over the other texts.
+    """
     prompting, length, count = writer.run.prompting, writer.settings["length"], len(prompts)
     for mask in dict.fromkeys(map(prompting.mask_for, prompts, suffixes)):
         _require_mask(writer.run, mask)
@@ -77,7 +81,7 @@ def _after_prompts(
         first = (int(row[len(ends.before)]) for row, ends in zip(tokens, seen, strict=True))
         if not len(again := np.flatnonzero(list(map(prompting.is_glued, prompts, first)))):
             break
-        # Whole batches of the size that was compiled.
+        # Padding to whole batches reuses the compiled program.
         rows = np.resize(again, min(count, -(-len(again) // size) * size))
         numbers = attempt * options.MOST_SAMPLES + rows
         found, more = writer.fill(key, Canvas(canvas.ids[rows], canvas.known[rows]), numbers)
@@ -100,7 +104,7 @@ def sample_tokens(
     Args:
       key: a JAX random key.
       run: the run.
-      num_samples: N.
+      num_samples: N, the number of texts.
       batch_size: the rows to write at a time on each device.
       prompt: as for `generate`.
       suffix: as for `generate`.
@@ -140,13 +144,13 @@ def generate(
 
     Args:
       key: a JAX random key.
-      run: from `load_run` or `import_checkpoint`.
+      run: a run from `load_run` or `import_checkpoint`.
       num_samples: how many rows to write.
-      num_steps: steps of flow time.
-      guidance: ELF's weight. LangFlow and a posterior head take `temperature` instead.
+      num_steps: the number of sampling steps.
+      guidance: ELF's guidance weight. LangFlow and a posterior head take `temperature` instead.
       prompt: text to start with, or the source of a pair; or a list, with one for each sample.
-      suffix: the same, to end with.
-      **sampler_options: `length`, `batch_size` in rows a device, and the options of the run's
+      suffix: text to end with; or a list, with one for each sample.
+      **sampler_options: `length`, `batch_size` for each device, and the options of the run's
         sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
         `solver` and `tol`, as in `sample_flow`, and `random_grid`. Both take `noise_factor`, which
         multiplies all their noise. That moves the entropy, as does the `rarity` of an ELF that

@@ -1,4 +1,4 @@
-"""The earlier runs that a run rests on: its teachers, and the runs that gave first parameters."""
+"""The lineage of a run: its teachers, and the runs that gave it initial parameters."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 def _read(folder: Path, reference: Json) -> Manifest | None:
-    """The manifest in `folder`, if it is that of the run which `reference` names."""
+    """Reads the manifest in `folder`, if it is that of the run which `reference` names."""
     manifest = manifests.read_if_sound(folder)
     if manifest and manifest.digest != reference["digest"]:
         _log.warning("%s has changed since another run learned from it, and is left out", folder)
@@ -23,7 +23,14 @@ def _read(folder: Path, reference: Json) -> Manifest | None:
 
 
 def lineage(folder: Path) -> dict[Path, Manifest]:
-    """The run, after those of its teachers that still lie beside it."""
+    """Follows a run's teachers back, as far as they are still in its workdir.
+
+    Args:
+      folder: the run's folder.
+
+    Returns:
+      The manifest of each run by its folder, from the earliest teacher to the run itself.
+    """
     chain = [(folder, manifests.read(folder))]
     while teacher := chain[0][1].teacher:
         beside = folder.resolve().parent / teacher["id"]
@@ -49,11 +56,14 @@ def _find(folder: Path | None, manifest: Manifest, reference: Json) -> tuple[Pat
 
 
 def train_seconds(runs: Sequence[Run], without: Sequence[Run] = ()) -> float | None:
-    """The training time of these runs, of their teachers and of their `init`, each counted once.
+    """Sums the training time of runs, of their teachers and of their `init`, each counted once.
+
+    Args:
+      runs: the runs to count.
+      without: earlier runs to leave out, with the runs that are reached only through them.
 
     Returns:
-      The seconds, leaving out the runs in `without` and what only those rest on. None if the time
-      of any is unknown, as that of an imported or deleted run is.
+      The seconds. None if the time of any run is unknown, as that of an imported or deleted run is.
     """
     waiting = [(run.path, run.metadata) for run in runs]
     seen, total = {run.metadata.digest for run in (*runs, *without)}, 0.0

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """docs/formats.md explains the fields."""
+    """The typed content of a run's `manifest.json`. docs/formats.md explains the fields."""
 
     format: int = FORMAT
     id: str = ""
@@ -60,27 +60,44 @@ class Manifest:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        """Checks the fields, and ignores any that it does not know."""
+        """Builds a manifest from JSON, and checks its fields.
+
+        Args:
+          stored: the fields by name. Unknown ones are ignored.
+
+        Returns:
+          The manifest.
+        """
         return options.record(cls, stored, "the manifest's ")
 
     def to_json(self) -> Json:
-        """Without the fields that this run does not have."""
+        """Returns the manifest as JSON, without the optional fields that this run lacks."""
         fields = dataclasses.asdict(self) | {"eval_steps": list(self.eval_steps)}
         return {k: v for k, v in fields.items() if v is not None or k in _WRITTEN_WHEN_NULL}
 
     @property
     def packing(self) -> str:
-        """How its text was cut into rows. An imported run has the paper's."""
+        """The run's `data.packing`, which is the paper's "wrapped" if the manifest has none."""
         return str((self.data or {}).get("packing", "wrapped"))
 
     def reference(self) -> Json:
-        """Names the run and the whole chain behind it."""
+        """Returns the record by which another manifest names this run and its teachers."""
         named = dict(id=self.id, kind=self.kind, step=self.step, digest=self.digest)
         return dict(named, teacher=self.teacher)
 
 
 def read(folder: Path) -> Manifest:
-    """The manifest of the run in `folder`."""
+    """Reads a run's manifest, and upgrades one that an earlier release wrote.
+
+    Args:
+      folder: the run's folder.
+
+    Returns:
+      The manifest.
+
+    Raises:
+      UserError: if the folder has no manifest, or a damaged one.
+    """
     if not (folder / FILENAME).is_file():
         raise UserError(f"no run at {folder}: it has no {FILENAME}")
     stored = files.read_versioned(folder / FILENAME, FORMAT)
@@ -107,11 +124,18 @@ def read_if_sound(folder: Path) -> Manifest | None:
 
 
 def is_finished(folder: Path) -> bool:
-    """Whether the folder holds a run whose training has ended."""
+    """Tells whether a folder holds a finished run.
+
+    Args:
+      folder: a folder that may hold a run.
+
+    Returns:
+      True if it has a manifest with the digest of the final parameters.
+    """
     return (folder / FILENAME).is_file() and bool(read(folder).digest)
 
 
 def versions() -> dict[str, str]:
-    """The installed versions of the libraries that shape a run."""
+    """Returns the installed versions of this package and of the libraries that shape a run."""
     found = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     return found | {"fixedpoint_flow": __version__}

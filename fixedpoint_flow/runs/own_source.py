@@ -46,7 +46,7 @@ class OwnSource(NamedTuple):
 
 
 def _modules(name: str) -> Iterator[tuple[str, Path]]:
-    """The user's files that importing a dotted name runs. This imports nothing."""
+    """Yields the user's files that importing a dotted name would run, without importing any."""
     parts, folders = name.split("."), None
     for depth in range(1, len(parts) + 1):
         spec = importlib.machinery.PathFinder.find_spec(parts[depth - 1], folders)
@@ -64,7 +64,7 @@ def _modules(name: str) -> Iterator[tuple[str, Path]]:
 
 
 def _imported(path: str, tree: ast.AST) -> Iterator[str]:
-    """The dotted names that a file, or a part of it, imports."""
+    """Yields the dotted names that a file, or a part of it, imports."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -97,7 +97,15 @@ def _with_imports(roots: Iterable[tuple[str, Path]]) -> dict[str, str]:
 
 
 def collect(settings: Json, config: str = "") -> OwnSource:
-    """Reads the files behind the user's code in these settings, which came from `config`."""
+    """Reads the files that define the user's code in some settings.
+
+    Args:
+      settings: nested settings, which may hold methods, families and functions.
+      config: the experiment file that they came from, as `FILE[:PRESET]`; empty if there is none.
+
+    Returns:
+      Those files and the user's files that they import. There are none if all the code is built in.
+    """
     roots = []
     for part in _parts(settings):
         file, found = sources.file_of(part), list(_modules(part.__module__))
@@ -110,7 +118,14 @@ def collect(settings: Json, config: str = "") -> OwnSource:
 
 
 def read(run: Path) -> OwnSource | None:
-    """The copy in a run's folder, as text; None if the run has none."""
+    """Reads the copy of the user's files that a run keeps, without running it.
+
+    Args:
+      run: the run's folder.
+
+    Returns:
+      The files as text, or None if the run has no copy.
+    """
     folder = run / FOLDER
     if not (folder / _INDEX).is_file():
         return None
@@ -120,7 +135,12 @@ def read(run: Path) -> OwnSource | None:
 
 
 def write(run: Path, source: OwnSource) -> None:
-    """Replaces the copy in a run's folder."""
+    """Stores a copy of the user's files in a run's folder, in place of any earlier copy.
+
+    Args:
+      run: the run's folder.
+      source: the files.
+    """
     if read(run) == source:
         return
     with files.staged(run / FOLDER) as draft:
@@ -132,7 +152,10 @@ def write(run: Path, source: OwnSource) -> None:
 
 @contextlib.contextmanager
 def _importing_from(folder: Path, names: set[str]) -> Iterator[None]:
-    """Two runs may keep different files of one name, so neither stays among the loaded modules."""
+    """Lets the modules `names` be imported from `folder`, and unloads them afterwards.
+
+    Two runs may keep different files of one name, so neither may stay among the loaded modules.
+    """
 
     def unload() -> Json:
         loaded = [name for name in sys.modules if name.partition(".")[0] in names]
@@ -158,7 +181,18 @@ def _imported_on_call(source: OwnSource) -> Iterator[str]:
 
 
 def execute(run: Path) -> list[object]:
-    """Runs the copy in a run's folder, and returns what it defines and what its settings hold."""
+    """Runs the copy of the user's files that a run keeps.
+
+    Args:
+      run: the run's folder.
+
+    Returns:
+      The values in its experiment's settings or, if it has no experiment file, the objects that its
+      modules define. The list is empty if the run has no copy.
+
+    Raises:
+      UserError: if the code fails, or imports one of its own files inside a function.
+    """
     if (source := read(run)) is None:
         return []
     folder, entry = (run / FOLDER).absolute(), source.config.partition(":")[0]

@@ -24,7 +24,17 @@ def _surprise(shared: tuple[Array, Model], rows: tuple[Array, Array], *, of: Lik
 
 
 def perplexity(key: Array, run: Run, tokens: np.ndarray) -> dict[str, float]:
-    """`perplexity` or `perplexity_bound` of the rows; nothing if the method has no likelihood."""
+    """Computes a run's perplexity on real text, or an upper bound on it.
+
+    Args:
+      key: a JAX random key.
+      run: the run.
+      tokens: rows of the tokenizer's tokens, `[N, L]`.
+
+    Returns:
+      A dict with the one key `perplexity` or `perplexity_bound`. It is empty if the method has no
+      likelihood, or if the run needs a user's code that has not been supplied.
+    """
     if not (run.sampler and run.method and (likelihood := run.method.likelihood)):
         return {}
     model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))

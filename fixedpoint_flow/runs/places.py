@@ -1,4 +1,4 @@
-"""Where a run's name leads: to a folder, to the Hub, or to a model that comes with the package."""
+"""Resolving a run's name: a folder, a run on the Hub, or a model that comes with the package."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,15 @@ Place = str | os.PathLike[str]
 
 
 def locate(name: Place) -> Path:
-    """A run's folder. A user's own run of a pretrained model's name comes before that model."""
+    """Finds a run's folder, and downloads a run that is on the Hub.
+
+    Args:
+      name: a path, `hf:OWNER/NAME`, or the name of a pretrained model. A local run with such a name
+        is preferred to the pretrained model.
+
+    Returns:
+      The local folder.
+    """
     files.require_local(name := os.fspath(name))
     if name.lower().startswith(hub.PREFIX):
         return hub.snapshot(name[len(hub.PREFIX) :], manifest.FILENAME)
@@ -22,10 +30,24 @@ def locate(name: Place) -> Path:
 
 
 def is_pretrained(folder: Path) -> bool:
-    """Whether the run there came with the package."""
+    """Tells whether a run comes with the package.
+
+    Args:
+      folder: the run's folder.
+
+    Returns:
+      True for the folder of a pretrained model.
+    """
     return folder.resolve().parent == PRETRAINED
 
 
 def is_borrowed(folder: Path) -> bool:
-    """The package and the Hub's cache are not ours to write in."""
+    """Tells whether a run lies in a place that must not be written to.
+
+    Args:
+      folder: the run's folder.
+
+    Returns:
+      True for a folder in the package or in the Hub's cache.
+    """
     return is_pretrained(folder) or hub.is_cached(folder)

@@ -1,4 +1,4 @@
-"""How a run came to be: its command, its code's commits and its hardware."""
+"""Recording a run's origin: its command, the commits of its code, and its hardware."""
 
 import contextlib
 import platform
@@ -16,7 +16,10 @@ from fixedpoint_flow.support.options import Json
 
 
 def _commit(file: Path) -> str | None:
-    """Of the repository that tracks the file, with "-dirty" if it has changes; else None."""
+    """Returns the commit of the repository that tracks a file, or None if none does.
+
+    The suffix "-dirty" marks a repository with uncommitted changes.
+    """
     git = ["git", "-C", str(file.resolve().parent)]
     describe = [*git, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     with contextlib.suppress(OSError, subprocess.CalledProcessError):
@@ -28,7 +31,17 @@ def _commit(file: Path) -> str | None:
 
 
 def origin(config: str | ConfigDict, overrides: Sequence[str], workdir: Path) -> Json:
-    """A manifest's fields for a job with this `--config` and these `--config.KEY=VALUE`."""
+    """Records how a job was started.
+
+    Args:
+      config: the value of `--config`, or settings that were given in Python.
+      overrides: the job's flags of the form `--config.KEY=VALUE`.
+      workdir: the folder that holds the runs.
+
+    Returns:
+      The manifest's fields `overridden` and `commit`. For an experiment file, also `experiment`,
+      `experiment_commit` and `command`.
+    """
     keys = (flag.partition("=")[0] for flag in overrides if flag.startswith("--config."))
     overridden = [key.removeprefix("--config.") for key in keys]
     found: Json = {"overridden": overridden, "commit": _commit(Path(configs.__file__))}
@@ -44,7 +57,7 @@ def origin(config: str | ConfigDict, overrides: Sequence[str], workdir: Path) ->
 
 
 def hardware() -> Json:
-    """The devices of all processes, and this one's host."""
+    """Returns a description of the devices of all processes, and of this process's host."""
     return {
         "device": jax.devices()[0].device_kind,
         "devices": jax.device_count(),

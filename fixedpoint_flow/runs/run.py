@@ -47,7 +47,7 @@ class Run:
 
     Attributes:
       model: `denoise`, `two_time` and `decode`, with the EMA parameters bound.
-      manifest: what `manifest.json` holds. `metadata` is the same as a typed record.
+      manifest: what `manifest.json` holds. `metadata` gives it as a typed record.
       constants: `vocabulary`, the token of each id; and the constants of the latent space.
       method: the method that trained it; None if that is its author's code, and not at hand.
       tokenizer_json: the tokenizer's definition; empty if unknown.

@@ -18,7 +18,7 @@ from fixedpoint_flow.support.options import Count, Json, Option
 
 
 def sampler_of(run: Run) -> Sampler:
-    """Insists on a run's sampler.
+    """Returns the sampler of a run that must have one.
 
     Args:
       run: the run.
@@ -27,11 +27,11 @@ def sampler_of(run: Run) -> Sampler:
       Its sampler.
 
     Raises:
-      UserError: if that needs its author's code, which is not at hand.
+      UserError: if sampling needs a user's code that has not been supplied.
     """
     if run.sampler is None:
         file = (run.metadata.code or {})["file"]
-        raise UserError(f"{run.metadata.id} samples by code of its own: {needs(file)}")
+        raise UserError(f"{run.metadata.id} needs its author's code to sample: {needs(file)}")
     return run.sampler
 
 
@@ -76,14 +76,14 @@ def as_plain(value: object, option: Option) -> object:
 
 
 def sampler_settings(run: Run, **given: object) -> Json:
-    """Settles the value of every option.
+    """Resolves the value of every sampling option.
 
     Args:
       run: the run.
       **given: the user's choices. A value of None is no choice.
 
     Returns:
-      The declared defaults, under the run's stored settings, under those that are given.
+      Each option's given value; or else the run's stored value; or else its declared default.
 
     Raises:
       UserError: for an option that the run does not take, or a value outside its range.
@@ -110,7 +110,7 @@ def controls_in(run: Run, settings: Json) -> tuple[str, ...]:
       settings: the result of `sampler_settings`.
 
     Returns:
-      The names of the head's controls, and of those costly ones that are not at their defaults.
+      The names of the head's controls, and of any teacher controls not at their defaults.
     """
     costly = (name for name, c in _teacher_controls(run).items() if settings[name] != c.default)
     return (*run.model.head.sampling_controls, *costly)
@@ -131,7 +131,8 @@ def as_recorded(settings: Json) -> Json:
 def diversities_of(run: Run) -> tuple[str, ...]:
     """Finds the options that raise the entropy of a run's text.
 
-    Along a flow, more noise gives other words that fit. A decoder's rarity gives ones that do not.
+    For a flow, the sampler's noise comes before the decoder's rarity: more noise gives other words
+    that fit their context, and a higher rarity gives words that do not.
 
     Args:
       run: the run.

@@ -1,4 +1,4 @@
-"""Runs as they lie in a workdir: their text and their settings."""
+"""Finding the runs in a workdir, and their training data and settings."""
 
 import logging
 from pathlib import Path
@@ -19,7 +19,17 @@ _log = logging.getLogger(__name__)
 
 
 def find(workdir: Path) -> list[Path]:
-    """The folders of its runs, by name."""
+    """Lists the runs in a workdir.
+
+    Args:
+      workdir: the folder that holds the runs.
+
+    Returns:
+      Their folders, sorted by name.
+
+    Raises:
+      UserError: if `workdir` is not a folder, or is itself a run.
+    """
     if not workdir.is_dir():
         raise UserError(f"there is no folder {workdir}; name the runs' folder by --workdir")
     if (workdir / manifests.FILENAME).is_file():
@@ -30,7 +40,16 @@ def find(workdir: Path) -> list[Path]:
 
 
 def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
-    """The text that a run was trained on, if a token store with those very tokens is at hand."""
+    """Opens the data that a run was trained on.
+
+    Args:
+      folder: the run's folder.
+      manifest: the run's manifest.
+
+    Returns:
+      The corpus. None unless a token store with the same tokens and tokenizer is at the recorded
+      path or in the workdir.
+    """
     data = manifest.data or {}
     if "store" not in data:
         return None
@@ -48,11 +67,25 @@ def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
 
 
 def settings_of(manifest: Manifest) -> Json:
-    """Those that shape the run or its samples, by their dotted keys."""
+    """Lists the settings that shape a run or its samples.
+
+    Args:
+      manifest: the run's manifest.
+
+    Returns:
+      The values by their dotted keys, without the sections `compute` and `eval`.
+    """
     sections = {k: v for k, v in (manifest.config or {}).items() if k not in _NO_SETTINGS}
     return dict(configs.flatten(sections))
 
 
 def size_of(folder: Path) -> int:
-    """In bytes."""
+    """Measures a folder's size on disk.
+
+    Args:
+      folder: any folder.
+
+    Returns:
+      The total size of its files, in bytes.
+    """
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

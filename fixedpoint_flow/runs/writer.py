@@ -33,7 +33,7 @@ def _sample_batch(
     controls: tuple[str, ...],
     static: tuple[tuple[str, Hashable], ...],
 ) -> tuple[Array, Array]:
-    """The compiled function: from each row's number and prompt to its ids and its passes."""
+    """Samples each row from its number and prompt, and returns the ids and the network passes."""
     (key, model, floats), (numbers, prompts) = shared, rows
     settings: Json = dict(static) | floats
     length = settings["length"]
@@ -67,7 +67,13 @@ class Writer:
     """
 
     def __init__(self, run: Run, batch_size: int | None = None, **given: object):
-        """Takes the rows to write at a time on each device, and the options of `generate`."""
+        """Resolves the sampler's settings.
+
+        Args:
+          run: the run to sample from.
+          batch_size: the rows to write at a time on each device, or None to choose by the device.
+          **given: `length`, and the options of the run's sampler.
+        """
         self.run, self._batch_size = run, batch_size
         self.settings = sampler_settings(run, **given)
 
@@ -128,7 +134,7 @@ class Writer:
         Args:
           key: a JAX random key.
           numbers: a number for each row `[N]`, which with the key decides its noise.
-          length: L.
+          length: L, the length of the rows.
           prompts: the rows' `known` and `prompt`, if they have any.
 
         Returns:
@@ -146,7 +152,7 @@ class Writer:
         return ids, passes
 
     def _around(self, key: Array, numbers: np.ndarray, canvas: Canvas) -> Written:
-        """The model is given nothing of the ids that are not known, and the others are copied."""
+        """Samples the unknown positions of rows, with their ids hidden, and copies the rest."""
         ids = np.where(canvas.known, canvas.ids, 0)
         clean = self.run.latents(ids) if self.run.model.has_latents else ids
         prompts = pinning.prompt_of(jnp.asarray(clean), jnp.asarray(canvas.known))

@@ -20,9 +20,10 @@ class _Counts(NamedTuple):
 
 
 class NGrams:
-    """Draws each token with a probability proportional to `count ** (1 / temperature)`.
+    """The unigram, bigram and trigram models of a corpus's training data.
 
-    A context that the text lacks gives way to a shorter one.
+    A token is drawn with a probability proportional to `count ** (1 / temperature)`. Where a
+    context never occurs in the data, the model backs off to a shorter one.
     """
 
     def __init__(self, corpus: Corpus):
@@ -35,7 +36,11 @@ class NGrams:
             grams, whole = grams[:-1] * self._base + stream[n:], whole[:-1] & usable[n:]
 
     def _cumulative(self, order: _Counts, temperature: float) -> np.ndarray:
-        """From zero. Each context's weights are at most 1, so that none is lost in the sum."""
+        """Returns the cumulative sums of the n-grams' sampling weights, starting with zero.
+
+        The weights are scaled so that each context's largest is 1, and no context is lost to
+        rounding.
+        """
         _, starts, context = np.unique(
             order.grams // self._base, return_index=True, return_inverse=True
         )
@@ -43,7 +48,17 @@ class NGrams:
         return np.concatenate([[0], np.cumsum(shares ** (1 / temperature))])
 
     def sample(self, n: int, count: int, seed: int, temperature: float = 1.0) -> np.ndarray:
-        """`[count, length]` tokens of the n-gram model."""
+        """Samples rows from one of the models.
+
+        Args:
+          n: the order of the model: 1, 2 or 3.
+          count: the number of rows.
+          seed: the random seed.
+          temperature: the sampling temperature.
+
+        Returns:
+          The tokenizer's tokens, `[count, L]`, where L is the corpus's row length.
+        """
         uniform = np.random.RandomState(seed).random_sample((count, self._length))
         orders = [order for order in self._orders[:n] if len(order.grams)]
         sums = [self._cumulative(order, temperature) for order in orders]

@@ -1,4 +1,4 @@
-"""From texts to scores, and to warnings where the scores should not be believed."""
+"""Scoring texts, with warnings where the scores should not be trusted."""
 
 import dataclasses
 import functools
@@ -18,20 +18,24 @@ PROTOCOLS = ("paper", "text")
 Scores = Json
 
 VERSION = 2
-"""Stands in each result, as `scoring`. It rises when a score of the same samples would change."""
+"""The value of `scoring` in each result. It rises when a score of the same samples would change."""
 
 EACH = "each"
-"""For each sample: its negative log-likelihood, tokens charged and entropy, and 1; or zeros."""
+"""The key of the table `[N, 4]` of per-sample scores.
+
+A row holds a sample's negative log-likelihood, its count of scored tokens, its entropy and a 1. The
+row of an empty sample is all zeros.
+"""
 
 _ENTROPY_BELOW_DATA, _ENTROPY_BELOW_PROSE = 0.2, 0.45
 
 
 class NothingToScore(UserError):
-    """No sample has a token that the judge could charge."""
+    """The error for samples of which none has a token that the judge could score."""
 
 
 def _prose_entropy(lengths: np.ndarray) -> float:
-    """A curve through the entropy of English in GPT-2 tokens: 3.3 at 32 tokens, 5.44 at 1024."""
+    """Estimates the entropy of English in GPT-2 tokens: 3.3 at 32 tokens, and 5.44 at 1024."""
     return float(np.mean(np.log(lengths) - 0.0045 * np.log(lengths) ** 3))
 
 
@@ -60,7 +64,16 @@ def _gppl(nll: np.ndarray, counts: np.ndarray) -> Scores:
 
 
 def on_frontier(frontier: Sequence[Scores], target: float) -> Scores:
-    """gPPL at the entropy `target`. Where no two points bracket it, the nearest, marked as such."""
+    """Interpolates the gPPL at a target entropy.
+
+    Args:
+      frontier: the scores of several sampler settings, each with its `entropy` and `gppl`.
+      target: the entropy to reach.
+
+    Returns:
+      `matched_gppl`, `matched_entropy` and `matched`. Where no two points bracket the target, the
+      first two are those of the nearest point, and `matched` is False.
+    """
     entropy, gppl = metrics.at_entropy(((p["entropy"], p["gppl"]) for p in frontier), target)
     return {"matched_gppl": gppl, "matched_entropy": entropy, "matched": entropy == target}
 
@@ -70,11 +83,11 @@ class Scorer:
     """Scores samples under one judge and protocol.
 
     Attributes:
-      judge: gives the likelihoods, and its tokens are those that every statistic counts.
-      protocol: "paper" also charges end-of-text to each text shorter than the longest.
+      judge: the model that gives the likelihoods. Statistics count the tokens of its tokenizer.
+      protocol: "text", or "paper", which also scores end-of-text after each text but the longest.
       reference: real texts of the samples' length. They set the level of the warnings.
       training: the training text's tokenizer and token stream, to look for copying.
-      mauve: also compare the judge's features of the samples and of the reference.
+      mauve: whether to also compare the judge's features of the samples and of the reference.
     """
 
     judge: Judge
@@ -84,7 +97,7 @@ class Scorer:
     mauve: bool = False
 
     def __post_init__(self) -> None:
-        _ = self._scores  # A score refuses at once if its library is missing.
+        _ = self._scores  # Fails early if a score's library is missing.
 
     @functools.cached_property
     def _scores(self) -> dict[str, Score]:
@@ -118,7 +131,7 @@ class Scorer:
 
     @functools.cached_property
     def data(self) -> Scores | None:
-        """The statistics of the reference; None without one."""
+        """The statistics of the reference texts, or None if there are none."""
         return self._statistics(self._real) if self._real else None
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
@@ -127,12 +140,19 @@ class Scorer:
         return self.judge.tokenizer.encode(filled)
 
     def entropy(self, texts: Sequence[str]) -> float:
-        """The mean entropy alone, which is quick to find."""
+        """Computes the entropy alone, which needs no pass of the judge.
+
+        Args:
+          texts: the samples. Empty ones are dropped.
+
+        Returns:
+          The mean entropy of a text's tokens.
+        """
         rows = self._tokens(texts)
         return float(np.mean([metrics.entropy(row[: self.judge.context]) for row in rows]))
 
     def _statistics(self, samples: Samples) -> Scores:
-        """Computes all but the gPPL. Empty texts are dropped, and long ones are cut."""
+        """Computes every score but the gPPL. Empty texts are dropped, and long ones are cut."""
         rows, whole = samples.rows, self._tokens(samples.texts)
         entropies = np.array([metrics.entropy(row) for row in rows])
         found = {name: score.measure(samples) for name, score in self._scores.items()}
@@ -146,7 +166,7 @@ class Scorer:
         }
 
     def _read(self, rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each text's negative log-likelihood, the tokens that it covers, and its features."""
+        """Returns each text's negative log-likelihood, count of scored tokens, and features."""
         rows = [row[: self.judge.context] for row in rows]
         if self.protocol == "paper" and self.judge.knows_end:
             longest = max(map(len, rows))
@@ -158,7 +178,18 @@ class Scorer:
         return nll, counts, features
 
     def continued(self, prompts: Sequence[str], texts: Sequence[str]) -> Scores:
-        """The gPPL and entropy of the texts alone, where the judge has read each one's prompt."""
+        """Scores continuations, which the judge reads after their prompts.
+
+        Args:
+          prompts: the prompt of each sample.
+          texts: the continuation of each prompt.
+
+        Returns:
+          `gppl`, `gppl_interval` and `entropy`, of the continuations' tokens alone.
+
+        Raises:
+          NothingToScore: if no sample has both a prompt and a continuation to score.
+        """
         before, after = (self.judge.tokenizer.encode(list(part)) for part in (prompts, texts))
         pairs = [(a, (a + b)[: self.judge.context]) for a, b in zip(before, after, strict=True)]
         if not (pairs := [(start, whole) for start, whole in pairs if 0 < len(start) < len(whole)]):
@@ -170,7 +201,18 @@ class Scorer:
         return _gppl(nll, counts) | {"entropy": float(np.mean(list(map(metrics.entropy, written))))}
 
     def score(self, texts: Sequence[str], *, each: bool = False) -> Scores:
-        """gPPL with its 95% interval, the `statistics`, and `warnings`; and `EACH` if asked."""
+        """Computes every score of some samples.
+
+        Args:
+          texts: the samples. Empty ones are dropped, and long ones are cut to the judge's context.
+          each: whether to add the table of per-sample scores, under the key `EACH`.
+
+        Returns:
+          The gPPL and the entropy with their 95% intervals, the other scores, and `warnings`.
+
+        Raises:
+          NothingToScore: if no sample has a second token.
+        """
         nll, counts, features = self._read(rows := self._tokens(texts))
         scores = _gppl(nll, counts) | self._statistics(self._samples(texts, self._real, features))
         if each:

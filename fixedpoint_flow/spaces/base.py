@@ -130,7 +130,7 @@ class Space(kinds.Named):
         """Returns `load_encoder` with shapes in place of parameters, for planning and tracing.
 
         Args:
-          vocab_size: V.
+          vocab_size: V, the number of the model's ids.
           dtype: the precision to compute in.
 
         Returns:

@@ -35,7 +35,7 @@ def require_same_tokens(key: str, encoder: str, tokenizer: Tokenizer) -> None:
 
 
 class HiddenStates(Encoder):
-    """Gives `(h - mean) / std`, where h is GPT-2's last hidden state.
+    """An encoder that computes `(h - mean) / std`, where h is GPT-2's last hidden state.
 
     Attributes:
       model: the frozen GPT-2.
@@ -58,7 +58,13 @@ class HiddenStates(Encoder):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Contextual(Space):
-    """The states of the GPT-2 `encoder`. Unless given, `mean` and `std` are measured by channel."""
+    """The normalised last hidden states of a frozen GPT-2.
+
+    Attributes:
+      encoder: the GPT-2's name on the Hub, or its folder.
+      mean: the mean to subtract. By default it is measured on the training data, for each channel.
+      std: the standard deviation to divide by. It is given or measured together with `mean`.
+    """
 
     name = "contextual"
     reads_context = True

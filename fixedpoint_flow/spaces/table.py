@@ -21,8 +21,8 @@ def random_table(size: int, dim: int) -> np.ndarray:
     """Draws fixed random directions. A larger table starts with the rows of a smaller one.
 
     Args:
-      size: V.
-      dim: d.
+      size: V, the number of rows.
+      dim: d, the width of a row.
 
     Returns:
       The table, `[V, d]`.

@@ -1,4 +1,4 @@
-"""Pairs: from a source to its target, as in translation."""
+"""The task of writing a target for each source, as in translation."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def _source(key: Array | None, ids: Array) -> Array:
 
 
 class _Sources(Prompting):
-    """A prompt is a whole source, and the model writes its target."""
+    """The prompting rules where a prompt is a whole source, and the model writes its target."""
 
     needs_prompt = True
     separator = "\n"
@@ -57,7 +57,7 @@ class _Sources(Prompting):
 
 
 class Pairs(Task):
-    """A row holds a source, end-of-text and the target. The source is the prompt."""
+    """The task whose rows hold a source, end-of-text and the target. The source is the prompt."""
 
     name = "pairs"
     rows = packing.Pairs
@@ -72,14 +72,14 @@ class Pairs(Task):
             )
 
     def prompting(self, vocabulary: Vocabulary, length: int, masks: Sequence[str]) -> Prompting:
-        """A model that was not trained with sources as prompts continues them as plain text."""
+        """Treats prompts as sources if the model was trained so, and otherwise as plain text."""
         return (_Sources if "source" in masks else Prompting)(vocabulary, length, self.has_edges)
 
     def source_mask(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(_source(None, jnp.asarray(rows)))
 
     def score(self, written: Sequence[str], targets: Sequence[str]) -> dict[str, float]:
-        """Gives exact matches, sacreBLEU's corpus score in lower case, and ROUGE's stemmed F."""
+        """Computes exact match, sacreBLEU's lower-case corpus score, and stemmed ROUGE F-scores."""
         import sacrebleu  # These take a second to import.
         from rouge_score import rouge_scorer, tokenizers
 

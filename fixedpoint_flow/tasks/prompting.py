@@ -1,4 +1,4 @@
-"""From the prompts that users type to rows with known positions, and back to text."""
+"""Converting the prompts that users type to rows with known positions, and rows back to text."""
 
 import functools
 import unicodedata
@@ -44,7 +44,7 @@ class Canvas(NamedTuple):
 
 
 def _is_of_a_word(character: str) -> bool:
-    """Tells whether it is a letter or digit of a script that puts spaces between its words."""
+    """Tells whether a character is a letter or digit of a script with spaces between its words."""
     return character.isalnum() and not unicodedata.name(character, "").startswith(_UNSPACED)
 
 
@@ -93,7 +93,7 @@ class Prompting:
         return "gap" if suffix else "prefix" if prompt else ""
 
     def _spelt(self, text: str, is_prompt: bool) -> Spelling:
-        """A line break is read as end-of-text, if the model has that token and none for a break."""
+        """Spells a text in ids, with end-of-text for a line break if the model lacks breaks."""
         vocabulary, tokenizer = self.vocabulary, self.vocabulary.tokenizer
         has_break = vocabulary.has(tokenizer.encode(["\n"])[0])
         lines = text.split("\n") if vocabulary.has([tokenizer.end]) and not has_break else [text]
@@ -129,7 +129,7 @@ class Prompting:
           ends: the known parts of a text.
 
         Returns:
-          The same ends if they leave room, and else the half row of them nearest to the gap.
+          `ends` if they leave room. Otherwise, the half row of their ids nearest to the gap.
         """
         length, edge, (before, after, _) = self.length, len(self.edge), ends
         if self._leaves_room(ends, length):
@@ -192,7 +192,7 @@ class Prompting:
         return is_end and self.vocabulary.speller.joins_spaces
 
     def is_glued(self, prompt: str, token: int) -> bool:
-        """Tells whether a continuation runs on in its prompt's last word.
+        """Tells whether a continuation extends the last word of its prompt.
 
         Args:
           prompt: the prompt as it was typed.

@@ -13,7 +13,7 @@ class WrappedText(Task):
 
 
 class TextWindows(Task):
-    """Every window of the text that lies inside a document."""
+    """The task whose rows are all the windows of the text that lie inside a document."""
 
     name = "windows"
     rows = packing.Windows
