@@ -272,9 +272,13 @@ def resolve(decoder: str, key: str = "network.decoder") -> Head:
     return kinds.find(Head, decoder, key)()
 
 
+def costly_controls() -> dict[str, Option]:
+    """Returns the controls that `cond` holds only where they differ from their defaults."""
+    of_heads = (head.teacher_controls.items() for head in kinds.of(Head).values())
+    return PROMPT_GUIDANCE | {name: option for items in of_heads for name, option in items}
+
+
 def all_controls() -> dict[str, Option]:
     """Returns every control that some model takes, by its name."""
-    known = dict(PROMPT_GUIDANCE)
-    for head in kinds.of(Head).values():
-        known |= {**head.controls, **head.decoder_controls, **head.teacher_controls}
-    return known
+    of_heads = (head().sampling_controls.items() for head in kinds.of(Head).values())
+    return {name: option for items in of_heads for name, option in items} | costly_controls()

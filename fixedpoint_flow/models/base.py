@@ -195,11 +195,12 @@ class Model:
           **controls: values such as `temperature=0.8`.
 
         Returns:
-          A model that adds the controls to every call's `cond`, except any at their defaults.
+          A model whose `denoise`, `two_time` and `readout` add them to `cond`. A control that
+          would cost extra work is left out where it has its default.
         """
-        known, given = heads.all_controls(), dict(self.controls) | controls
-        changed = ((name, value) for name, value in given.items() if value != known[name].default)
-        return self.replace(controls=tuple(changed))
+        off = options.defaults(heads.costly_controls()).items()
+        given = dict(self.controls) | controls
+        return self.replace(controls=tuple(item for item in given.items() if item not in off))
 
     def plan_flow(
         self, noise: Array, num_steps: int, key: Array | None

@@ -31,13 +31,13 @@ def lineage(folder: Path) -> dict[Path, Manifest]:
     Returns:
       The manifest of each run by its folder, from the earliest teacher to the run itself.
     """
-    chain = [(folder, manifests.read(folder))]
-    while teacher := chain[0][1].teacher:
+    found = [(folder, manifests.read(folder))]
+    while teacher := found[0][1].teacher:
         beside = folder.resolve().parent / teacher["id"]
-        if beside in dict(chain) or (manifest := _read(beside, teacher)) is None:
+        if beside in dict(found) or (manifest := _read(beside, teacher)) is None:
             break
-        chain.insert(0, (beside, manifest))
-    return dict(chain)
+        found.insert(0, (beside, manifest))
+    return dict(found)
 
 
 def _places(folder: Path | None, manifest: Manifest, reference: Json) -> Iterator[Path]:

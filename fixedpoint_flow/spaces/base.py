@@ -47,16 +47,17 @@ class Space(kinds.Named):
       is_known: False for a file that does not say which latents it was trained on.
       reads_context: whether a token's latent depends on other tokens. Such a space has an
         `Encoder` in place of a table.
+      stored: the fields that a finished run still needs, and that its manifest keeps.
     """
 
     is_chosen: ClassVar[bool] = True
     is_known: ClassVar[bool] = True
     reads_context: ClassVar[bool] = False
+    stored: ClassVar[tuple[str, ...]] = ()
 
     def describe(self) -> Json:
         """Returns the `latents` of a manifest, from which `resolve` makes the space again."""
-        encoder = {"encoder": self.encoder} if hasattr(self, "encoder") else {}
-        return {"kind": self.name, **encoder}
+        return {"kind": self.name, **{name: getattr(self, name) for name in self.stored}}
 
     def latent_dim(self) -> int:
         """Returns d, the width of a new teacher's latents."""
@@ -71,7 +72,7 @@ class Space(kinds.Named):
         Returns:
           The space at that width, if its width is a setting.
         """
-        return dataclasses.replace(self, dim=dim) if hasattr(self, "dim") else self  # type: ignore[call-arg]
+        return self
 
     def most_tokens(self) -> int:
         """Returns the length of the longest row that the space can encode."""

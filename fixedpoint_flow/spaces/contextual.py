@@ -68,6 +68,7 @@ class Contextual(Space):
 
     name = "contextual"
     reads_context = True
+    stored = ("encoder",)
     encoder: str
     mean: float | None = None
     std: Positive | None = None

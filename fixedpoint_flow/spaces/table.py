@@ -1,6 +1,7 @@
 """Latents that are the rows of a fixed table, `[V, d]`. Every row has a root mean square of 1."""
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 
@@ -68,14 +69,20 @@ def extended_table(table: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RandomTable(Space):
-    """Random directions in `dim` dimensions, which suit any tokenizer and need no download."""
-
-    name = "random"
+class _Table(Space):
     dim: Count = 32
 
     def latent_dim(self) -> int:
         return self.dim
+
+    def with_dim(self, dim: int) -> Self:
+        return dataclasses.replace(self, dim=dim)
+
+
+class RandomTable(_Table):
+    """Random directions in `dim` dimensions, which suit any tokenizer and need no download."""
+
+    name = "random"
 
     def constants(self, corpus: Corpus, vocabulary: np.ndarray) -> Constants:
         return {"table": random_table(len(vocabulary), self.dim)}
@@ -87,15 +94,12 @@ class RandomTable(Space):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EmbeddingTable(Space):
+class EmbeddingTable(_Table):
     """The first `dim` principal components of the token embeddings of the GPT-2 `encoder`."""
 
     name = "table"
+    stored = ("encoder",)
     encoder: str
-    dim: Count = 32
-
-    def latent_dim(self) -> int:
-        return self.dim
 
     def check(self, key: str, tokenizer: Tokenizer, length: int) -> None:
         require_same_tokens(key, self.encoder, tokenizer)
