@@ -12,8 +12,16 @@ STUDENTS = ("sdtt", "dcd", "mdlm_di4c", "duo_di4c", "fmlm", "dfm_psd", "dfm_esd"
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     ours = configs.read(f"matching:{preset}")
-    if preset == "gpu":  # That chain's network is smaller than the baselines'.
+    if preset == "gpu":  # The network of matching.py is smaller than the baselines'.
         ours = presets.experiment(preset, presets.teacher, presets.online, presets.matching)
     stages = {name: presets.stage(preset, name) for name in TEACHERS}
     students = {name: presets.stage(preset, name) for name in STUDENTS}

@@ -29,6 +29,14 @@ PAIRS = (
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     best, elf_star = configs.read(f"matching:{preset}"), presets.elf_star(preset)
     elf_star.sample.update(churn=0.0, random_grid=best.teacher.sample.random_grid)
     if preset == "quick":

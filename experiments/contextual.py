@@ -12,6 +12,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     if preset not in ("smoke", "quick"):
         return presets.experiment(preset, presets.teacher)
     config = presets.experiment("quick", presets.teacher)

@@ -9,6 +9,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     settings = presets.choose(
         preset,
         dict(examples=256, damping=0.3, max_evals=200, compared_max_evals=200),

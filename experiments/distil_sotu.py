@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from fixedpoint_flow import configs, presets
 
-# With only minutes to spend, they go to matching, in many small updates at high rates.
+# The few minutes go to matching, in many small updates at high learning rates.
 QUICK = dict(
     online=dict(steps=10),
     matching=dict(
@@ -33,7 +33,16 @@ SMOKE = dict(
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
-    """`gpu` and `paper` have the updates that made `sotu`."""
+    """Builds this experiment's settings.
+
+    `gpu` and `paper` have the updates that made `sotu`.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     recipe = configs.read("scaling:quick")
     teacher, online, matching = recipe.teacher, recipe.online, recipe.matching
     teacher.run = "sotu-teacher"

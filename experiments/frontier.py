@@ -9,6 +9,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     steps = presets.choose(
         preset,
         dict(flow_steps=(1, 2, 4, 8, 16, 32), map_steps=(1, 2, 4, 8)),

@@ -9,5 +9,13 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     student = presets.online(preset, parent="langflow")
     return presets.experiment(preset, presets.langflow, langflow_online=student)

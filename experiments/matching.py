@@ -1,7 +1,7 @@
 """ELF, FMLM*, then distribution matching. This goes beyond the paper: see docs/matching.md.
 
-All three have the posterior head, but in `paper`. `gpu` is the largest chain of scaling.py, with
-more weights and more tokens.
+All three have the posterior head, except in `paper`. `gpu` is the largest pipeline of scaling.py,
+with more parameters and more tokens.
 
 python -m fixedpoint_flow.main --config=experiments/matching.py[:smoke|quick|gpu|paper]
 """
@@ -12,6 +12,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     base = "quick" if preset == "gpu" else preset
     teacher, online, matching = presets.teacher(base), presets.online(base), presets.matching(base)
     if preset != "paper":
@@ -31,7 +39,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
         teacher.update(latents=dict(dim=32), flow=dict(time_loc=-0.6), full_vocabulary=True)
         online.update(steps=1000)
         matching.update(steps=2240, group_size=16, muon_rate=1.5e-3, adam_rate=7.5e-4)
-        # A row is four times as long as there, and so are its counts of each token.
+        # A row is four times as long as in scaling.py, so each token's count is four times as high.
         controls = dict(temperature=0.65, rarity=0.3, frequency_penalty=0.45 / 4)
         matching.loss.update(controls)
         teacher.sample.update(controls)

@@ -13,6 +13,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     cheaper = presets.choose(
         preset,
         dict(reuse=4, loss=dict(max_evals=4)),

@@ -11,6 +11,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     settings = presets.choose(
         preset,
         dict(examples=256, max_evals=32, flow_steps=(1, 2, 4, 8, 32), fine_steps=128),

@@ -9,6 +9,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     config = presets.experiment(preset, presets.teacher, presets.online)
     config.data.update(source="", column="source", target_column="target", packing="pairs")
     config.compute.watch.samples, config.eval.judge = 0, ""

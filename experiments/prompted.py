@@ -1,4 +1,4 @@
-"""The best chain, trained to continue a prompt and to fill a gap. See docs/prompts.md.
+"""The best pipeline, trained to continue a prompt and to fill a gap. See docs/prompts.md.
 
 python -m fixedpoint_flow.main --config=experiments/prompted.py[:smoke|quick|gpu|paper]
 """
@@ -9,6 +9,14 @@ from fixedpoint_flow import configs, presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     best = configs.read(f"matching:{preset}")
     # The contextual latents of a suffix would give away the gap before it.
     masks = ("prefix",) if best.teacher.latents.kind == "contextual" else ("prefix", "gap")

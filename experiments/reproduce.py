@@ -1,9 +1,9 @@
-"""Table 1 from the authors' released weights, scored by the paper's protocol. It trains nothing.
+"""Table 1 from the authors' checkpoints, scored by the paper's protocol. It trains nothing.
 
 python -m fixedpoint_flow.main --config=experiments/reproduce.py[:smoke|quick|gpu|paper]
 
-It needs the torch extra, and downloads the weights and GPT-2 Large. `quick` and `gpu` score fewer
-samples, and `quick` only the flow map. `smoke` downloads nothing, and scores a toy of its own.
+It needs the torch extra, and downloads the checkpoints and GPT-2 Large. `quick` and `gpu` score
+fewer samples, and `quick` only the flow map. `smoke` downloads nothing, and scores its own toy.
 """
 
 from ml_collections import ConfigDict
@@ -14,6 +14,14 @@ RELEASED = "wonjKim/self-conditioned-fmlm"
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     files = dict(teacher="elf.ckpt", elf_star="elf_star.ckpt", offline="fmlm_star.ckpt")
     released = {kind: f"{RELEASED}/{name}" for kind, name in files.items()}
     checkpoints = presets.choose(

@@ -1,4 +1,4 @@
-"""What more compute buys: the best chain and a left-to-right model, at three budgets.
+"""What more compute buys: the best pipeline and a left-to-right model, at three budgets.
 
 `quick` reads all of the State of the Union addresses. docs/studies.md has its cost.
 
@@ -11,6 +11,14 @@ from fixedpoint_flow import configs, presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     best, yardstick = configs.read(f"prompted:{preset}"), presets.autoregressive(preset)
     teacher, online, matching = best.teacher, best.online, best.prompted
     if preset == "quick":

@@ -11,6 +11,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     config = presets.study(
         preset,
         "teacher_iterations",

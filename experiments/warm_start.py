@@ -12,6 +12,14 @@ from fixedpoint_flow import presets
 
 
 def get_config(preset: str = "quick") -> ConfigDict:
+    """Builds this experiment's settings.
+
+    Args:
+      preset: "smoke", "quick", "gpu" or "paper".
+
+    Returns:
+      The config, which flags may then override.
+    """
     solve = presets.choose(
         preset,
         dict(num_steps=placeholder(int), max_evals=100, damping=0.3, tol=1e-3),

@@ -10,7 +10,15 @@ _EMA_SPANS = 8
 
 
 def limit_of(experiment: Experiment, name: str) -> float | None:
-    """The most epochs that a preset allows a stage, unless the user has chosen its length."""
+    """Finds the limit that a preset puts on a stage's epochs.
+
+    Args:
+      experiment: the experiment.
+      name: the name of the stage.
+
+    Returns:
+      The most epochs allowed; None if there is no limit, or the user has chosen the stage's length.
+    """
     stage = experiment.stages[name]
     if stage.epoch_limit is None or stage.epochs or f"{name}.steps" in experiment.flagged:
         return None
@@ -23,7 +31,16 @@ def _steps(stage: Stage, corpus: Corpus, epochs: float) -> int:
 
 
 def with_steps(stage: Stage, steps: int) -> Json:
-    """The changes that give a stage this many steps. A head start takes at most half of them."""
+    """Builds the changes that give a stage another number of steps.
+
+    Args:
+      stage: the stage's settings.
+      steps: the new number of steps.
+
+    Returns:
+      The changes to the stage's section. An auxiliary's head start is cut to half of the steps if
+      it is longer.
+    """
     auxiliaries = stage.auxiliaries.items()
     return {"steps": steps} | {
         name: {"head_start": min(settings.head_start, steps // 2)} for name, settings in auxiliaries
@@ -31,7 +48,17 @@ def with_steps(stage: Stage, steps: int) -> Json:
 
 
 def resolved(experiment: Experiment, name: str, corpus: Corpus) -> Experiment:
-    """The experiment in which a stage's `steps` follow from its `epochs`, or from their limit."""
+    """Derives a stage's `steps` from its `epochs`, or from its limit on epochs.
+
+    Args:
+      experiment: the experiment.
+      name: the name of the stage.
+      corpus: the experiment's text.
+
+    Returns:
+      The experiment with those steps. If the limit shortens the stage, its head starts are cut to
+      fit, and so is its EMA decay unless a flag has set it.
+    """
     stage = experiment.stages[name]
     if stage.epochs:
         return experiment.variant(**{name: {"steps": _steps(stage, corpus, stage.epochs)}})

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Data:
-    """The text, and how it becomes rows."""
+    """The section `data`: the text, and how it becomes rows."""
 
     source: str
     column: str
@@ -53,7 +53,14 @@ class Data:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Watching:
-    """How many `times` a stage is looked at, with how many `samples` shown and `scored`."""
+    """The section `compute.watch`, which monitors a run while it trains.
+
+    Attributes:
+      times: how many times the validation loss is measured in a stage; 0 for never.
+      samples: how many samples are logged each time.
+      scored: how many samples the judge scores each time.
+      wandb: the Weights & Biases project to log to; empty for none.
+    """
 
     times: Whole = 0
     samples: Annotated[int, Range(0, 64)] = 0
@@ -63,7 +70,7 @@ class Watching:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Compute:
-    """How the machine does the work. None of it changes a result."""
+    """The section `compute`: how the machine does the work. None of it changes a result."""
 
     accumulate: Count
     fsdp: bool
@@ -78,7 +85,7 @@ class Compute:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """The section `eval`."""
+    """The section `eval`: how samples are drawn and scored."""
 
     judge: str
     protocol: Annotated[str, OneOf(PROTOCOLS)]
@@ -92,7 +99,7 @@ _RECORDS = {"data": Data, "compute": Compute, "eval": Scoring}
 
 
 def _after_choices(name: str, section: Json, flagged: Sequence[str]) -> Json:
-    """A sampler option that the user has chosen holds in two steps too."""
+    """Returns the section, with each flagged sampler option holding in two-step sampling too."""
     if section["kind"] not in presets.RECIPES:
         return section
     prefix, paper = f"{name}.sample.", presets.RECIPES[section["kind"]]("paper")["sample"]
@@ -102,12 +109,12 @@ def _after_choices(name: str, section: Json, flagged: Sequence[str]) -> Json:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """All of a config.
+    """The checked settings of a whole config.
 
     Attributes:
-      order: the key `stages`: those to train, each after its parent.
-      stages: every section that is a stage.
-      study: the section of that name, or None.
+      order: the key `stages`: the names of the stages to train, each after its parent.
+      stages: every section that is a stage, by its name.
+      study: the section `study`, or None.
       given: the config as it came.
       origin: the fields of a manifest that say how the job was started.
       is_ours: the config came from one of our experiment files, so only flags are a user's choice.
@@ -129,7 +136,19 @@ class Experiment:
 
     @classmethod
     def parse(cls, given: Json, origin: Json | None = None, config: str = "") -> Self:
-        """Raises a `UserError` that names the first bad setting. `config` names `given`'s file."""
+        """Checks a config and turns it into records.
+
+        Args:
+          given: the config, as nested dicts.
+          origin: the fields of a manifest that say how the job was started.
+          config: the name of the file that `given` came from; empty if there is none.
+
+        Returns:
+          The experiment.
+
+        Raises:
+          UserError: for the first bad setting, which it names.
+        """
         origin = origin or {}
         for _, value in configs.flatten(given):
             if isinstance(value, str):
@@ -177,18 +196,33 @@ class Experiment:
                 )
 
     def lineage(self, name: str = "") -> list[str]:
-        """The stages that lead to this one, itself included. The default is the last."""
+        """Lists the stages that lead to a stage.
+
+        Args:
+          name: the name of the stage. The default is the last in `order`.
+
+        Returns:
+          Their names, parents first and `name` last. A stage given as `run` needs no earlier stage.
+        """
         stage = self.stages[name or self.order[-1]]
         needs = () if stage.run else filter(None, (self.teacher_of(stage), stage.parent))
         return [*dict.fromkeys(link for need in needs for link in self.lineage(need)), stage.name]
 
     def teacher_of(self, stage: Stage) -> str:
-        """The stage whose frozen weights its losses get; or empty."""
+        """Finds the stage whose frozen parameters a stage's losses get.
+
+        Args:
+          stage: the stage's settings.
+
+        Returns:
+          The name of its parent, or of its parent's parent if the method asks for that; empty
+          without a parent.
+        """
         return self.stages[stage.parent].parent if stage.method.parents_teacher else stage.parent
 
     @property
     def goals(self) -> list[str]:
-        """The stages that teach no other."""
+        """The names of the stages that are no other stage's parent."""
         return [
             name for name in self.order if all(self.stages[n].parent != name for n in self.order)
         ]
@@ -200,7 +234,14 @@ class Experiment:
         return [name for name in self.order if name in needed]
 
     def variant(self, **changes: object) -> Self:
-        """The same experiment with some settings, or some of a section's, changed."""
+        """Changes some settings.
+
+        Args:
+          **changes: new values by top-level key. A dict is merged into the section of that name.
+
+        Returns:
+          A new experiment, which is checked again.
+        """
         changed = self.parse(merged(self.given, changes), self.origin)
         return dataclasses.replace(changed, source=self.source, is_ours=self.is_ours)
 
@@ -215,14 +256,24 @@ class Experiment:
         return list(self.origin.get("overridden", ()))
 
     def has_own_code(self, name: str) -> bool:
-        """Whether a user's code has a part in this stage, or in one that leads to it."""
+        """Tells whether a user's code has a part in training a stage.
+
+        Args:
+          name: the name of the stage.
+
+        Returns:
+          True if the stage, or one that leads to it, has a user's family, loss or method.
+        """
         return any(
             stage.family or callable(stage.objective) or not registry.is_ours(stage.method)
             for stage in map(self.stages.__getitem__, self.lineage(name))
         )
 
     def refuse_unknown_keys(self) -> None:
-        """A file can add any key to a config, and a misspelt one would do nothing."""
+        """Raises a `UserError` for a key that nothing reads, and warns of a stage that is unused.
+
+        A file can add any key to a config, and a misspelt one would do nothing.
+        """
         top = ["seed", "precision", "stages", "study", *_RECORDS, *self.stages]
         refuse_unknown("", self.given, top)
         for name, record in _RECORDS.items():
@@ -241,7 +292,16 @@ class Experiment:
 
 
 def refuse_unknown(prefix: str, section: Json, known: Collection[str]) -> None:
-    """Raises a `UserError` for the first key of a section that is not among the known ones."""
+    """Checks that a section has only known keys.
+
+    Args:
+      prefix: the section's dotted key with its final dot, for the message.
+      section: the settings to check.
+      known: the keys that are allowed.
+
+    Raises:
+      UserError: for the first unknown key.
+    """
     for key in (key for key in section if key not in known):
         near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(key, known, 1))
         raise UserError(f"nothing reads the setting {prefix}{key}{near}")

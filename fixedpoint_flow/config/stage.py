@@ -54,7 +54,7 @@ class AuxiliarySettings:
 
     Attributes:
       muon_rate: the peak learning rate of its matrices.
-      adam_rate: that of its other parameters.
+      adam_rate: the peak learning rate of its other parameters.
       updates: the number of its updates before each of the student's.
       head_start: the number of first steps in which the student waits.
       loss: the options of its loss.

@@ -1,4 +1,4 @@
-"""Runs against one another at the data's entropy, over their seeds."""
+"""Comparing runs at the data's entropy, over their seeds."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ _ENOUGH_SEEDS, _EQUAL_TIME, _TOLD = 3, 1.15, 3
 
 
 def _pooled(rows: Sequence[Result]) -> Result:
-    """One result for the seeds of a setting, with every figure at the data's entropy."""
+    """Pools the seeds of a setting into one result, with every figure at the data's entropy."""
     first, scored = rows[0], all("matched_gppl" in row for row in rows)
     pooled = {key: first.get(key) for key in ("model", "steps", "iterations", "passes", "sampler")}
     pooled = {k: v for k, v in pooled.items() if v is not None} | {"steps": first["steps"]}
@@ -53,7 +53,15 @@ def _pooled(rows: Sequence[Result]) -> Result:
 
 
 def over_seeds(rows: Sequence[Result]) -> tuple[Result, Estimate | None]:
-    """The pooled result with its interval; and its estimate, unless a seed has no score."""
+    """Pools the results of one setting over its training seeds.
+
+    Args:
+      rows: each seed's result, from `Evaluator.measure`.
+
+    Returns:
+      The pooled result with its interval, and its estimate. The estimate is None if a seed has no
+      score.
+    """
     row = _pooled(rows) | {
         "seeds": len(rows),
         "runs": {s["run"]: [s.get("matched_gppl"), s.get("matched_entropy")] for s in rows},
@@ -81,7 +89,7 @@ def _measured(
 
 
 def _told(rows: Sequence[Result], baseline: Result) -> str:
-    """One group's verdicts as a sentence."""
+    """Puts one group's verdicts into a sentence."""
     by_verdict = collections.defaultdict(list)
     for row in rows:
         by_verdict[row["verdict"]].append(row)
@@ -114,7 +122,16 @@ def _summary(groups: Sequence[Group], rows: Sequence[Result]) -> Iterator[str]:
 
 
 def compare(groups: Sequence[Group], evaluator: Evaluator, num_steps: int | None) -> Findings:
-    """Each group against the first, at each count of steps that they share."""
+    """Compares each group with the first, at each count of steps that the two share.
+
+    Args:
+      groups: the runs, grouped by setting. The first group is the baseline.
+      evaluator: samples and scores the runs.
+      num_steps: one count of steps; None for each group's `eval_steps`.
+
+    Returns:
+      The table with its verdicts, the plots and the summary.
+    """
     measured = [list(_measured(group, evaluator, num_steps)) for group in groups]
     baseline = {row["steps"]: estimate for row, estimate in measured[0] if estimate}
     for own in measured[1:]:

@@ -50,7 +50,7 @@ Found = TypeVar("Found")
 
 
 def _with_code(run: Run) -> list[object]:
-    """The run's identity, with that of all the code which may call its network."""
+    """Returns the run's identity, with hashes of all the code that may call its network."""
     return [run.identity, Writer(run).fingerprint(), fingerprints.of_package()]
 
 
@@ -67,7 +67,7 @@ class Evaluator:
 
     @functools.cached_property
     def scorer(self) -> scoring.Scorer:
-        """Its first use fetches the judge."""
+        """The scorer of samples. Its first use fetches the judge."""
         settings, corpus = self.settings, self.corpus
         reference = corpus.texts(settings.num_samples) if corpus else []
         training = (corpus.store.tokenizer, corpus.store.train) if corpus else None
@@ -98,13 +98,25 @@ class Evaluator:
         return {"judge": self.judge_name, "source": source, "text": text}
 
     def fetched(self) -> Self:
-        """With its judge at hand, so that no download can fail later. Pairs need none."""
+        """Fetches the judge, so that no download can fail later, and returns this evaluator.
+
+        A task with targets, such as pairs, needs no judge.
+        """
         if not (self.corpus and self.corpus.task.has_targets):
             _ = self._content
         return self
 
     def once(self, identity: object, work: Callable[[], Found]) -> Found:
-        """The result of `work`, which is JSON, from the cache if it has been worked out."""
+        """Computes a value, or takes it from the cache.
+
+        Args:
+          identity: what the value depends on besides the settings, the judge, the text and the
+            scoring code. Its `repr` is hashed.
+          work: computes the value, which must be JSON.
+
+        Returns:
+          The result of `work`.
+        """
         settings = dataclasses.asdict(self.settings) | {"judge": self.scorer.judge.name}
         del settings["match_entropy"]
         context = [scoring.VERSION, settings, self._content]
@@ -171,7 +183,16 @@ class Evaluator:
         return self.once(identity, lambda: self._sample(run, sampler)) | {"sampler_code": code}
 
     def score(self, name: str, run: Run, **options: Tree) -> Result:
-        """Samples and scores a run. `options` are those of `generate`."""
+        """Samples a run and scores the samples.
+
+        Args:
+          name: the result's `model`.
+          run: the run.
+          **options: the sampler's options, as for `generate`.
+
+        Returns:
+          The result: the scores, the sampler's settings, and the samples as `texts`.
+        """
         sampler = self._sampler(run, options)
         samples = self._samples(run, sampler)
         plain = as_recorded(sampler)
@@ -192,7 +213,15 @@ class Evaluator:
         return self._scored(row, samples["texts"])
 
     def seconds(self, run: Run, **options: Tree) -> float:
-        """The time that a sample takes on these devices, decoding included and compiling not."""
+        """Times a run's sampler on these devices, with decoding and without compilation.
+
+        Args:
+          run: the run.
+          **options: the sampler's options, as for `generate`.
+
+        Returns:
+          The seconds that one sample takes.
+        """
         sampler = self._sampler(run, options)
 
         def work() -> float:
@@ -205,27 +234,49 @@ class Evaluator:
         return float(self.once((hardware, _with_code(run), sorted(sampler.items())), work))
 
     def decoded(self, run: Run) -> float:
-        """The share of held-out tokens that the run reads back from their clean latents."""
+        """Measures how well a run decodes the clean latents of held-out text.
+
+        Args:
+          run: the run.
+
+        Returns:
+          The share of tokens that the run reads back correctly.
+        """
         assert self.corpus
         rows = self.corpus.held_out_rows(self.settings.num_samples)
 
         def work() -> float:
             ids, space = run.ids(rows), repr([run.metadata.latents, runs.digest(run.constants)])
-            if space not in self._latents:  # A whole chain has one encoder, which is slow to load.
+            if space not in self._latents:  # A lineage shares one encoder, which is slow to load.
                 self._latents = {space: run.latents(ids)}
             return float(np.mean(run.read(self._latents[space]) == ids))
 
         return float(self.once(("decoded", _with_code(run)), work))
 
     def is_read_by(self, run: Run) -> bool:
-        """Whether there are held-out rows, with no token outside the run's vocabulary."""
+        """Tells whether a run can read the held-out rows.
+
+        Args:
+          run: the run.
+
+        Returns:
+          True if there is a corpus, and those rows have no token outside the run's vocabulary.
+        """
         if not self.corpus:
             return False
         rows = self.corpus.held_out_rows(self.settings.num_samples)
         return bool(np.isin(rows, run.constants["vocabulary"]).all())
 
     def held_out(self, run: Run) -> Result:
-        """What the run does with held-out text: its perplexity, or how well it decodes."""
+        """Scores a run on held-out text.
+
+        Args:
+          run: the run.
+
+        Returns:
+          `decoded` for a run on contextual latents, or else the perplexity if its method has a
+          likelihood. It is empty if neither applies, or the run cannot read the text.
+        """
         if not (self.corpus and self.is_read_by(run)):
             return {}
         if run.space.reads_context:
@@ -241,7 +292,14 @@ class Evaluator:
         )
 
     def on_frontier(self, frontier: list[Result]) -> Result:
-        """The matched gPPL of rows that differ in one control; empty where it has no meaning."""
+        """Reads the gPPL at the data's entropy off a frontier.
+
+        Args:
+          frontier: results that differ in one sampler option.
+
+        Returns:
+          The matched scores; empty without real text or without a scored result.
+        """
         scored = [row for row in frontier if row["gppl"] is not None]
         data = self.scorer.data
         return scoring.on_frontier(scored, data["entropy"]) if data and scored else {}
@@ -249,7 +307,7 @@ class Evaluator:
     def _matched(
         self, row: Result, option: str, limits: Range, texts_at: Callable[[float], list[str]]
     ) -> Result:
-        """The row with its `curve` along an option. Only a bracket's ends go to the judge."""
+        """Adds a row's matched scores and `curve`. Only a bracket's ends go to the judge."""
         if not (self.settings.match_entropy and self.scorer.data and row["gppl"]):
             return row
         target = self.scorer.data["entropy"]
@@ -268,7 +326,16 @@ class Evaluator:
         return row | curves.at_data_entropy(ends, target) | {"curve": curve}
 
     def measure(self, name: str, run: Run, **options: Tree) -> Result:
-        """`score`, with gPPL at the data's entropy if `eval.match_entropy` asks for it."""
+        """Scores a run, and finds its gPPL at the data's entropy if `eval.match_entropy` is set.
+
+        Args:
+          name: the result's `model`.
+          run: the run.
+          **options: the sampler's options, as for `generate`.
+
+        Returns:
+          The result of `score`, with any matched scores.
+        """
         row, known = self.score(name, run, **options), sampler_options(run)
 
         def texts_at(option: str, value: float) -> list[str]:

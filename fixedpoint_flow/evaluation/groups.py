@@ -29,14 +29,19 @@ _NO_DIFFERENCE = (
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Runs of one setting. `changes` are the settings in which other groups differ from it."""
+    """Runs that differ only by seed.
+
+    Attributes:
+      runs: one run for each seed.
+      changes: the group's values of the settings in which other groups differ from it.
+    """
 
     runs: list[Run]
     changes: Json
 
     @property
     def model(self) -> str:
-        """The name of its stage."""
+        """The name of the group's stage."""
         return self.runs[0].metadata.name
 
     @property
@@ -46,12 +51,12 @@ class Group:
 
     @property
     def name(self) -> str:
-        """Its stage, and its changes."""
+        """The name of the group's stage, followed by any changes."""
         return f"{self.model} ({self.setting})" if self.changes else self.model
 
 
 def _settings(run: Run, for_display: bool) -> Json:
-    """Those of the run's whole chain. A teacher that is not at hand stands as its id."""
+    """Returns the settings of a run's whole lineage. A missing teacher stands as its id."""
     assert run.path
     known, chain = run.metadata, list(history.lineage(run.path).values())
     found: Json = {}
@@ -76,7 +81,7 @@ def _settings(run: Run, for_display: bool) -> Json:
 
 
 def _code_and_seeds(run: Run) -> tuple[str, str]:
-    """For the run and its teachers: the code that trained each, and each one's seed."""
+    """Returns the code that trained each run of a lineage, and each one's seed, as JSON."""
     assert run.path
     codes, seeds = [], []
     for folder, link in history.lineage(run.path).items():
@@ -88,7 +93,7 @@ def _code_and_seeds(run: Run) -> tuple[str, str]:
 
 
 def _seeds_together(runs: Sequence[Run]) -> list[list[Run]]:
-    """Other weights from a seed that a group already has are no further seed, and stand apart."""
+    """Groups runs by settings and code. A second run of the same seed goes in another group."""
     groups: dict[tuple[str, str, int], dict[str, Run]] = collections.defaultdict(dict)
     seen = set()
     for run in runs:
@@ -102,7 +107,14 @@ def _seeds_together(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def by_setting(runs: Sequence[Run]) -> list[Group]:
-    """In the order of their first runs. The same run given twice counts once."""
+    """Sorts runs into groups that differ only by seed.
+
+    Args:
+      runs: stored runs. The same run given twice counts once.
+
+    Returns:
+      The groups, in the order of their first runs.
+    """
     groups = _seeds_together(runs)
     settings = [_settings(group[0], for_display=True) for group in groups]
 

@@ -24,7 +24,7 @@ def _filled(
 
 
 def _after_prompts(evaluator: Evaluator, rows: np.ndarray, start: int) -> Result:
-    """The scores of each row from `start` on, after its own start and after another row's."""
+    """Scores each row from `start` on, after its own prompt and after another row's."""
     assert evaluator.corpus
     decode = evaluator.corpus.store.tokenizer.decode
     prompts = decode(rows[:, :start])
@@ -39,7 +39,20 @@ def _after_prompts(evaluator: Evaluator, rows: np.ndarray, start: int) -> Result
 
 
 def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int]) -> Table:
-    """A prefix is half of a row, and a gap its third quarter. All after the prompt is scored."""
+    """Scores how a run continues held-out prompts, and how it fills gaps.
+
+    A prefix is the first half of a row, and a gap is its third quarter. In both cases the whole
+    second half is scored.
+
+    Args:
+      name: the name of the run in the table.
+      run: a run that was trained with prompts.
+      evaluator: samples and scores the runs.
+      steps: the counts of steps to sample with.
+
+    Returns:
+      A table with a row for real text, and one for each of the run's masks and each count of steps.
+    """
     assert evaluator.corpus
     real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
     places, half = np.indices(real.shape)[1], real.shape[1] // 2
@@ -58,7 +71,16 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
 
 
 def of_targets(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
-    """Each run's targets for the held-out sources. The last run is the goal."""
+    """Scores the targets that runs write for the held-out sources.
+
+    Args:
+      runs: the runs by name. The last is the goal, whose samples are shown.
+      evaluator: gives the held-out pairs and the `eval` settings.
+      num_steps: one count of steps for the goal; None for its `eval_steps`.
+
+    Returns:
+      The task's scores for each run and count of steps.
+    """
     assert evaluator.corpus
     task, tokenizer, goal = evaluator.corpus.task, evaluator.corpus.store.tokenizer, list(runs)[-1]
     real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)

@@ -1,4 +1,4 @@
-"""The table that ends an experiment, and the one that ends a sweep."""
+"""The findings that end an experiment or a sweep."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ from fixedpoint_flow.support.options import Json
 
 
 def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
-    """The further ways to sample a teacher that its students' methods are compared with."""
+    """Returns the further sampler settings of a teacher that its students are compared with."""
     asked: dict[str, Json] = {}
     for run in runs:
         if run.method and run.metadata.teacher == teacher.metadata.reference():
@@ -33,7 +33,16 @@ def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
 def summarise(
     runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None = None
 ) -> Findings:
-    """Scores the controls, and each run at its `eval_steps`. The last run is the goal."""
+    """Scores the controls, and each run at its `eval_steps`.
+
+    Args:
+      runs: the runs by name. The last is the goal, whose samples are shown.
+      evaluator: samples and scores the runs.
+      num_steps: one count of steps for the goal, in place of its `eval_steps`.
+
+    Returns:
+      The experiment's findings.
+    """
     goal, rows = list(runs)[-1], []
     if evaluator.corpus and evaluator.corpus.task.has_targets:
         return prompted.of_targets(runs, evaluator, num_steps)
@@ -76,7 +85,7 @@ def summarise(
 
 
 def _without_folders(points: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
-    """Paths of one axis that end in the same name are told apart by a number."""
+    """Shortens a sweep's paths to their last names, and numbers any that are then the same."""
 
     def shown(key: str, value: str) -> str:
         name: str = privacy.without_folders(value)
@@ -90,7 +99,15 @@ def _without_folders(points: Sequence[Mapping[str, str]]) -> list[dict[str, str]
 def sweep(
     points: Sequence[Mapping[str, str]], outcomes: Sequence[tuple[Findings, Path]]
 ) -> Findings:
-    """One table and plot for a sweep: of each point's last model, or of its whole study."""
+    """Joins the findings of a sweep's points.
+
+    Args:
+      points: each point's values, by their dotted keys.
+      outcomes: each point's findings, and the folder of its report.
+
+    Returns:
+      Findings with one table and one plot, of each point's last model or of its whole study.
+    """
     rows, tabled, points = [], [], _without_folders(points)
     runs: dict[str, Run] = {}
     for point, (findings, folder) in zip(points, outcomes, strict=True):

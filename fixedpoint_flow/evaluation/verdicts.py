@@ -11,7 +11,10 @@ from fixedpoint_flow.scores.curves import INFLUENCE
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "not distinguishable"
 ASSUMED_SPREAD = 0.3
-"""Of log gPPL between seeds, where they are too few to measure it. `smoke` teachers spread so."""
+"""The standard deviation of log gPPL between seeds, where they are too few to measure it.
+
+It is the spread of `smoke` teachers.
+"""
 
 _RISK, _COLLAPSE = 0.05, 0.1
 
@@ -20,11 +23,12 @@ class Estimate(NamedTuple):
     """A setting's log gPPL at the data's entropy.
 
     Attributes:
-      values: one for each seed.
-      influence: one for each sample. All runs draw the same noise, so these pair up.
+      values: the log gPPL of each seed, `[seeds]`.
+      influence: each sample's influence on it, `[samples]`. All runs draw the same noise, so these
+        pair up between settings.
       may_be_higher: some seed's entropy stays below the data's, so its value is a lower bound.
-      may_be_lower: some seed's stays above.
-      collapsed: every seed's stays far below.
+      may_be_lower: some seed's entropy stays above the data's, so its value is an upper bound.
+      collapsed: every seed's entropy stays far below the data's.
     """
 
     values: np.ndarray
@@ -35,7 +39,14 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Result]) -> Self:
-        """From each seed's result."""
+        """Collects a setting's estimate from its seeds.
+
+        Args:
+          rows: each seed's result, with its matched scores.
+
+        Returns:
+          The estimate.
+        """
         gaps = np.array([row["matched_entropy"] - row["data_entropy"] for row in rows])
         influence = np.mean([row[INFLUENCE] for row in rows], axis=0)
         values = np.log([row["matched_gppl"] for row in rows])
@@ -43,14 +54,23 @@ class Estimate(NamedTuple):
         return cls(values, influence, *map(bool, bounds))
 
     def beats(self, other: Self, margin: float) -> bool:
-        """A collapsed rival needs no margin: its text is both less varied and less likely."""
+        """Tells whether this setting's gPPL is clearly lower than another's.
+
+        Args:
+          other: the rival's estimate.
+          margin: the gap in log gPPL to exceed. A collapsed rival needs no margin, since its text
+            is then both less varied and less likely.
+
+        Returns:
+          True if the gap is large enough, and neither value is a bound that could close it.
+        """
         if self.may_be_higher or other.may_be_lower:
             return False
         return bool(other.values.mean() - self.values.mean() > (0 if other.collapsed else margin))
 
 
 def _margin(groups: Sequence[np.ndarray], influence: np.ndarray, risk: float) -> float:
-    """For one group's mean, or the difference of two."""
+    """Returns half the width of the interval of one group's mean, or of the difference of two."""
     freedom = sum(len(values) - 1 for values in groups)
     spread = np.sqrt(sum(len(values) * values.var() for values in groups) / max(freedom, 1))
     normal = stats.norm.isf(risk / 2)
@@ -63,15 +83,29 @@ def _margin(groups: Sequence[np.ndarray], influence: np.ndarray, risk: float) ->
 
 
 def interval(estimate: Estimate) -> list[float]:
-    """95%, of the gPPL. With one seed it is over the samples alone."""
+    """Computes the 95% interval of a setting's gPPL. With one seed it covers the samples alone.
+
+    Args:
+      estimate: the setting's estimate.
+
+    Returns:
+      The lower and the upper end.
+    """
     margin = _margin([estimate.values], estimate.influence, _RISK)
     return [float(np.exp(estimate.values.mean() + side * margin)) for side in (-1, 1)]
 
 
 def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Result:
-    """The `ratio` of their gPPLs, its interval, and the `verdict`.
+    """Compares a setting's gPPL with a baseline's.
 
-    The risk of a false winner is 5% over all the `questions` that are asked of this pair.
+    Args:
+      estimate: the setting's estimate.
+      baseline: the baseline's estimate.
+      questions: how many comparisons are made of this pair. The risk of a false winner is 5% over
+        all of them.
+
+    Returns:
+      The `ratio` of the setting's gPPL to the baseline's, its `ratio_interval`, and the `verdict`.
     """
     groups, influence = [estimate.values, baseline.values], estimate.influence - baseline.influence
     gap = estimate.values.mean() - baseline.values.mean()

@@ -28,7 +28,13 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """`rows` are those of results.json in `folder`, which also has the report and the tables."""
+    """The result of `compare`.
+
+    Attributes:
+      rows: the rows of results.json.
+      folder: the folder of results.json, the report and the tables.
+      text: the table and the summary, for a terminal.
+    """
 
     rows: list[Json]
     folder: Path
@@ -39,7 +45,7 @@ class Comparison:
 
 
 def _all_in(workdir: Path) -> list[Path]:
-    """Students first, and first of all the one that is nearest to its preset."""
+    """Lists a workdir's finished runs: students first, then by depth and distance from a preset."""
     order = {}
     for folder in workdirs.find(workdir):
         if (known := manifest.read_if_sound(folder)) is None:
@@ -73,7 +79,20 @@ def _text_of(run: Run) -> object:
 def evaluator_for(
     found: Sequence[Run], workdir: Path, source: str = "", **given: object
 ) -> Evaluator:
-    """One that scores all these runs alike. `given` are settings of `eval`, or None."""
+    """Builds an evaluator that scores several runs alike.
+
+    Args:
+      found: the runs.
+      workdir: holds the cached scores and any prepared text.
+      source: the text; empty for the runs' own.
+      **given: settings of `eval`. None keeps the first run's value.
+
+    Returns:
+      The evaluator.
+
+    Raises:
+      UserError: if the runs cannot be ranked together, or their text is not at hand.
+    """
     _require_same(
         found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"
     )
@@ -126,12 +145,17 @@ def compare(
     Args:
       runs: `Run`s or their folders. By default, all that the workdir has finished.
       workdir: takes the cached scores and the report. By default the first run's, or "runs".
-      num_samples: for each run and count of steps. This and `seed`, `judge` and `protocol` are by
-        default the first run's `eval` settings, with at least 256 samples.
+      num_samples: for each run and count of steps. By default the first run's, and at least 256.
       num_steps: one count of steps, in place of each run's `eval_steps`.
+      seed: the seed of the samples. By default the first run's `eval.seed`.
+      judge: the language model that scores them. By default the runs' `eval.judge`.
+      protocol: "paper" or "text". By default the runs' `eval.protocol`.
       source: the text, where the runs' token store is not at hand.
       config: the experiment file with a user's code, as for `load_run`.
       trust_code: run each run's own copy of such code, where `config` does not have it.
+
+    Returns:
+      The rows of the comparison, its text and its report's folder.
 
     Raises:
       ValueError: for runs with different data or judges.
@@ -170,7 +194,20 @@ def print_comparison(
     config: str = "",
     trust_code: bool = False,
 ) -> None:
-    """Prints the table and what was found, and the report's folder last."""
+    """Prints the table and the summary of `compare`, and the report's folder last.
+
+    Args:
+      run: the runs; by default, all that the workdir has finished.
+      workdir: takes the cached scores and the report.
+      num_samples: the samples for each run and count of steps.
+      num_steps: one count of steps, in place of each run's `eval_steps`.
+      seed: the seed of the samples.
+      judge: the language model that scores the samples.
+      protocol: how gPPL is scored: "paper" or "text".
+      source: the text, where the runs' token store is not at hand.
+      config: the experiment file that has a run's own code.
+      trust_code: whether to run the copy of its code that a run keeps.
+    """
     scoring: Json = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
     scoring["trust_code"] = trust_code
     print(
@@ -179,5 +216,9 @@ def print_comparison(
 
 
 def print_list(workdir: str = "runs") -> None:
-    """Prints a line for each run."""
+    """Prints a line for each run of a workdir.
+
+    Args:
+      workdir: the folder of the runs.
+    """
     print(listing.table(Path(workdir).expanduser()).text().rstrip())

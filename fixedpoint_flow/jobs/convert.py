@@ -20,7 +20,18 @@ def prepare(
     end_token: str = "",
     target_column: str = "",
 ) -> None:
-    """Tokenises text into a new store, and prints the store's index."""
+    """Tokenises text into a new store, and prints the store's index.
+
+    Args:
+      source: the text.
+      output: the new store's folder.
+      column: the field that holds the text.
+      unit: what a document of a text file is: line, paragraph or file.
+      separator: the text between documents.
+      tokenizer: a Hub model, a folder, or "characters".
+      end_token: the token that ends a document, if not the tokenizer's own.
+      target_column: for pairs, the field that holds the target.
+    """
     files.require_vacant(Path(output))
     reading = Reading(
         column=column,
@@ -38,7 +49,14 @@ def prepare(
 
 
 def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) -> None:
-    """Makes a new run folder from an official checkpoint, and prints its path."""
+    """Makes a new run folder from an official checkpoint, and prints its path.
+
+    Args:
+      checkpoint: a file, here or on the Hub.
+      kind: the checkpoint's method.
+      run: the new folder.
+      length: the number of tokens in a sample.
+    """
     from fixedpoint_flow.interop import conversion  # JAX would add to the memory of `prepare`.
     from fixedpoint_flow.runs.storage import save_run
 
@@ -49,7 +67,12 @@ def import_run(checkpoint: str, kind: str, run: str, length: int | None = None) 
 
 
 def export_run(run: str, output: str) -> None:
-    """Writes a run as an official checkpoint, and prints its path."""
+    """Writes a run as an official checkpoint, and prints its path.
+
+    Args:
+      run: the run.
+      output: the file to write.
+    """
     from fixedpoint_flow.interop import conversion
     from fixedpoint_flow.runs.storage import load_run
 
@@ -60,7 +83,15 @@ def export_run(run: str, output: str) -> None:
 def share(
     run: str, output: str, config: str = "", trust_code: bool = False, rounded: bool = False
 ) -> None:
-    """Writes a run for inference alone, with a model card, and prints the new folder."""
+    """Writes a run for inference alone, with a model card, and prints the new folder.
+
+    Args:
+      run: the run.
+      output: the new folder.
+      config: the experiment file that has a run's own code.
+      trust_code: whether to run the copy of its code that a run keeps.
+      rounded: whether to round the parameters to the precision of bfloat16.
+    """
     from fixedpoint_flow.hardware import runtime
     from fixedpoint_flow.reports import sharing
     from fixedpoint_flow.runs import own_source, places, storage

@@ -27,7 +27,20 @@ _log = logging.getLogger(__name__)
 
 
 def corpus_for(run: Run, source: str, workdir: Path, **given: str) -> Corpus | None:
-    """The run's own text; or `source`, read alike but for its `column`, `unit` or `separator`."""
+    """Finds the text to score a run beside.
+
+    Args:
+      run: a stored run.
+      source: another text, which is read as the run's own was; empty for the run's own.
+      workdir: where a text is prepared.
+      **given: a `column`, `unit` or `separator` to read the text by.
+
+    Returns:
+      The corpus; None if the run's own text is not at hand.
+
+    Raises:
+      UserError: if the text and the run have different tokenizers.
+    """
     assert run.path
     if not (source or places.is_pretrained(run.path)):
         return workdirs.corpus_of(run.path, run.metadata)
@@ -49,12 +62,27 @@ def corpus_for(run: Run, source: str, workdir: Path, **given: str) -> Corpus | N
 
 
 def stored_config(known: manifest.Manifest) -> Json:
-    """An imported run has none of its own."""
+    """Returns the config that a run was trained with.
+
+    Args:
+      known: the run's manifest.
+
+    Returns:
+      The config. An imported run has none, and gets that of the preset `quick`.
+    """
     return known.config or presets.experiment("quick").to_dict()
 
 
 def scoring_for(run: Run, **given: object) -> Scoring:
-    """The run's `eval`, with those `given` that are not None, at the data's entropy."""
+    """Builds the `eval` settings for scoring a stored run at the data's entropy.
+
+    Args:
+      run: the run.
+      **given: settings that replace the run's own, unless they are None.
+
+    Returns:
+      The settings, with a judge named.
+    """
     settings = stored_config(run.metadata)["eval"] | {"match_entropy": True}
     settings |= {name: value for name, value in given.items() if value is not None}
     return options.record(
@@ -78,7 +106,24 @@ def evaluate(
     separator: str = "",
     workdir: str = "runs",
 ) -> None:
-    """Prints the table, with gPPL at the data's entropy, and rewrites the run's report."""
+    """Prints a run's scores, with gPPL at the data's entropy, and rewrites its report.
+
+    Args:
+      run: the run.
+      config: the experiment file that has a run's own code.
+      trust_code: whether to run the copy of its code that a run keeps.
+      num_steps: one count of steps, in place of the run's `eval_steps`.
+      num_samples: the samples for each run and count of steps.
+      seed: the seed of the samples.
+      judge: the language model that scores the samples.
+      protocol: how gPPL is scored: "paper" or "text".
+      mauve: whether to compute MAUVE too.
+      source: a text to score beside, in place of the run's own.
+      column: the field that holds the text.
+      unit: what a document of a text file is: line, paragraph or file.
+      separator: the text between documents.
+      workdir: takes prepared text, and a report that cannot go in the run's folder.
+    """
     if not source and (column or unit or separator):
         raise UserError("--column, --unit and --separator say how to read --source; give that too")
     folder = places.locate(run)

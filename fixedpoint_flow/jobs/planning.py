@@ -35,17 +35,27 @@ class Machine(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The name of the card, or else of this machine's JAX backend."""
         return self.card.name if self.card else jax.default_backend()
 
     @property
     def chip(self) -> chips.Chip:
+        """The chip to compile for: the card's, or else this machine's."""
         if self.card:
             return chips.Chip("cuda", self.card.capability, is_absent=True)
         return chips.current()
 
 
 def machine(target: str, device_memory: float | None) -> Machine:
-    """The machine that `--target` names, or this one."""
+    """Describes the machine to plan for.
+
+    Args:
+      target: `CARD:COUNT`; empty for this machine.
+      device_memory: the GB of each device, in place of what the machine has.
+
+    Returns:
+      The machine.
+    """
     if target:
         card, count = cards.parse(target)
         found = Machine(cards.devices(card, count), card.usable_bytes, card)
@@ -137,7 +147,16 @@ def _estimate(experiment: Experiment, name: str, vocab_size: int, where: Machine
 
 
 def plan(pipeline: Pipeline, where: Machine, scratch: Path) -> Iterator[str]:
-    """Lines on each stage. It compiles, but writes nothing in the workdir."""
+    """Plans an experiment. It compiles each stage to train, but writes nothing in the workdir.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      where: the machine to plan for.
+      scratch: a temporary folder, in which a short text is prepared.
+
+    Yields:
+      Lines on the text, and on each stage's state and cost.
+    """
     if not pipeline.experiment.order:
         yield "nothing to train"
         return

@@ -1,4 +1,4 @@
-"""All that is tried before any training. A real run and a dry run refuse the same things."""
+"""The checks before any training. A real run and a dry run refuse the same things."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -21,7 +21,14 @@ _TRIED_CHARACTERS = 2**24
 
 
 def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
-    """That of the experiment's text, which this does not read."""
+    """Finds the tokenizer of an experiment's text, without preparing that text.
+
+    Args:
+      pipeline: the experiment's pipeline.
+
+    Returns:
+      The tokenizer.
+    """
     name = pipeline.experiment.data.source
     if store := stores.at(name):
         return store.tokenizer
@@ -47,7 +54,14 @@ def _refuse_unused_reading(pipeline: Pipeline) -> None:
 
 
 def check_settings(pipeline: Pipeline) -> None:
-    """What can be refused before the text is read."""
+    """Makes the checks that are possible before the text is read.
+
+    Args:
+      pipeline: the experiment's pipeline.
+
+    Raises:
+      UserError: for the first setting that cannot work or would have no effect.
+    """
     whole = pipeline.experiment
     whole.refuse_unknown_keys()
     tokenizer = tokenizer_of(pipeline) if whole.order else None
@@ -68,7 +82,14 @@ def check_settings(pipeline: Pipeline) -> None:
 
 
 def check_text(pipeline: Pipeline) -> None:
-    """What can be refused once it has been."""
+    """Prepares the text, and checks the given runs, a user's code and the judge against it.
+
+    Args:
+      pipeline: the experiment's pipeline.
+
+    Raises:
+      UserError: for the first of these that cannot work.
+    """
     corpus = pipeline.corpus
     pipeline.check_given_runs()
     for experiment, name in catalogue.needs(pipeline.experiment):
@@ -80,9 +101,16 @@ def check_text(pipeline: Pipeline) -> None:
 
 
 def trial_store(pipeline: Pipeline, scratch: Path) -> stores.Store | None:
-    """For a dry run: the text, prepared in `scratch`; None if it is too long or not at hand.
+    """Prepares the text for a dry run.
 
-    Of a longer text it still reads the start, and refuses what is wrong there.
+    Of a text that is too long it still reads the start, and refuses what is wrong there.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      scratch: a temporary folder for the store.
+
+    Returns:
+      The store; None if the text is too long or remote.
     """
     source, is_whole = sources.resolve(pipeline.experiment.data.source, pipeline.reading), True
 

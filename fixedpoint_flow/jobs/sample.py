@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 def _flags(run: Run) -> flags.FlagValues:
-    """One for each option of the run's sampler."""
+    """Defines a flag for each option of the run's sampler."""
     values, usual = flags.FlagValues(), sampler_settings(run)
     for name, option in sampler_options(run).items():
         text = f"Must be {options.wanted(option.annotation)}. This run's: {usual.get(name)}."
@@ -56,7 +56,7 @@ class _Request(NamedTuple):
 
 
 def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Request]:
-    """A row with an empty prompt keeps its place, so that the samples line up with the file."""
+    """Reads a file of prompts. Empty ones are kept, so that the samples line up with the file."""
     data = (run.metadata.config or {}).get("data", {})
     own = [data.get("column", "source")] if run.prompting.needs_prompt else []
     usual = formats.Column(("prompt", *own, "text"), or_only=True)
@@ -79,7 +79,7 @@ def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Reque
 
 
 def _records(run: Run, tokens: np.ndarray, requests: Sequence[_Request]) -> Iterator[Json]:
-    """The known parts of `text` are those that were typed, whatever the tokenizer makes of them."""
+    """Yields each sample's record, with its prompt and suffix as typed and not as tokenised."""
     broken, is_prompted = 0, any(map(any, requests))
     prompting = run.prompting
     for row, request in zip(tokens, requests, strict=True):
@@ -100,7 +100,7 @@ def _line(record: Json, text_only: bool) -> str:
 
 
 def _is_for_text(output: Path, text_only: bool) -> bool:
-    """A file is written as `--mode=score` will read it, which goes by its name."""
+    """Tells from a file's name whether it gets plain text, as `--mode=score` will read it."""
     if output.is_dir():
         raise UserError(f"{output} is a folder; --output names a file")
     reader = documents.RECORDS.get(formats.suffix(output))
@@ -126,7 +126,23 @@ def sample(
     text_only: bool = False,
     sampler_flags: Sequence[str] = (),
 ) -> None:
-    """Prints the samples, or writes them to `output`: 8, or one for each prompt of a file."""
+    """Prints a run's samples, or writes them to a file.
+
+    Args:
+      run: the run.
+      config: the experiment file that has a run's own code.
+      trust_code: whether to run the copy of its code that a run keeps.
+      num_samples: the samples for each prompt. By default 8, or 1 with `prompts`.
+      seed: the seed of the samples.
+      output: the file to write; empty to print.
+      batch_size: the samples at a time on each device.
+      prompt: text to continue, or the source of a pair.
+      prompts: a file of prompts.
+      column: the field of `prompts` that holds them.
+      suffix: text to end with.
+      text_only: whether to give lines of text in place of JSON.
+      sampler_flags: the unparsed flags for the run's sampler.
+    """
     if prompt and prompts:
         raise UserError("give --prompt or --prompts, and not both")
     if column and not prompts:

@@ -23,7 +23,7 @@ _MARKS = re.compile(f"(?:\n?{re.escape(END_OF_TEXT)}\n?)+")
 
 
 def _unmarked(text: str) -> str:
-    """Other projects' samples keep their end-of-text marks. Inside a text, one is a line break."""
+    """Removes the end-of-text marks of others' samples. One inside a text becomes a line break."""
     return "\n".join(filter(None, _MARKS.split(text)))
 
 
@@ -51,7 +51,7 @@ def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray
 
 
 def _first(points: Sequence[scoring.Scores], scorer: scoring.Scorer) -> scoring.Scores:
-    """The first point's scores, with the frontier's gPPL at the reference's entropy."""
+    """Returns the first point's scores, with the frontier's gPPL at the reference's entropy."""
     matched = scoring.on_frontier(points, scorer.data["entropy"]) if scorer.data else {}
     return points[0] | matched
 
@@ -70,13 +70,17 @@ def score(
     protocol: str = "paper",
     reference: Iterable[str] = (),
 ) -> scoring.Scores:
-    """The scores that `--mode=score` prints: `gppl`, `entropy`, `warnings` and more.
+    """Scores any texts, as `--mode=score` does.
 
     Args:
       texts: the samples.
       judge: a causal language model on the Hub or in a folder, or "markov".
-      protocol: "paper" also charges end-of-text to each text shorter than the longest; "text" not.
+      protocol: "paper" also charges end-of-text to each text shorter than the longest; "text" does
+        not.
       reference: real texts of the samples' length, which set the level of the warnings.
+
+    Returns:
+      The scores by name: `gppl`, `entropy`, `warnings` and more.
     """
     options.check("protocol", protocol, Annotated[str, options.OneOf(scoring.PROTOCOLS)])
     samples, real = _given("texts", texts), _given("reference", reference)
@@ -99,7 +103,23 @@ def print_scores(
     tokenizer: str = "",
     end_token: str = "",
 ) -> None:
-    """Prints the first file's scores. Further files are other points of the same frontier."""
+    """Prints the scores of a file of samples as JSON.
+
+    Args:
+      samples: the files. Any after the first are further points of the same frontier.
+      judge: the language model that scores the samples.
+      protocol: how gPPL is scored: "paper" or "text".
+      reference: real texts of the samples' length.
+      training: the training data, to look for copying.
+      mauve: whether to compute MAUVE too.
+      column: the field that holds the text.
+      unit: what a document of a text file is: line, paragraph or file.
+      separator: the text between documents.
+      reference_column: the column of `reference`, if it has its own.
+      training_column: the column of `training`, if it has its own.
+      tokenizer: the tokenizer of `training`; by default the judge's.
+      end_token: the token that ends a document, if not the tokenizer's own.
+    """
     reading = Reading(
         column=column,
         unit=unit,

@@ -38,7 +38,14 @@ _BACKENDS = ("jaxlib", "jax-cuda", "jax_cuda", "libtpu", "nvidia-cudnn", "nvidia
 
 
 class Check(NamedTuple):
-    """`measure` gives an error, which may be at most `limit`."""
+    """One line of the report.
+
+    Attributes:
+      name: what is checked.
+      error: what the error is measured against, in words.
+      limit: the largest error that passes.
+      measure: computes the error.
+    """
 
     name: str
     error: str
@@ -47,7 +54,7 @@ class Check(NamedTuple):
 
 
 def _distance(found: Tree, expected: Tree) -> float:
-    """Relative to the size of what was expected."""
+    """Returns the Euclidean distance of two trees, relative to the norm of `expected`."""
     ours, theirs = (
         np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
         for tree in (found, expected)
@@ -75,7 +82,7 @@ def _attention(kernel: attention.Kernel, shape: tuple[int, int, int], causal: bo
 
 
 def _attention_checks(limit: float) -> Iterator[Check]:
-    """At the lengths and head sizes of `quick`, of ELF-M and of the encoder."""
+    """Yields checks at the lengths and head sizes of `quick`, of ELF-M and of the encoder."""
     for shape, causal in [((32, 3, 32), False), ((1036, 2, 66), False), ((1024, 2, 64), True)]:
         kernel = attention.choose(shape[0], shape[2], chips.compute_dtype())
         name = f"attention {kernel.__name__}, {shape[0]} tokens{', causal' * causal}"
@@ -84,7 +91,7 @@ def _attention_checks(limit: float) -> Iterator[Check]:
 
 
 def _experiment(workdir: Path) -> Pipeline:
-    """Every kind of stage, tiny, with the first on contextual latents."""
+    """Builds a pipeline with a tiny stage of every kind, the first on contextual latents."""
     config = presets.experiment("smoke", **{kind: presets.stage("smoke", kind) for kind in METHODS})
     first = config[config.stages[0]]
     encoder = gpt2.GPT2(markov.tokenizer().size, _LENGTH, depth=2, width=32, heads=2)

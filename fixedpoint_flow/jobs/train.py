@@ -42,7 +42,7 @@ def _experiment(
 
 
 def _evaluator(pipeline: Pipeline) -> Evaluator:
-    """It fetches the judge, so that nothing is missing after the training."""
+    """Checks the text and fetches the judge, so that nothing is missing after the training."""
     corpus = None
     if pipeline.experiment.order:
         preflight.check_text(pipeline)
@@ -79,7 +79,21 @@ def train_and_score(
     num_processes: int | None = None,
     process_id: int | None = None,
 ) -> None:
-    """Runs an experiment, or each point of a sweep, and prints the result's folder last."""
+    """Runs an experiment, or each point of a sweep, and prints the result's folder last.
+
+    Args:
+      config: `FILE[:PRESET]` or `NAME[:PRESET]`.
+      overrides: arguments of the form `--config.key=value`.
+      workdir: where runs and prepared text go.
+      sweep: axes of the form `KEY=A,B,C`.
+      dry_run: whether to print the plan and train nothing.
+      device_memory: the GB of each device, for a dry run.
+      target: `CARD:COUNT`, for a dry run.
+      distributed: whether to join the other hosts of a Slurm job or TPU pod.
+      coordinator: `HOST:PORT` of process 0, to join hosts by hand.
+      num_processes: with `coordinator`, the number of processes.
+      process_id: with `coordinator`, the index of this process.
+    """
     if target and not dry_run:
         raise UserError("--target plans for another machine, so it needs --dry_run")
     if device_memory and not dry_run:
@@ -127,7 +141,7 @@ def train(
     *,
     workdir: str | os.PathLike[str] = "runs",
 ) -> Run:
-    """Trains what an experiment lacks, as the command line would, and gives its last stage's run.
+    """Trains what an experiment lacks, as the command line would.
 
     It scores nothing: `compare` and `score` do that.
 
@@ -135,6 +149,9 @@ def train(
       config: `FILE[:PRESET]`, `NAME[:PRESET]`, or settings from `presets.experiment`.
       overrides: values by their dotted keys, such as `{"online.steps": 500}`.
       workdir: where runs and prepared text go.
+
+    Returns:
+      The finished run of the last stage.
     """
     files.require_local(os.fspath(workdir))
     named = config if isinstance(config, ConfigDict) else os.fspath(config)

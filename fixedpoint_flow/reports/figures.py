@@ -27,7 +27,7 @@ def _name(row: Result, keys: Sequence[str]) -> str:
 
 
 def _plain_ticks(axis: Axis, values: list[float]) -> None:
-    """Numbers in place of powers of ten, unless the values span many of those."""
+    """Labels a log axis with plain numbers, between the powers of ten too if it spans few."""
     if max(values) < 100 * min(values):
         steps = (1, 2, 5) if max(values) > 6 * min(values) else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
         whole = len(set(values)) <= 8 and all(isinstance(value, int) for value in values)
@@ -76,7 +76,14 @@ def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
 
 
 def render(plot: Plot) -> dict[str, bytes]:
-    """The plot as "png" and "pdf"; nothing if no row has both keys. gPPL gets entropy beside it."""
+    """Draws a plot. A plot of gPPL gets the entropy beside it, unless that is its x.
+
+    Args:
+      plot: what to draw.
+
+    Returns:
+      The bytes of the files, under "png" and "pdf"; empty if no row has both x and y.
+    """
     rows = [row for row in plot.rows if None not in (row.get(plot.x), row.get(plot.y))]
     if not rows:
         return {}

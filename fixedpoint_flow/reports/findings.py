@@ -35,12 +35,27 @@ LABELS = {
 
 
 def label(key: str) -> str:
-    """The name that a reader sees for a key of a row."""
+    """Names a key of a result for a reader.
+
+    Args:
+      key: the key.
+
+    Returns:
+      The heading of its column, or the label of its axis.
+    """
     return LABELS.get(key, key if "." in key else key.replace("_", " "))
 
 
 def shown(key: str, value: object) -> str:
-    """A value as a table has it."""
+    """Formats a value for a table.
+
+    Args:
+      key: the value's key, which decides the rounding.
+      value: a number, a text, an interval as a list, or None.
+
+    Returns:
+      The text of the cell.
+    """
     if value is None:
         return "-"
     if isinstance(value, list):
@@ -67,22 +82,43 @@ class Table(NamedTuple):
     details: Sequence[str] = ()
 
     def keys(self, *, detailed: bool = False) -> list[str]:
-        """The columns that any row has."""
+        """Lists the columns to show.
+
+        Args:
+          detailed: whether to include the `details` columns.
+
+        Returns:
+          The keys of the columns in which some row has a value.
+        """
         wanted = [*self.columns, *(self.details if detailed else ())]
         return [key for key in wanted if any(row.get(key) is not None for row in self.rows)]
 
     def are_words(self, *, detailed: bool = False) -> list[bool]:
-        """For each column, whether it holds text, and so is set to the left."""
+        """Tells which columns hold text, and so are aligned to the left.
+
+        Args:
+          detailed: whether to include the `details` columns.
+
+        Returns:
+          A flag for each column of `keys`.
+        """
         keys = self.keys(detailed=detailed)
         return [any(isinstance(row.get(key), str) for row in self.rows) for key in keys]
 
     def cells(self, *, detailed: bool = False) -> list[list[str]]:
-        """The heading, then each row."""
+        """Formats every cell.
+
+        Args:
+          detailed: whether to include the `details` columns.
+
+        Returns:
+          The line of headings, and then a line for each row.
+        """
         keys = self.keys(detailed=detailed)
         return [[label(k) for k in keys], *([_cell(row, k) for k in keys] for row in self.rows)]
 
     def text(self) -> str:
-        """The table in aligned columns."""
+        """Returns the table as text, in aligned columns."""
         cells = self.cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         formats = [
@@ -123,8 +159,8 @@ class Findings:
     """All that a report holds.
 
     Attributes:
-      rows: become results.json.
-      runs: give the loss curves.
+      rows: the results, which become results.json.
+      runs: the runs whose loss curves are plotted.
       note: how to read the tables.
       summary: what was found, in sentences.
       featured: the rows whose samples stand beside real text.
@@ -141,13 +177,13 @@ class Findings:
     featured: list[Result] = dataclasses.field(default_factory=list)
 
     def warnings(self) -> list[str]:
-        """The rows' warnings. Rows of one name give each kind once."""
+        """Returns the rows' warnings. Rows of one name give each kind of warning once."""
         found = ((describe(row), text) for row in self.rows for text in row.get("warnings", ()))
         kinds = {(name, text.split(":")[0]): f"{name}: {text}" for name, text in found}
         return list(kinds.values())
 
     def text(self) -> str:
-        """The samples, tables, warnings and summary, for a terminal."""
+        """Returns the samples, tables, warnings and summary as text for a terminal."""
         passages = [
             f"{caption}: " + repr("".join(f"[{s}]" if marked else s for s, marked in parts))
             for caption, parts in self.passages
@@ -164,29 +200,67 @@ class Findings:
 
 
 def spell(settings: Mapping[str, object]) -> str:
-    """Writes settings as `KEY=VALUE, ...`."""
+    """Writes settings on one line.
+
+    Args:
+      settings: values by their keys.
+
+    Returns:
+      Text of the form `KEY=VALUE, ...`.
+    """
     return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
 def name_of(row: Result) -> str:
-    """Its model, with what tells it from others in a comparison."""
+    """Names the model of a result.
+
+    Args:
+      row: a result.
+
+    Returns:
+      The model's name, with the settings that tell it from the others in a comparison.
+    """
     return str(row.get("name") or row["model"])
 
 
 def describe(row: Result) -> str:
-    """A scored row's model and steps, such as "online, 4 steps"."""
+    """Names the model and the steps of a result.
+
+    Args:
+      row: a result.
+
+    Returns:
+      Text such as "online, 4 steps".
+    """
     steps = row.get("steps")
     return name_of(row) + (f", {steps} step{'s' * (steps > 1)}" if steps else "")
 
 
 def curves_of(rows: Sequence[Result]) -> list[Result]:
-    """A row for each point of the rows' curves; a row without a curve is its own point."""
+    """Expands results into the points of their curves of gPPL against entropy.
+
+    Args:
+      rows: the results. One without a `curve` is its own single point.
+
+    Returns:
+      A row for each point, without an interval.
+    """
     bare = ({k: v for k, v in row.items() if k != "gppl_interval"} for row in rows)
     return [row | point for row in bare for point in row.get("curve") or [{}]]
 
 
 def score_table(title: str, rows: Sequence[Result], *keys: str, after: Sequence[str] = ()) -> Table:
-    """Scored rows, told apart by `keys`."""
+    """Builds a table with the usual columns of scores.
+
+    Args:
+      title: the table's title.
+      rows: the scored results.
+      *keys: the columns that tell the rows apart, after `model`.
+      after: further columns, after the scores.
+
+    Returns:
+      The table.
+    """
     main = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", *scores.columns("main"))
     details = ("matched_interval", "entropy_interval", *scores.columns("detail"))
     return Table(title, rows, ("model", *keys, *main, *after), details)

@@ -34,7 +34,7 @@ _COLUMNS = (
 
 @functools.cache
 def _preset(preset: str, name: str, kind: str, parent: str) -> Json:
-    """A stage's settings in a preset. For a user's method, those that every stage has."""
+    """Returns a stage's settings in a preset; for a user's method, those common to all stages."""
     is_ours = kind in presets.RECIPES
     stage = presets.stage(preset, kind) if is_ours else ConfigDict(shared.stage(preset, parent))
     settings = presets.experiment(preset).to_dict() | {name: stage.to_dict()}
@@ -42,7 +42,14 @@ def _preset(preset: str, name: str, kind: str, parent: str) -> Json:
 
 
 def changes(manifest: Manifest) -> tuple[str, Json]:
-    """The run's preset, or else the nearest one; and its settings that differ from that."""
+    """Compares a run's settings with its preset, or with the nearest one if it names none.
+
+    Args:
+      manifest: the run's manifest.
+
+    Returns:
+      The name of the preset, and the settings that differ from it, by their dotted keys.
+    """
     own, named = workdir.settings_of(manifest), (manifest.experiment or "").partition(":")[2]
     found = {}
     for preset in [named] if named in presets.PRESETS else presets.PRESETS:
@@ -60,7 +67,7 @@ def changes(manifest: Manifest) -> tuple[str, Json]:
 
 
 def _under_own_judge(manifest: Manifest, rows: list[Result]) -> list[Result]:
-    """Scores by two judges cannot be ranked."""
+    """Keeps the rows of one judge, the run's own if possible: two judges cannot be ranked."""
     settings = privacy.without_folders((manifest.config or {}).get("eval", {}))
     named = settings.get("judge"), settings.get("protocol")
     judges = [(row.get("judge"), row.get("protocol")) for row in rows]
@@ -92,7 +99,14 @@ def _line(folder: Path, scores: list[Result]) -> Result:
 
 
 def table(folder: Path) -> Table:
-    """A run that cannot be read is listed as damaged."""
+    """Lists the runs of a workdir.
+
+    Args:
+      folder: the workdir.
+
+    Returns:
+      A table with a row for each run. A run that cannot be read is listed as damaged.
+    """
     runs, rows = workdir.find(folder), []
     scores = [row for inner in sorted(folder.iterdir()) for row in stored_scores.read(inner)]
     for run in runs:

@@ -17,7 +17,14 @@ _PATH_IN_TEXT = re.compile(
 
 
 def without_folders(value: Tree) -> Tree:
-    """A JSON value in which each text that is a path from the root or the home is its last name."""
+    """Shortens each path that starts at the root, a home or `..` to its last name.
+
+    Args:
+      value: a JSON value, whose strings may be paths.
+
+    Returns:
+      The same structure, with the paths shortened.
+    """
     if isinstance(value, dict):
         return {name: without_folders(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -28,13 +35,27 @@ def without_folders(value: Tree) -> Tree:
 
 
 def command_without_folders(command: str) -> str:
-    """The same for the flags of a shell command. Its `--workdir` is left out."""
+    """Shortens the paths in a shell command to their last names, and drops its `--workdir`.
+
+    Args:
+      command: the command line.
+
+    Returns:
+      The command, quoted for a shell.
+    """
     words = (w.partition("=") for w in shlex.split(command) if not w.startswith("--workdir="))
     return shlex.join(without_folders(a) + sign + without_folders(b) for a, sign, b in words)
 
 
 def source_without_folders(text: str) -> str:
-    """The same for the strings and comments of Python source."""
+    """Removes the folders from absolute and home paths in Python's strings and comments.
+
+    Args:
+      text: the source of a Python file.
+
+    Returns:
+      The source, with those paths shortened.
+    """
     lines = io.StringIO(text).readlines()
     for token in reversed(list(tokenize.generate_tokens(io.StringIO(text).readline))):
         (first, start), (last, end) = token.start, token.end

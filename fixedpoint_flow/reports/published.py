@@ -41,7 +41,15 @@ TABLES = (
 
 
 def table_1(kind: str, steps: int) -> tuple[float, float] | None:
-    """The gPPL and entropy of FMLM* by this route; None where the table has none."""
+    """Looks up FMLM* in the paper's Table 1.
+
+    Args:
+      kind: the route, "offline" or "online".
+      steps: the number of sampling steps.
+
+    Returns:
+      The gPPL and the entropy; None where the table has no entry.
+    """
     row = next((row for row in TABLES[0].rows if row["model"] == f"FMLM* {kind}"), {})
     gppl, _, entropy = row.get(f"{steps} step{'s' * (steps > 1)}", "").partition(" / ")
     return (float(gppl), float(entropy)) if gppl else None

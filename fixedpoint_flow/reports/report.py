@@ -28,7 +28,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def _losses(findings: Findings) -> Plot:
-    """A panel a stage: the losses on fixed draws if the run was watched, else the batches'."""
+    """Plots each stage's loss: on fixed draws if the run was watched, or else on its batches."""
     rows = []
     for run in findings.runs:
         lines = read_metrics(run.path) if run.path else []
@@ -52,7 +52,7 @@ def _caption(row: Result) -> str:
 
 
 def _beside(findings: Findings) -> list[tuple[str, list[str]]]:
-    """The first samples of real text and of the featured rows, or else of the best one."""
+    """Returns the first samples of real text and of the featured rows, or else of the best row."""
     real = next((row for row in findings.rows if row["model"] == controls.DATA), {})
     models = (row for row in findings.rows if row["model"] not in controls.NAMES)
     featured = findings.featured[-_MOST_FEATURED:] or [sentences.best(models) or {}]
@@ -79,12 +79,24 @@ def folder_for(run: Run, workdir: Path) -> Path:
 
 
 def results(findings: Findings) -> list[Result]:
-    """The rows, without what each sample gave."""
+    """Extracts the rows that results.json stores.
+
+    Args:
+      findings: the findings.
+
+    Returns:
+      The rows, without the samples and the scores of single samples.
+    """
     return [{k: v for k, v in row.items() if k not in _NOT_STORED} for row in findings.rows]
 
 
 def write(findings: Findings, folder: Path) -> None:
-    """Replaces the folder's results. Of several processes only the first writes."""
+    """Writes a report, in place of any earlier one. Of several processes only the first writes.
+
+    Args:
+      findings: the findings.
+      folder: the report's folder.
+    """
     if jax.process_index():
         return
     images = []

@@ -10,24 +10,53 @@ from fixedpoint_flow.training.progress import read_metrics
 
 
 def listed(items: Sequence[str]) -> str:
-    """Such as "1, 2 and 4"."""
+    """Joins items as a sentence would.
+
+    Args:
+      items: one text or more.
+
+    Returns:
+      Text such as "1, 2 and 4".
+    """
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def steps_of(rows: Sequence[Result]) -> str:
-    """Such as "1 and 2 steps"."""
+    """Names the counts of steps of some results.
+
+    Args:
+      rows: the results.
+
+    Returns:
+      Text such as "1 and 2 steps".
+    """
     counts = list(dict.fromkeys(str(row["steps"]) for row in rows))
     return f"{listed(counts)} step{'s' * (counts != ['1'])}"
 
 
 def score(row: Result) -> str:
-    """gPPL / entropy: at the data's entropy where the row reaches it."""
+    """Formats a result's gPPL and entropy.
+
+    Args:
+      row: a result.
+
+    Returns:
+      "gPPL / entropy", at the data's entropy if the result reaches it.
+    """
     keys = ("matched_gppl", "matched_entropy") if row.get("matched") else ("gppl", "entropy")
     return " / ".join(shown(key, row[key]) for key in keys)
 
 
 def best(rows: Iterable[Result]) -> Result | None:
-    """The lowest gPPL at the data's entropy; failing that, the lowest without a warning."""
+    """Chooses the best of some results.
+
+    Args:
+      rows: the results.
+
+    Returns:
+      The result with the lowest gPPL at the data's entropy. If none reaches that entropy, it is the
+      lowest without a warning, or None.
+    """
     scored = [row for row in rows if row.get("gppl")]
     if matched := [row for row in scored if row.get("matched")]:
         return min(matched, key=lambda row: row["matched_gppl"])
@@ -36,7 +65,14 @@ def best(rows: Iterable[Result]) -> Result | None:
 
 
 def of_scores(rows: Sequence[Result]) -> Iterator[str]:
-    """The best model's gPPL / entropy beside the controls', and any that have no matched score."""
+    """Summarises the scores of models and controls.
+
+    Args:
+      rows: the results.
+
+    Yields:
+      Sentences on the best model, on the controls, and on models that miss the data's entropy.
+    """
     models = [row for row in rows if row["model"] not in NAMES and row.get("gppl")]
     if top := best(models):
         where = "At the data's entropy the" if top.get("matched") else "Entropy is not matched. The"
@@ -55,7 +91,14 @@ def of_scores(rows: Sequence[Result]) -> Iterator[str]:
 
 
 def of_training(runs: Iterable[Run]) -> Iterator[str]:
-    """For each stage, the first of its runs that overfits."""
+    """Reports overfitting.
+
+    Args:
+      runs: the runs whose logs to read.
+
+    Yields:
+      For each stage, a sentence on the first of its runs that overfits.
+    """
     told = set()
     for run in runs:
         sign = run.path and watching.overfitting(read_metrics(run.path))

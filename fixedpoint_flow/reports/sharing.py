@@ -26,21 +26,21 @@ _log = logging.getLogger(__name__)
 
 
 def _code(value: object) -> str:
-    """Markdown that shows any text as it is, on one line."""
+    """Returns Markdown that shows any text as it is, on one line."""
     text = " ".join(str(value).split())
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{text}{fence}" if fence == "`" else f"{fence} {text} {fence}"
 
 
 def _is_of_sampler(row: Result, run: Run) -> bool:
-    """Whether the sampler's code, and the defaults in that code, are still those of the row."""
+    """Tells whether a row was sampled with the run's current sampler code and defaults."""
     writer = Writer(run, num_steps=row["steps"])
     is_same = as_recorded(writer.settings) == row["sampler"]
     return bool(is_same and row["sampler_code"] == writer.fingerprint())
 
 
 def _scores(run: Run) -> list[Result]:
-    """The controls and the run's rows, from the first report that scored it as it samples now."""
+    """Returns the controls and the run's rows from the first report on its current sampler."""
     assert run.path
     for folder in (run.path, *sorted(run.path.resolve().parent.iterdir())):
         rows = stored_scores.read(folder) if files.stored_in(folder) else []
@@ -50,7 +50,7 @@ def _scores(run: Run) -> list[Result]:
 
 
 def _public(run: Run) -> Run:
-    """The run with no folder of this machine in its manifest."""
+    """Returns the run with no folder of this machine in its manifest."""
     known, fields = run.metadata, privacy.without_folders(run.manifest)
     fields |= {name: run.manifest.get(name) for name in ("network", "sample", "end_token")}
     if known.command:
@@ -93,9 +93,15 @@ def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
 
 
 def rounded(run: Run) -> Run:
-    """With the digits of bfloat16 in its weights and table. Their zeros compress to nothing.
+    """Rounds a run's parameters and embedding table to the precision of bfloat16.
 
-    It is another model, so it gets another id, and none of the run's scores.
+    The arrays stay float32, and their zero bits compress to nothing.
+
+    Args:
+      run: the run.
+
+    Returns:
+      The rounded run. It is another model, so it has another id and none of the run's scores.
     """
 
     def coarse(array: np.ndarray) -> np.ndarray:
@@ -111,9 +117,12 @@ def rounded(run: Run) -> Run:
 
 
 def share(run: Run, folder: Path, source: own_source.OwnSource | None = None) -> None:
-    """Writes the weights and all that sampling needs to a new folder, whole or not at all.
+    """Writes a run's parameters, all that sampling needs and a model card, whole or not at all.
 
-    `source` is the user's code that the run samples by, if it has any.
+    Args:
+      run: a stored run.
+      folder: the new folder.
+      source: the user's code that the run samples by, if it has any.
     """
     rows, samples = _scores(run) if run.sampler else [], []
     if run.sampler is None:

@@ -14,18 +14,39 @@ RESULTS = "results.json"
 
 
 def text_key(identity: Json) -> str:
-    """A row's `text`: a hash of the tokens, length and packing in a run's `data`."""
+    """Identifies the text that a result was measured beside.
+
+    Args:
+      identity: a corpus's identity, or the `data` of a manifest.
+
+    Returns:
+      The result's `text`: a hash of the tokens' digest, the length and the packing.
+    """
     return files.fingerprint([identity.get(name) for name in ("digest", "length", "packing")])
 
 
 def defaults_key(manifest: Manifest) -> str:
-    """The `defaults` of a row that this run's own settings sampled, in any number of steps."""
+    """Identifies a run's own sampler settings and precision.
+
+    Args:
+      manifest: the run's manifest.
+
+    Returns:
+      The `defaults` of a result that was sampled by those settings, in any number of steps.
+    """
     chosen = {name: value for name, value in manifest.sample.items() if value is not None}
     return files.fingerprint([chosen, manifest.precision])
 
 
 def read(folder: Path) -> list[Result]:
-    """The rows of the report in `folder`; none if there is no report, or it is damaged."""
+    """Reads a report's results.json.
+
+    Args:
+      folder: the report's folder.
+
+    Returns:
+      The rows; an empty list if there is no report, or it is damaged.
+    """
     with contextlib.suppress(OSError, ValueError, TypeError):
         rows = json.loads((folder / RESULTS).read_text(encoding="utf-8"))
         return [row for row in rows if isinstance(row, dict) and "model" in row]
@@ -33,12 +54,20 @@ def read(folder: Path) -> list[Result]:
 
 
 def _each_seed(row: Result) -> list[Result]:
-    """A comparison's row stands for several runs."""
+    """Splits a comparison's row, which stands for several runs, into a row for each."""
     return [row | seed for seed in row.get("each_seed", [{}])]
 
 
 def of_run(manifest: Manifest, rows: Iterable[Result]) -> list[Result]:
-    """The rows that have this run's weights, its sampler's settings and its own text."""
+    """Selects the stored results that hold for a run.
+
+    Args:
+      manifest: the run's manifest.
+      rows: the rows of some reports.
+
+    Returns:
+      The rows that have the run's parameters, its sampler's settings and its own text.
+    """
     return [
         own
         for row in rows

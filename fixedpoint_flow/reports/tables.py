@@ -22,7 +22,7 @@ _LATEX = str.maketrans(
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
     return (
         f"'{value}"
         if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
@@ -31,7 +31,14 @@ def _inert(value: object) -> object:
 
 
 def as_csv(table: Table) -> str:
-    """Every column under its key, with numbers unrounded and an interval's ends apart."""
+    """Writes a table as CSV.
+
+    Args:
+      table: the table.
+
+    Returns:
+      Every column under its key, with numbers unrounded and a column for each end of an interval.
+    """
     columns: dict[str, list[object]] = {}
     keys = table.keys(detailed=True)
     for key in [*keys, *(["matched", "matched_entropy"] if "matched_gppl" in keys else [])]:
@@ -49,7 +56,14 @@ def as_csv(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """A `table` for `\\input`, scaled down if it is wider than the line."""
+    """Writes a table as LaTeX.
+
+    Args:
+      table: the table.
+
+    Returns:
+      A `table` environment for a document to input, scaled down if it is wider than the line.
+    """
     heading, *body = (
         " & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in table.cells()
     )

@@ -28,7 +28,7 @@ def _cell(row: Result) -> str:
 
 
 def _table_1(rows: Sequence[Result]) -> Table:
-    """A line a model. Its last column holds the controls and the samplers of many steps."""
+    """Builds a line for each model. The last column has the controls and many-step samplers."""
     lines: dict[str, Result] = {}
     for row in rows:
         line = lines.setdefault(row["model"], {"model": row["model"]})
@@ -38,7 +38,16 @@ def _table_1(rows: Sequence[Result]) -> Table:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findings:
-    """Each model at its `eval_steps`, with the time that it took to train and takes to write."""
+    """Scores each model at its `eval_steps`, with the time that it takes to train and to sample.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, in the form of the paper's Table 1 and in full.
+    """
     chains = {name: pipeline.experiment.lineage(name) for name in settings.models}
     runs = {link: pipeline.run(link) for chain in chains.values() for link in chain}
     rows = []

@@ -45,7 +45,15 @@ def _settings(experiment: Experiment) -> Settings:
 
 
 def carry_out(pipeline: Pipeline, evaluator: Evaluator) -> Findings:
-    """The study that the pipeline's experiment names."""
+    """Runs the study that an experiment names, and trains the stages that it lacks.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+
+    Returns:
+      The study's findings, with any sign of overfitting in their summary.
+    """
     settings = _settings(pipeline.experiment)
     findings = STUDIES[settings.name].carry_out(pipeline, evaluator, settings)
     found = findings.summary or list(sentences.of_scores(findings.rows))
@@ -53,7 +61,14 @@ def carry_out(pipeline: Pipeline, evaluator: Evaluator) -> Findings:
 
 
 def needs(experiment: Experiment) -> list[Goal]:
-    """Every stage that an experiment or a study obtains, once each and teachers first."""
+    """Lists every stage that an experiment or its study needs.
+
+    Args:
+      experiment: the experiment.
+
+    Returns:
+      Each stage once, parents first, with the variant of the experiment that it belongs to.
+    """
     if not experiment.study:
         return [(experiment, name) for name in experiment.needed]
     stages = {}

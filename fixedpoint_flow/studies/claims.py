@@ -16,7 +16,13 @@ from fixedpoint_flow.training.pipeline import Pipeline
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Claims(Settings):
-    """Each of the `samplers` is a `model` and options of `generate`. `pairs` name two each."""
+    """The settings of the study `claims`.
+
+    Attributes:
+      seeds: the training seeds.
+      samplers: by name, the stage to sample as `model`, and options of `generate`.
+      pairs: the names of two samplers to compare, for each claim.
+    """
 
     seeds: tuple[Seed, ...]
     samplers: Json
@@ -43,7 +49,16 @@ def _told(row: Result) -> str:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Claims) -> Findings:
-    """The first of each pair against the second."""
+    """Compares the first sampler of each pair with the second, over the training seeds.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, with a ratio of gPPLs and a verdict for each pair.
+    """
     seeded = [pipeline.variant(seed=seed) for seed in settings.seeds]
     rows, estimates = [], {}
     trained: dict[str, Run] = {}

@@ -27,7 +27,15 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Convergence(OfModels):
-    """`max_evals` damped calls find the fixed point that the other solvers are held to."""
+    """The settings of the study `convergence`.
+
+    Attributes:
+      examples: the most held-out rows to use.
+      times: the flow times to noise them to.
+      damping: the damping of the reference solver.
+      max_evals: the reference solver's calls, which find the fixed point for all the solvers.
+      compared_max_evals: the calls of the Picard and Anderson solvers.
+    """
 
     examples: Count
     times: tuple[Share, ...]
@@ -37,9 +45,16 @@ class Convergence(OfModels):
 
 
 def contraction(f: Callable[[Array], Array], z: Array) -> dict[str, Array]:
-    """For each row, the norm and the spectral radius of f's Jacobian at z, by power iteration.
+    """Estimates the norm and the spectral radius of a map's Jacobian, by power iteration.
 
     A norm below 1 makes f a contraction near z. A radius below 1 is enough to converge there.
+
+    Args:
+      f: the map, which acts on each row separately.
+      z: the point, `[B, L, d]`.
+
+    Returns:
+      The norms as `contraction` and the radii as `spectral_radius`, each `[B]`.
     """
     push = jax.linearize(f, z)[1]
     pull = jax.linear_transpose(push, z)
@@ -59,7 +74,7 @@ def contraction(f: Callable[[Array], Array], z: Array) -> dict[str, Array]:
 
 
 def _residuals(solver: Solver, outputs: Array) -> Array:
-    """`|f(z) - z| / |f(z)|` at each call. The solver is replayed to recover its inputs."""
+    """Returns `|f(z) - z| / |f(z)|` at each call, replaying the solver to recover its inputs."""
 
     def replay(carry: Tree, output: Array) -> tuple[Tree, Array]:
         z, state = carry
@@ -70,7 +85,7 @@ def _residuals(solver: Solver, outputs: Array) -> Array:
 
 
 def _measure(shared: Tree, x: Array, *, solvers: Sequence[tuple[str, Solver, int]]) -> Tree:
-    """The first solver's last iterate is the reference for all."""
+    """Returns each solver's curves, and the contraction at the first solver's last iterate."""
     model, t, cond = shared
     f, curves, reference = states.iteration(model, x, t, cond), {}, None
     for name, solver, calls in solvers:
@@ -143,7 +158,16 @@ def _told(name: str, by_time: list[Result]) -> str:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Convergence) -> Findings:
-    """Iterates each model from a cold start at noised held-out rows."""
+    """Iterates each model from a cold start at noised held-out rows.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings: distances and residuals by iteration, and the contraction by flow time.
+    """
     runs = {name: pipeline.run(name) for name in settings.models}
     parts = [_examine(name, run, evaluator, settings) for name, run in runs.items()]
     by_time, by_iteration = ([row for part in parts for row in part[i]] for i in (0, 1))

@@ -38,7 +38,17 @@ _TABLED_ITERATIONS = (1, 2, 4)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OracleSettings(Settings):
-    """Jumps are held to `fine_steps` Euler steps of `fine_evals` calls each."""
+    """The settings of the study `oracle`.
+
+    Attributes:
+      examples: the most held-out rows to use.
+      times: the flow times at which the teacher is iterated.
+      max_evals: the number of those iterations.
+      guidance: the guidance scale of both models.
+      flow_steps: the counts of steps that the flows are sampled with.
+      fine_steps: the number of Euler steps that a student's jump is compared with.
+      fine_evals: the teacher's calls in each of those steps.
+    """
 
     examples: Count
     times: tuple[Share, ...]
@@ -142,7 +152,16 @@ def _told(row: Result) -> str:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: OracleSettings) -> Findings:
-    """Holds the last stage and its teacher to the exact answers."""
+    """Compares the last stage and its teacher with the exact answers for the Markov chain.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: gives the text, the seed and the number of samples.
+      settings: the section `study`.
+
+    Returns:
+      The findings on the samples, the teacher's iterates and the student's jumps.
+    """
     runs = {name: pipeline.run(name) for _, name in settings.goals(pipeline.experiment)}
     (teacher_name, taught_by), (student_name, learner) = runs.items()
     teacher, student = taught_by.model, learner.model

@@ -1,4 +1,4 @@
-"""The authors' released weights, scored here and set beside the paper's Table 1."""
+"""The authors' released checkpoints, scored here and set beside the paper's Table 1."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,13 @@ from fixedpoint_flow.training.pipeline import Pipeline
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reproduce(OfModels):
-    """`checkpoints` has a file for each kind to import, and `models` the stages to train beside."""
+    """The settings of the study `reproduce`.
+
+    Attributes:
+      models: the stages to train and score beside the checkpoints.
+      checkpoints: the file to import for each kind; empty to leave that kind out.
+      length: the row length of the imported runs.
+    """
 
     models: Sequence[str] = ()  # type: ignore[assignment]
     checkpoints: Mapping[str, str]
@@ -37,14 +43,22 @@ class Reproduce(OfModels):
 
 
 def _imported(file: Path, kind: str, length: int, workdir: Path) -> Run:
-    """Also kept in the workdir, to sample from or distil."""
+    """Imports a checkpoint, and keeps it in the workdir to sample from or distil."""
     run = conversion.import_checkpoint(file, kind=kind, length=length)
     folder = workdir / run.metadata.id
     return run if manifest.is_finished(folder) else storage.save_run(run, folder)
 
 
 def differences(run: Run, evaluator: Evaluator) -> list[str]:
-    """What keeps this run's scores from being comparable with the paper's."""
+    """Finds what keeps a run's scores from being comparable with the paper's.
+
+    Args:
+      run: the run.
+      evaluator: gives the judge and the protocol.
+
+    Returns:
+      The names of whichever differ among "latents", "length", "sampler", "judge" and "protocol".
+    """
     usual: Json = presets.stage("paper", run.kind).sample.to_dict()
     alike = {
         "latents": run.metadata.latents.get("encoder") == PAPER_ENCODER,
@@ -64,7 +78,16 @@ def _beside_published(row: Result, kind: str) -> Result:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Reproduce) -> Findings:
-    """Scores each model at its own sampler's settings. Every file is fetched before any is read."""
+    """Scores each model at its own sampler's settings. Every file is fetched before any is read.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, with the published figures beside the scores that are comparable.
+    """
     given = {kind: weight_files.locate(name) for kind, name in settings.checkpoints.items() if name}
     models = {k: _imported(file, k, settings.length, pipeline.workdir) for k, file in given.items()}
     models |= {f"our_{name}": pipeline.run(name) for name in settings.models}

@@ -14,7 +14,7 @@ from fixedpoint_flow.training.pipeline import Pipeline
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Refinement(OfIterations):
-    """The counts of iterations in a step."""
+    """The settings of the study `refinement`: the counts of `iterations` in a sampling step."""
 
     iterations: tuple[Count, ...]
 
@@ -27,7 +27,14 @@ class _Controls(OfModels):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WarmStart(_Controls, OfIterations):
-    """The long solve, and the values of each control."""
+    """The settings of the study `warm_start`, with the guidances and temperatures to try.
+
+    Attributes:
+      num_steps: the number of sampling steps; None for each model's own.
+      max_evals: the most iterations of the long solve.
+      damping: the damping of the long solve.
+      tol: the residual at which the long solve ends early, if any.
+    """
 
     num_steps: Count | None
     max_evals: Count
@@ -37,7 +44,12 @@ class WarmStart(_Controls, OfIterations):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Frontier(_Controls):
-    """The counts of steps for flows and for flow maps, and the values of each control."""
+    """The settings of the study `frontier`, with the guidances and temperatures to try.
+
+    Attributes:
+      flow_steps: the counts of steps for flows.
+      map_steps: the counts of steps for flow maps.
+    """
 
     flow_steps: tuple[Count, ...] = (1, 2, 4, 32)
     map_steps: tuple[Count, ...] = (1, 2, 4)
@@ -50,7 +62,7 @@ def _runs(pipeline: Pipeline, settings: OfModels) -> dict[str, Run]:
 def _frontier(
     settings: _Controls, evaluator: Evaluator, name: str, run: Run, **options: Tree
 ) -> list[Result]:
-    """A result for each value of the model's control, with their gPPL at the data's entropy."""
+    """Scores each guidance or temperature, and adds their gPPL at the data's entropy."""
     control = next(iter(run.model.head.controls), "")
     changes = [{control: value} for value in getattr(settings, control, ())] or [{}]
     rows = [evaluator.score(name, run, **options, **change) for change in changes]
@@ -58,7 +70,16 @@ def _frontier(
 
 
 def refinement(pipeline: Pipeline, evaluator: Evaluator, settings: Refinement) -> Findings:
-    """More warm iterations in each step, without churn."""
+    """Scores each model with more and more warm-started iterations in a step, without churn.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, with a row for each model and count of iterations.
+    """
     runs = _runs(pipeline, settings)
     rows = [
         evaluator.measure(name, run, max_evals=calls, warm_start=True, churn=0.0)
@@ -76,7 +97,16 @@ def refinement(pipeline: Pipeline, evaluator: Evaluator, settings: Refinement) -
 
 
 def warm_start(pipeline: Pipeline, evaluator: Evaluator, settings: WarmStart) -> Findings:
-    """Warm and cold frontiers, with one iteration a step and with many damped ones."""
+    """Compares warm and cold starts, with one iteration a step and with many damped ones.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, with a frontier of gPPL against entropy for each case.
+    """
     runs, rows = _runs(pipeline, settings), []
     many = {"solver": picard(damping=settings.damping), "tol": settings.tol}
     for name, run in runs.items():
@@ -99,7 +129,16 @@ def warm_start(pipeline: Pipeline, evaluator: Evaluator, settings: WarmStart) ->
 
 
 def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Findings:
-    """Every model over steps and guidance, with the time that a sample takes."""
+    """Scores every model over steps and guidance, and times its sampler.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, with gPPL against steps, entropy and time.
+    """
     runs, rows, usual = _runs(pipeline, settings), [], []
     for name, run in runs.items():
         for steps in settings.flow_steps if run.model.one_time else settings.map_steps:

@@ -28,12 +28,22 @@ def _shortened(stage: Stage, share: float) -> Json:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scaling(OfModels):
-    """Each of the `shares` multiplies the steps of every stage."""
+    """The settings of the study `scaling`. Each of `shares` multiplies every stage's steps."""
 
     shares: tuple[Positive, ...]
 
     def budgets(self, experiment: Experiment) -> list[Experiment]:
-        """The experiment at each share."""
+        """Scales the length of every stage by each share.
+
+        Args:
+          experiment: the experiment.
+
+        Returns:
+          A variant of the experiment for each share.
+
+        Raises:
+          UserError: if a stage is given as a finished `run`.
+        """
         named = experiment.stages.items()
         if given := [name for name, stage in named if stage.run]:
             raise UserError(f"this study trains every stage itself, so leave {given[0]}.run out")
@@ -46,7 +56,7 @@ class Scaling(OfModels):
 
 
 def _cost(budget: Experiment, chain: Sequence[Run]) -> Result:
-    """Of a whole chain. Its FLOPs are None if a stage has no formula for them, or has an `init`."""
+    """Sums a lineage's cost. The FLOPs are None if a stage has no formula, or has an `init`."""
     flops: list[float | None] = []
     for run in chain:
         stage = budget.stages[run.metadata.name]
@@ -60,7 +70,16 @@ def _cost(budget: Experiment, chain: Sequence[Run]) -> Result:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findings:
-    """Each model at its `eval_steps`, against the FLOPs of all the stages that lead to it."""
+    """Trains each model at each budget, and scores it at its `eval_steps`.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, with gPPL against the FLOPs of all the stages that lead to a model.
+    """
     rows = []
     runs: dict[str, Run] = {}
     for share, budget in zip(settings.shares, settings.budgets(pipeline.experiment), strict=True):

@@ -15,7 +15,16 @@ from fixedpoint_flow.runs.run import Run
 def held_out(
     run: Run, evaluator: Evaluator, count: int
 ) -> tuple[np.ndarray, Callable[[float], np.ndarray]]:
-    """The model's ids for at most `count` held-out rows, and their state `I_t` at any time."""
+    """Encodes held-out rows, and draws one fixed noise for them.
+
+    Args:
+      run: the run whose latents to use.
+      evaluator: gives the text and the seed.
+      count: the most rows to take.
+
+    Returns:
+      The model's ids `[B, L]`, and a function from a time t to the noised state `I_t`, `[B, L, d]`.
+    """
     assert evaluator.corpus
     ids = run.ids(evaluator.corpus.held_out_rows(count))
     x1 = jax.device_put(run.latents(ids))
@@ -24,5 +33,15 @@ def held_out(
 
 
 def iteration(model: Model, x: Array, t: Array, cond: Cond) -> Callable[[Array], Array]:
-    """The map `z ↦ D(x, t, z)`."""
+    """Builds the self-conditioning map at one state.
+
+    Args:
+      model: the denoiser D.
+      x: the noised state `[B, L, d]`.
+      t: its flow time.
+      cond: the denoiser's conditioning.
+
+    Returns:
+      The map `z ↦ D(x, t, z)`, from `[B, L, d]` to `[B, L, d]`.
+    """
     return lambda z: model.denoise(x, t, z, cond)

@@ -12,7 +12,16 @@ Goal = tuple[Experiment, str]
 
 
 def require_stages(experiment: Experiment, key: str, names: Sequence[str]) -> None:
-    """Refuses a setting that names a stage which the experiment lacks."""
+    """Checks that a setting names only stages of the experiment.
+
+    Args:
+      experiment: the experiment.
+      key: the setting's dotted key, for the message.
+      names: the stages that the setting names.
+
+    Raises:
+      UserError: if the experiment lacks one of them.
+    """
     if unknown := [name for name in names if name not in experiment.stages]:
         raise UserError(f"{key} may hold {', '.join(experiment.stages)}, not {unknown[0]!r}")
 
@@ -24,13 +33,23 @@ class Settings:
     name: str
 
     def goals(self, experiment: Experiment) -> Sequence[Goal]:
-        """The stages to obtain. This refuses an experiment that the study cannot use."""
+        """Lists the stages that the study measures.
+
+        Args:
+          experiment: the experiment.
+
+        Returns:
+          Each stage, with the variant of the experiment that it belongs to.
+
+        Raises:
+          UserError: if the study cannot use the experiment.
+        """
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OfModels(Settings):
-    """For a study of the stages that `models` names."""
+    """The settings of a study of the stages that `models` names."""
 
     models: tuple[str, ...]
 
@@ -41,7 +60,7 @@ class OfModels(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OfIterations(OfModels):
-    """For a study that changes the solve within each step of a sampler."""
+    """The settings of a study that changes the fixed-point solve within each sampling step."""
 
     def goals(self, experiment: Experiment) -> Sequence[Goal]:
         goals = super().goals(experiment)
@@ -53,7 +72,12 @@ class OfIterations(OfModels):
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """`carry_out(pipeline, evaluator, settings)` gets an instance of `settings`."""
+    """An entry in the catalogue of studies.
+
+    Attributes:
+      settings: the record that the section `study` is read into.
+      carry_out: runs the study, given the pipeline, the evaluator and an instance of `settings`.
+    """
 
     settings: type[Settings]
     carry_out: Callable[..., Findings]

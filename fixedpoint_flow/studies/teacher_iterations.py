@@ -28,14 +28,31 @@ class Route(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TeacherIterations(Settings):
-    """The counts of teacher calls; and whether to add the offline route and our ablation."""
+    """The settings of the study `teacher_iterations`.
+
+    Attributes:
+      iterations: the counts of teacher calls to distil with.
+      offline: whether to add the offline route.
+      ablation: whether to add a student of a teacher that has no self-conditioning.
+    """
 
     iterations: tuple[Count, ...]
     offline: bool
     ablation: bool
 
     def routes(self, experiment: Experiment) -> list[Route]:
-        """The online student is the one whose parent is a teacher, and the others are offline."""
+        """Lists the ways to a flow map that the study compares.
+
+        Args:
+          experiment: the experiment. Its online student is the one whose parent has no parent, and
+            its other final students are offline.
+
+        Returns:
+          An online route for each count of calls, then any offline routes and the ablation.
+
+        Raises:
+          UserError: if there is no online student with `loss.max_evals`.
+        """
         students = [name for name in experiment.goals if experiment.stages[name].parent]
         direct = [n for n in students if not experiment.stages[experiment.stages[n].parent].parent]
         if not direct or "max_evals" not in experiment.stages[direct[-1]].loss:
@@ -61,7 +78,16 @@ class TeacherIterations(Settings):
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: TeacherIterations) -> Findings:
-    """Trains and scores each route. Its time counts every stage after the teacher."""
+    """Trains and scores each route.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: samples and scores the runs.
+      settings: the section `study`.
+
+    Returns:
+      The findings, in which a route's training time counts every stage after the teacher.
+    """
     rows = []
     runs: dict[str, Run] = {}
     for name, experiment, stage, calls in settings.routes(pipeline.experiment):

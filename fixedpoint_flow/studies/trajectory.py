@@ -20,7 +20,14 @@ from fixedpoint_flow.training.pipeline import Pipeline
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trajectory(OfModels):
-    """Of the `examples` texts, `shown` are printed."""
+    """The settings of the study `trajectory`.
+
+    Attributes:
+      time: the flow time that the held-out rows are noised to.
+      max_evals: the number of iterations.
+      examples: the most rows to use.
+      shown: how many of the rows are printed.
+    """
 
     time: Decay
     max_evals: Count
@@ -29,7 +36,7 @@ class Trajectory(OfModels):
 
 
 def _decoded(shared: Tree, x: Array, *, calls: int) -> Array:
-    """The ids of each iterate, `[B, calls, L]`."""
+    """Returns the likeliest ids of each iterate, `[B, calls, L]`."""
     model, t, cond = shared
     solution = fixed_point(
         states.iteration(model, x, t, cond),
@@ -41,7 +48,7 @@ def _decoded(shared: Tree, x: Array, *, calls: int) -> Array:
 
 
 def _marked(run: Run, ids: np.ndarray, changed: np.ndarray) -> list[tuple[str, bool]]:
-    """The row's text, cut where changed and unchanged tokens meet."""
+    """Returns the row's text, cut where changed and unchanged tokens meet."""
     tokens = run.constants["vocabulary"][ids]
     cuts = [0, *(np.flatnonzero(np.diff(changed)) + 1), len(ids)]
     text = run.texts([tokens])[0]
@@ -51,7 +58,16 @@ def _marked(run: Run, ids: np.ndarray, changed: np.ndarray) -> list[tuple[str, b
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Trajectory) -> Findings:
-    """Decodes every iterate, and marks the tokens that differ from the one before."""
+    """Decodes every iterate, and marks the tokens that differ from the iterate before.
+
+    Args:
+      pipeline: the experiment's pipeline.
+      evaluator: gives the text and the seed.
+      settings: the section `study`.
+
+    Returns:
+      The findings: the marked texts, and the shares of tokens that change and that are correct.
+    """
     runs = {name: pipeline.run(name) for name in settings.models}
     rows: list[Result] = []
     passages = []

@@ -1,4 +1,4 @@
-"""FLOPs and memory by formula. The compiler counts the FLOPs of a loop's body only once."""
+"""Formulas for FLOPs and memory. The compiler counts the FLOPs of a loop's body only once."""
 
 import jax
 
@@ -11,9 +11,16 @@ _KEPT_A_BLOCK = 24
 
 
 def update_flops(stage: Stage, networks: Networks, length: int) -> float | None:
-    """One update, encoder included; recomputation and the optimiser left out.
+    """Estimates the FLOPs of one update, with the encoder but no recomputation or optimiser.
 
-    None where there is no formula: for a user's loss or network, or a student of another size.
+    Args:
+      stage: the stage's settings.
+      networks: the stage's networks.
+      length: the number of tokens in a row, L.
+
+    Returns:
+      The FLOPs; None where there is no formula, as for a user's loss or network, or a student of
+      another size.
     """
     student, method = networks.student, stage.method
     if callable(stage.objective) or not (method.passes and student.family.pass_flops):
@@ -37,7 +44,16 @@ def update_flops(stage: Stage, networks: Networks, length: int) -> float | None:
 
 
 def held_bytes(networks: Networks, length: int) -> int:
-    """The frozen networks, and the weights, EMA, momentum and gradient of the trained ones."""
+    """Estimates the memory that training holds between updates.
+
+    Args:
+      networks: the stage's networks.
+      length: the number of tokens in a row, L.
+
+    Returns:
+      The bytes of the frozen networks, and of the parameters, EMA, momentum and gradient of the
+      trained ones.
+    """
     frozen = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(networks))
     trained = [
         m.abstract_params(length) for m in (networks.student, *networks.auxiliaries.values())
@@ -46,7 +62,16 @@ def held_bytes(networks: Networks, length: int) -> int:
 
 
 def working_bytes(networks: Networks, length: int, remat: bool) -> int:
-    """Roughly what each row adds to an update's memory, if the student is a stack of blocks."""
+    """Estimates the memory that each row adds to an update, if the student is a stack of blocks.
+
+    Args:
+      networks: the stage's networks.
+      length: the number of tokens in a row, L.
+      remat: whether the backward pass recomputes the activations of each block.
+
+    Returns:
+      The bytes, roughly.
+    """
     depth, width = (getattr(networks.student.network, name, 0) for name in ("depth", "width"))
     kept = depth + _KEPT_A_BLOCK if remat else depth * _KEPT_A_BLOCK
     return int(length * kept * width * networks.student.dtype.itemsize)

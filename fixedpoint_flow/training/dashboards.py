@@ -13,13 +13,20 @@ from fixedpoint_flow.support.options import Json
 
 
 def require_wandb(project: str) -> None:
-    """Refuses a project where the library is missing."""
+    """Checks that the Weights & Biases library is installed, if a project is named.
+
+    Args:
+      project: the setting `compute.watch.wandb`.
+
+    Raises:
+      UserError: if the library is needed and missing.
+    """
     if project and importlib.util.find_spec("wandb") is None:
         raise UserError("compute.watch.wandb needs the extra: pip install '.[wandb]'")
 
 
 def _wandb_id(run: Run, step: int) -> str:
-    """A run that resumes keeps its id. One that is trained again gets a new one."""
+    """Returns the run's W&B id, which is kept on resuming and is new when training restarts."""
     assert run.path
     file = run.path / "wandb" / "id"
     if step == 0:
@@ -28,7 +35,7 @@ def _wandb_id(run: Run, step: int) -> str:
 
 
 class Dashboards:
-    """Those of a run that starts or resumes after `step` updates."""
+    """The TensorBoard and W&B logs of a run that starts or resumes after `step` updates."""
 
     def __init__(self, run: Run, step: int, project: str = ""):
         assert run.path
@@ -48,7 +55,13 @@ class Dashboards:
         self._events = tensorboardX.SummaryWriter(str(run.path / "events"), purge_step=step + 1)
 
     def write(self, step: int, scalars: dict[str, float], samples: list[str]) -> None:
-        """One line of the log."""
+        """Sends one line of the log to each dashboard.
+
+        Args:
+          step: the number of updates made.
+          scalars: the metrics, by name.
+          samples: the texts to show.
+        """
         for name, value in scalars.items():
             self._events.add_scalar(name, value, step)
         for number, text in enumerate(samples):
@@ -62,7 +75,7 @@ class Dashboards:
             self._wandb.log({**scalars, **table}, step=step)
 
     def close(self) -> None:
-        """Writes out what is waiting."""
+        """Flushes and closes the dashboards."""
         self._events.close()
         if self._wandb:
             self._wandb.finish()

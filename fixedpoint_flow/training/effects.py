@@ -85,7 +85,7 @@ def _unused(experiment: Experiment, stage: Stage) -> Unused:
 
 @functools.cache
 def _of_presets(kind: str) -> list[Json]:
-    """The settings that a stage of this kind starts with, in each preset."""
+    """Returns the settings that a stage of this kind starts with, in each preset."""
     found = []
     for preset in presets.PRESETS:
         network = shared.latent_space(preset) | {"network": shared.elf_network(preset)}
@@ -101,7 +101,7 @@ def _defaults(stage: Stage) -> Json:
 
 
 def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) -> bool:
-    """A flag is always a choice. In a user's file, so is a value that no preset has."""
+    """Tells whether the user chose a value: by a flag, or in a file and unlike any preset."""
     default = _defaults(stage).get(key)
     if f"{stage.name}.{key}" in experiment.flagged:
         return not (key.startswith("loss.") and value == default)
@@ -115,7 +115,7 @@ def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) ->
 
 
 def _overruled(experiment: Experiment, key: str) -> str:
-    """Why a flag is not read, whatever its value; empty if it is read."""
+    """Returns the reason why a flag is not read, whatever its value; empty if it is read."""
     name, _, rest = key.partition(".")
     if key in ("eval.judge", "eval.protocol", "eval.mauve") and experiment.data.task.has_targets:
         return "pairs are scored against their targets, with no judge"
@@ -131,7 +131,15 @@ def _overruled(experiment: Experiment, key: str) -> str:
 
 
 def refuse_unused(experiment: Experiment, names: list[str]) -> None:
-    """Raises a `UserError` for the first setting, of these stages or a flag, that nothing reads."""
+    """Checks that every setting which the user has chosen has an effect.
+
+    Args:
+      experiment: the experiment, whose flags are all checked.
+      names: the stages whose sections are checked too.
+
+    Raises:
+      UserError: for the first such setting that nothing reads.
+    """
     for key in experiment.flagged:
         if reason := _overruled(experiment, key):
             raise UserError(f"{key} would have no effect: {reason}. Leave it out")

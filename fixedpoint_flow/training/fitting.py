@@ -30,18 +30,34 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(cls, program: jax.stages.Compiled) -> "Memory":
+        """Reads the compiler's analysis of a program's memory.
+
+        Args:
+          program: the compiled program.
+
+        Returns:
+          The memory that the program needs on each device.
+        """
         sizes = program.memory_analysis()
         assert sizes is not None
         held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         return cls(held, sizes.temp_size_in_bytes)
 
     def fits(self, limit: float, share: float = 1.0) -> bool:
-        """Whether it would fit if it needed only this share of its working memory."""
+        """Tells whether the program fits on a device, with some headroom.
+
+        Args:
+          limit: the bytes that the device has free.
+          share: the share of the working memory to count.
+
+        Returns:
+          True if the program fits.
+        """
         return self.held + share * self.working <= _HEADROOM * limit
 
 
 class Fitted(NamedTuple):
-    """An update and its compiled program."""
+    """An update, its compiled program, and the memory that the program needs."""
 
     step: TrainStep
     program: jax.stages.Compiled
@@ -49,7 +65,7 @@ class Fitted(NamedTuple):
 
 
 def free_bytes() -> float:
-    """What a job may take of each device's memory. Every process gets the same answer."""
+    """Returns the bytes that a job may take of each device. Every process gets the same answer."""
     if statistics := jax.local_devices()[0].memory_stats():
         free = statistics["bytes_limit"] - statistics["bytes_in_use"]
     else:
@@ -65,10 +81,21 @@ def fit(
     mesh: Mesh,
     limit: float,
 ) -> Fitted:
-    """The fastest update that fits in `limit` bytes a device; if none does, the smallest.
+    """Compiles the fastest update that fits in a device's memory.
 
-    `compute.accumulate` is the fewest parts, and `compute.remat` forces recomputation. A formula
-    makes the first guess and the compiler has the last word, so one compilation is the rule.
+    A formula makes the first guess and the compiler has the last word, so one compilation is
+    usually enough.
+
+    Args:
+      stage: the stage's settings.
+      compute: its `accumulate` is the fewest parts to try, and its `remat` forces recomputation.
+      networks: the stage's networks.
+      length: the number of tokens in a row, L.
+      mesh: the devices that train.
+      limit: the bytes that each device has free.
+
+    Returns:
+      The update. If none fits, it is the last and smallest that was tried.
     """
     groups = stage.groups // mesh.size
     fewest = min(compute.accumulate, groups)
@@ -99,9 +126,23 @@ def _require_room(needed: float, most: float) -> None:
 
 
 def fit_here(stage: Stage, compute: Compute, networks: Networks, length: int, mesh: Mesh) -> Fitted:
-    """`fit` for this job's own devices. It says what it changed, and refuses what cannot run."""
+    """Fits an update to this job's own devices, and logs any setting that had to change.
+
+    Args:
+      stage: the stage's settings.
+      compute: the `compute` settings.
+      networks: the stage's networks.
+      length: the number of tokens in a row, L.
+      mesh: the devices that train.
+
+    Returns:
+      The update, as from `fit`.
+
+    Raises:
+      UserError: if even the smallest update needs more memory than there is.
+    """
     limit = most = free_bytes()
-    if chips.on_cpu():  # It can swap.
+    if chips.on_cpu():  # A CPU can swap, so it may go beyond its free memory.
         most = most_bytes() / mesh.size
     _require_room(cost.held_bytes(networks, length) / mesh.size, most)
     step, _, memory = fitted = fit(stage, compute, networks, length, mesh, limit)
@@ -112,7 +153,15 @@ def fit_here(stage: Stage, compute: Compute, networks: Networks, length: int, me
 
 
 def changes(step: TrainStep, compute: Compute) -> str:
-    """The flags for what `fit` added to the settings; empty if it added nothing."""
+    """Describes the accumulation and recomputation that `fit` has added to the settings.
+
+    Args:
+      step: the update that `fit` chose.
+      compute: the `compute` settings.
+
+    Returns:
+      The flags that would ask for the same; empty if `fit` added nothing.
+    """
     raised = (
         name for name in ("accumulate", "remat") if getattr(step, name) > getattr(compute, name)
     )

@@ -56,7 +56,7 @@ def _with_assumed_space(run: Run, stage: Stage, corpus: Corpus) -> Run:
 
 
 def _grown(run: Run, new: np.ndarray, corpus: Corpus) -> Run:
-    """The new tokens come after the run's own, whose parameters keep their values."""
+    """Appends new tokens to a run's vocabulary. The known tokens keep their parameters."""
     known, params = run.vocabulary.tokens, run.model.params
     _log.info("the vocabulary of %s grows from %d by %d", run.metadata.id, len(known), len(new))
     vocabulary = np.concatenate([known, new]).astype(known.dtype)
@@ -70,7 +70,7 @@ def _grown(run: Run, new: np.ndarray, corpus: Corpus) -> Run:
     fresh |= model.params_from_counts(corpus.store.train_counts[vocabulary])
 
     def joined(old: Array, fresh: Array) -> np.ndarray:
-        """Rows after the vocabulary's, such as a mask's, stay last."""
+        """Copies `old` into `fresh`. Rows after the vocabulary's, such as a mask's, stay last."""
         places = [
             np.arange(size) + (np.arange(size) >= len(known)) * (grown_size - size)
             for size, grown_size in zip(old.shape, fresh.shape, strict=True)

@@ -51,7 +51,18 @@ def seed_of(experiment: Experiment, stage: Stage, init: Run | None) -> int:
 def first_params(
     stage: Stage, run: Run, parent: Run | None, init: Run | None, corpus: Corpus
 ) -> Tree:
-    """The parameters that are initialised from `init`, the parent or the token counts."""
+    """Gathers the parameters that are initialised from `init`, the parent or the token counts.
+
+    Args:
+      stage: the stage's settings.
+      run: the run to train.
+      parent: the run of the stage's parent, if any.
+      init: the run that the stage continues, if any.
+      corpus: the experiment's text.
+
+    Returns:
+      Some or all of the student's parameters. `TrainStep.start` initialises the rest.
+    """
     if init:
         return init.model.params
     if parent is None:
@@ -61,7 +72,17 @@ def first_params(
 
 
 def batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[int], jax.Array]:
-    """A function from the number of an update to its token ids `[groups, rows, L]`."""
+    """Makes the loader of a stage's training batches.
+
+    Args:
+      run: the run to train, whose vocabulary gives the ids.
+      corpus: the experiment's text.
+      seed: the seed that chooses the rows.
+      step: the update, which gives a batch its shape and its sharding.
+
+    Returns:
+      A function from the number of an update to its token ids `[groups, rows, L]`.
+    """
 
     def load(number: int) -> jax.Array:
         chosen = corpus.train.choose(seed, number, math.prod(step.batch_shape))

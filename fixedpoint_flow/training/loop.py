@@ -67,7 +67,7 @@ def _on_each_device(flag: bool, mesh: jax.sharding.Mesh) -> jax.Array:
 
 
 def _parts(state: State) -> dict[str, Tree]:
-    """Sampling reads `ema` alone. What a method does not use is left out."""
+    """Splits the non-empty parts of a state for a checkpoint, so sampling can read `ema` alone."""
     rest = {name: part for name, part in state._asdict().items() if jax.tree.leaves(part)}
     return {"ema": rest.pop("ema"), "state": rest}
 
@@ -78,9 +78,9 @@ def _largest(params: Tree) -> jax.Array:
 
 
 def _require_sound(state: State, so_far: ProgressState, is_last: bool, folder: Path) -> None:
-    """Refuses to save a state that has diverged, in place of a good one."""
+    """Raises a `UserError` if training has diverged, so that no good checkpoint is replaced."""
     if not (largest := float(_largest(state.params))) <= _MOST_WEIGHT:
-        sign = f"a weight is {largest:.3g}"
+        sign = f"a parameter is {largest:.3g}"
     elif so_far.last_loss > _MOST_GROWTH * max(so_far.first_loss or 0.0, 1.0):
         sign = f"the loss has risen from {so_far.first_loss:.3g} to {so_far.last_loss:.3g}"
     elif is_last and (so_far.streak >= _LAST_STREAK or 2 * so_far.skipped > so_far.step):
@@ -88,8 +88,8 @@ def _require_sound(state: State, so_far: ProgressState, is_last: bool, folder: P
     else:
         return
     raise UserError(
-        f"training has diverged by step {so_far.step}: {sign}; lower the rates. Any checkpoints "
-        f"in {folder} are intact"
+        f"training has diverged by step {so_far.step}: {sign}; lower the learning rates. Any "
+        f"checkpoints in {folder} are intact"
     )
 
 
@@ -105,9 +105,25 @@ def train(
     steps: int,
     compute: Compute,
 ) -> tuple[State, ProgressState]:
-    """Trains from the run's newest checkpoint, or from `start()`, up to `steps`.
+    """Trains a run from its newest checkpoint, or from the start, and saves checkpoints.
 
-    `load(step)` gives a step's token ids. Returns the last state and the progress made.
+    Args:
+      run: the run to train, with its folder.
+      fitted: the compiled update.
+      networks: the stage's networks, on the devices.
+      start: gives the first state, if there is no checkpoint.
+      load: gives the token ids `[groups, rows, L]` for the number of an update.
+      watcher: measures the validation loss and draws samples when they are due.
+      seed: the seed of the updates' random draws.
+      steps: the number of updates to reach.
+      compute: the `compute` settings.
+
+    Returns:
+      The last state, and the progress made.
+
+    Raises:
+      UserError: if training diverges.
+      Stopped: after SIGTERM or Ctrl-C, once a checkpoint is saved.
     """
     folder = run.path
     assert folder

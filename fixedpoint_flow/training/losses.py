@@ -27,7 +27,18 @@ def _call(
 def student_loss(
     stage: Stage, key: Array, networks: Networks, batch: rows.Batch, clocks: Json
 ) -> rows.Loss:
-    """The stage's objective on some rows of a group, and the decoder's loss on the others."""
+    """Computes the stage's objective on some rows of a group, and the decoder's loss on the rest.
+
+    Args:
+      stage: the stage's settings.
+      key: the random key.
+      networks: the stage's networks, with their parameters.
+      batch: the `group_size` rows of one group.
+      clocks: `progress` and `round_index`, which a loss gets if it has arguments of those names.
+
+    Returns:
+      The scalar loss, in which the decoder's has the weight `decoder_share`, and the metrics.
+    """
     student, keys = networks.student, jax.random.split(key)
     share = stage.decoder_share * student.head.decoder_passes
     decoded, others = rows.split_rows(batch, rows.count_rows(share, stage.group_size))
@@ -47,7 +58,19 @@ def student_loss(
 def group_loss(
     stage: Stage, trained: str, key: Array, networks: Networks, ids: Array, clocks: Json
 ) -> dict[str, Array]:
-    """The `loss` and metrics of one group, for the auxiliary named `trained` or for the student."""
+    """Encodes one group of rows, draws its prompts, and computes one network's loss on it.
+
+    Args:
+      stage: the stage's settings.
+      trained: the name of the auxiliary network whose loss is wanted; empty for the student.
+      key: the random key.
+      networks: the stage's networks, with their parameters.
+      ids: the group's token ids `[group_size // reuse, L]`.
+      clocks: as for `student_loss`.
+
+    Returns:
+      The metrics by name, with the scalar loss as `loss`.
+    """
     if networks.encoder is None:
         batch = networks.student.batch(ids)
     else:

@@ -19,16 +19,31 @@ _QUINTIC, _NEWTON_SCHULZ_STEPS, _LARGE = (3.4445, -4.775, 2.0315), 5, 256
 
 
 def route(params: Tree) -> Tree:
-    """Muon or Adam for each weight. An embedding table is rows, not a map, so it gets Adam."""
+    """Assigns each parameter to an optimiser.
+
+    Args:
+      params: a network's parameters.
+
+    Returns:
+      The same tree, with "muon" for each matrix and "adam" for the rest. An embedding table is a
+      set of rows and no linear map, so it gets Adam.
+    """
     return jax.tree.map_with_path(
         lambda path, p: "muon" if p.ndim == 2 and path[-1].key != "embedding" else "adam", params
     )
 
 
 def by_gram(matrix: Array) -> Array:
-    """The same Newton-Schulz steps, taken on the small square `X Xᵀ` and applied to X once.
+    """Orthogonalises a matrix X by Newton-Schulz steps on its small Gram matrix `X Xᵀ`.
 
-    It saves up to three quarters of the work on an oblong matrix, and needs true float32 products.
+    The steps are applied to X only once. That saves up to three quarters of the work on an oblong
+    matrix, and needs true float32 products.
+
+    Args:
+      matrix: X, `[m, n]`.
+
+    Returns:
+      The result of Muon's Newton-Schulz steps, `[m, n]`.
     """
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix / (jnp.linalg.norm(matrix) + 1e-8)
@@ -43,13 +58,22 @@ def by_gram(matrix: Array) -> Array:
 
 
 def suits_gram(shape: tuple[int, ...], mesh: Mesh) -> bool:
-    """Whether `by_gram` pays. Several devices do better to share out a stack of matrices."""
+    """Tells whether `by_gram` is the faster way to orthogonalise a matrix.
+
+    Args:
+      shape: the shape of the matrix.
+      mesh: the devices that train.
+
+    Returns:
+      True for a large, oblong matrix on a single CPU device. Several devices do better to share out
+      a stack of matrices.
+    """
     lone_cpu = mesh.size == 1 and chips.on_cpu()
     return lone_cpu and min(shape) >= _LARGE and max(shape) > 1.5 * min(shape)
 
 
 def _orthogonalise(mesh: Mesh, dtype: DTypeLike) -> optax.GradientTransformation:
-    """Five Newton-Schulz steps in `dtype`, then the factor `sqrt(max(1, out / in))`.
+    """Builds Muon's five Newton-Schulz steps in `dtype`, scaled by `sqrt(max(1, out / in))`.
 
     Matrices of one shape are stacked and shared out, so that no device repeats another's work.
     """
@@ -91,13 +115,16 @@ def _orthogonalise(mesh: Mesh, dtype: DTypeLike) -> optax.GradientTransformation
 
 
 def schedule(stage: Stage, peak: float, updates: int = 1, wait: int = 0) -> optax.Schedule:
-    """The learning rate: a linear rise over `warmup_share` of the steps, then a linear fall.
+    """Builds a learning rate schedule: a linear warm-up, a plateau, and a linear decay.
 
     Args:
-      stage: gives the number of steps, and the shares of them that rise and fall.
-      peak: the rate between the rise and the fall.
+      stage: gives the number of steps, and the shares of them that warm up and decay.
+      peak: the learning rate on the plateau.
       updates: how many updates this network makes in each step.
-      wait: the number of first updates with a rate of zero. The rise begins after them.
+      wait: the number of first updates with a learning rate of zero. The warm-up begins after them.
+
+    Returns:
+      A function from the number of an update to its learning rate.
     """
     steps = stage.steps * updates
     warmup, decay = int(stage.warmup_share * steps), int(stage.decay_share * steps)
@@ -112,14 +139,32 @@ def schedule(stage: Stage, peak: float, updates: int = 1, wait: int = 0) -> opta
 
 
 def ema_decay(stage: Stage, step: Array) -> Array | float:
-    """The share of the average that this update keeps."""
+    """Computes the decay of the parameters' moving average at one step.
+
+    Args:
+      stage: the stage's settings.
+      step: the number of updates made so far.
+
+    Returns:
+      The share of the average that this update keeps.
+    """
     return jnp.minimum(stage.ema, (1 + step) / (10 + step)) if stage.ema_warmup else stage.ema
 
 
 def make_optimizer(
     stage: Stage, mesh: Mesh, dtype: DTypeLike, auxiliary: AuxiliarySettings | None = None
 ) -> optax.GradientTransformation:
-    """The student's optimiser, or an auxiliary's. Its state is float32 whatever `dtype`."""
+    """Builds a network's optimiser, which clips the gradient and then applies Muon or Adam.
+
+    Args:
+      stage: the stage's settings.
+      mesh: the devices that train.
+      dtype: the precision of Muon's Newton-Schulz steps. The optimiser's state is always float32.
+      auxiliary: the settings of an auxiliary network; None for the student.
+
+    Returns:
+      The optimiser.
+    """
     rates, updates = auxiliary or stage, auxiliary.updates if auxiliary else 1
     wait = 0 if auxiliary else stage.head_start
     muon = optax.chain(

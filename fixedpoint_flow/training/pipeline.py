@@ -202,7 +202,11 @@ class Pipeline:
         return of(self.sized(name))
 
     def _teacher_of(self, stage: Stage, parent: Run | None) -> Run | None:
-        """A run records only its parent's parameters, so its teacher must be that parent's own."""
+        """Returns the frozen run that a stage's losses get.
+
+        A run records only its parent's parameters. A teacher further back must therefore be the
+        very one that taught that parent.
+        """
         if not (parent and stage.method.parents_teacher):
             return parent
         name, taught_by = self.experiment.teacher_of(stage), parent.metadata.teacher

@@ -24,14 +24,32 @@ _log = logging.getLogger(__name__)
 
 
 def read_metrics(run: Path) -> list[Json]:
-    """The complete lines of a run's log."""
+    """Reads a run's metrics.jsonl.
+
+    Args:
+      run: the run's folder.
+
+    Returns:
+      A dict for each complete line; an empty list if there is no log.
+    """
     text = (run / METRICS).read_text(encoding="utf-8") if (run / METRICS).is_file() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 @dataclasses.dataclass
 class ProgressState:
-    """`pending` are the metrics since the last line, and `streak` the latest skipped steps."""
+    """The progress of a run, which is stored with each checkpoint.
+
+    Attributes:
+      step: the number of steps taken.
+      pending: the metrics of each finite step since the last line of the log.
+      skipped: the number of steps that were skipped for a loss or gradient that was not finite.
+      streak: how many of the latest steps in a row were skipped.
+      seconds: the time spent on updates.
+      watch_seconds: the time spent on validation, samples and writing the log.
+      first_loss: the absolute value of the first finite loss.
+      last_loss: the absolute value of the latest finite loss.
+    """
 
     step: int = 0
     pending: list[dict[str, float]] = dataclasses.field(default_factory=list)
@@ -72,7 +90,15 @@ class Progress:
     def record(
         self, metrics: dict[str, float], finite: bool, look: Callable[[], Json] = dict
     ) -> None:
-        """Counts one step. The first of a process starts the clock, which `look` is outside of."""
+        """Counts one step, and writes a line of the log if one is due.
+
+        The first step of a process only starts the clock.
+
+        Args:
+          metrics: the step's metrics, with its `loss`.
+          finite: False if the step was skipped.
+          look: gives further keys for the line. Its time is not counted as training time.
+        """
         state, now = self.state, time.perf_counter()
         state.step += 1
         state.skipped += not finite
@@ -114,7 +140,7 @@ class Progress:
         self._bar.set_postfix_str(status + skipped, refresh=False)
 
     def close(self) -> None:
-        """Ends the bar and the dashboards."""
+        """Closes the progress bar and the dashboards."""
         self._bar.close()
         if self._writes:
             self._dashboards.close()

@@ -33,13 +33,30 @@ def _blamed(part: str) -> Iterator[None]:
 
 
 def check_networks(experiment: Experiment, name: str) -> None:
-    """Refuses a stage whose network cannot be built from its parent's. It needs no text."""
+    """Builds a stage's networks without parameters or text, to find faults before training.
+
+    Args:
+      experiment: the experiment.
+      name: the name of the stage.
+
+    Raises:
+      UserError: if a network cannot be built from that of the stage's parent.
+    """
     stage, run = experiment.stages[name], building.untrained(experiment, name, vocab_size=2)
     building.networks(stage, run, None, None)
 
 
 def rehearse(experiment: Experiment, name: str, vocab_size: int) -> None:
-    """Traces a stage's update and sampler, if a user's code has any part in them."""
+    """Traces a stage's update and sampler, if a user's code has any part in them.
+
+    Args:
+      experiment: the experiment.
+      name: the name of the stage.
+      vocab_size: as for `building.untrained`.
+
+    Raises:
+      UserError: if tracing fails. The message names the part, and the line of the user's code.
+    """
     stage = experiment.stages[name]
     trains_own_code = experiment.has_own_code(name) and not stage.run
     if not (trains_own_code or stage.sampler):

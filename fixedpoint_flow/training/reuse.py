@@ -40,7 +40,7 @@ class Fingerprint:
 
     Attributes:
       program: its initialisation and its update, as traced.
-      first_program: the same when its training began, which no upgrade changes; empty if unknown.
+      first_program: `program` when its training began, which no upgrade changes; empty if unknown.
       package: the source of this package.
       own: the source of the user's own code; empty without any.
       versions: the versions of this package and its libraries.
@@ -122,7 +122,7 @@ class Search:
         return [settings, text, parents]
 
     def _has_same_tokenizer(self, folder: Path) -> bool:
-        """A manifest knows a text by its tokens alone, and two tokenizers can give the same."""
+        """Compares tokenizers, since two can give the same tokens and so the same text digest."""
         stored = storage.open_without_weights(folder, self.experiment.code).tokenizer
         planned = self.planned.tokenizer
         return stored.content == planned.content or stored.digest() == planned.digest()
@@ -160,7 +160,10 @@ class Search:
         return _program(self.experiment, self._name, self.vocab_size)
 
     def _is_untouched(self, stored: Fingerprint) -> bool:
-        """A user's code can depend on more than its files, so it is always traced."""
+        """Tells whether tracing can be skipped. A user's code can depend on more than its files.
+
+        Such code is therefore always traced.
+        """
         is_same = all(getattr(stored, key) == value for key, value in self._source.items())
         return is_same and not stored.own and not fingerprints.is_package_edited()
 

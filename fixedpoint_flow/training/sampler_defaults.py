@@ -38,7 +38,12 @@ def applied(run: Run, stage: Stage, flagged: Collection[str]) -> Run:
 
 
 def store(run: Run, origin: Json) -> None:
-    """Writes the run's sampler to its manifest, so that it samples as its new report says."""
+    """Writes a run's sampler settings to its manifest, so that it samples as its new report says.
+
+    Args:
+      run: a stored run, as `applied` returns it.
+      origin: the fields of a manifest that say how this job was started.
+    """
     assert run.path
     known, stored = run.metadata, manifest.read(run.path).to_json()
     sampler = {"sample": known.sample, "eval_steps": list(known.eval_steps)}

@@ -38,11 +38,14 @@ Metrics = dict[str, Array]
 
 
 class State(NamedTuple):
-    """All that training changes.
+    """Everything that training changes.
 
     Attributes:
-      auxiliaries: the `params` and `optimizer` of each.
-      teacher: the student's weights at the start of this round; None without rounds.
+      params: the student's parameters.
+      ema: the exponential moving average of `params`.
+      optimizer: the state of the student's optimiser.
+      auxiliaries: the `params` and `optimizer` of each auxiliary network, by its name.
+      teacher: the student's parameters at the start of this round; None without rounds.
     """
 
     params: Tree
@@ -53,7 +56,18 @@ class State(NamedTuple):
 
 
 def share_devices(stage: Stage, available: Sequence[jax.Device]) -> Mesh:
-    """As many of the devices as can each take the same number of groups."""
+    """Chooses as many devices as can each take the same number of a batch's groups.
+
+    Args:
+      stage: the stage's settings.
+      available: the devices to choose from.
+
+    Returns:
+      The mesh of the chosen devices.
+
+    Raises:
+      UserError: if a job of several processes would leave a device idle.
+    """
     groups, count = stage.groups, len(available)
     usable = max(n for n in range(1, count + 1) if groups % n == 0)
     if usable < count:
@@ -75,7 +89,7 @@ def _with_params(networks: Networks, name: str, params: Tree) -> Networks:
 
 
 def _in_state(networks: Networks, state: State) -> Networks:
-    """The networks with the weights that training has given them."""
+    """Returns the networks with the parameters that the state holds."""
     networks = _with_params(networks, _STUDENT, state.params)
     if state.teacher is not None:
         networks = networks._replace(teacher=networks.student.replace(params=state.teacher))
@@ -88,9 +102,10 @@ class TrainStep:
     """The compiled update of a stage, with the shapes and shardings of its arguments.
 
     Each device works through its groups in `accumulate` parts. With `fsdp` it keeps only its share
-    of the state, and gathers the weights once an update.
+    of the state, and gathers the parameters once an update.
 
-    `loss(state, networks, step, key, ids)` is that of the EMA weights on each group of a batch.
+    `loss(state, networks, step, key, ids)` computes the loss of the EMA parameters on each group of
+    a batch, `[groups]`.
     """
 
     def __init__(
@@ -128,31 +143,38 @@ class TrainStep:
         self._gather = jax.jit(lambda tree: tree, out_shardings=devices.along(mesh, None))
 
     def _sharding(self, leaf: jax.ShapeDtypeStruct) -> jax.sharding.NamedSharding:
-        """Under FSDP a weight is split along its longest axis that divides; else it is copied."""
+        """Under FSDP, splits a large array along its longest divisible axis; else copies it."""
         axes = [i for i, n in enumerate(leaf.shape) if n % self.mesh.size == 0]
         if not (self._fsdp and axes and math.prod(leaf.shape) >= _SMALLEST_SHARDED):
             return devices.along(self.mesh, None)
         return devices.along(self.mesh, max(axes, key=lambda i: leaf.shape[i]))
 
     def trace(self) -> jax.stages.Traced:
-        """The update of `(state, networks, seed, step, ids, stop)`, traced without any data."""
+        """Traces the update of `(state, networks, seed, step, ids, stop)` without any data."""
         shape = (*self.batch_shape, self._length)
         ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
         stop = jax.ShapeDtypeStruct((self.mesh.size,), bool, sharding=self.batch_sharding)
         return self._jitted.trace(self.state_shapes, self._networks, 0, 0, ids, stop)
 
     def trace_start(self) -> jax.stages.Traced:
-        """The initialisation of the state, traced without any data."""
+        """Traces the initialisation of the state without any data."""
         return jax.jit(self._first_state).trace(0, self._networks, {})
 
     def compile(self) -> jax.stages.Compiled:
-        """That update as a program."""
+        """Compiles the update that `trace` gives."""
         program = self.trace().lower().compile()
         memory.return_freed()
         return program
 
     def place(self, tree: Tree) -> Tree:
-        """Copies weights that every process holds to each device of the mesh."""
+        """Copies arrays to each device of the mesh.
+
+        Args:
+          tree: arrays that every process holds whole.
+
+        Returns:
+          The same tree, replicated over the mesh.
+        """
         whole = devices.along(self.mesh, None)
         return jax.tree.map(
             lambda a: jax.make_array_from_callback(a.shape, whole, lambda i: a[i]),
@@ -160,11 +182,26 @@ class TrainStep:
         )
 
     def fetch(self, tree: Tree) -> Tree:
-        """A part of the state, whole, in each process's memory."""
+        """Gathers arrays from the devices into each process's memory.
+
+        Args:
+          tree: a part of the state, which may be sharded.
+
+        Returns:
+          The same tree, of whole NumPy arrays.
+        """
         return jax.tree.map(np.asarray, self._gather(tree))
 
     def batch(self, numbers: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
-        """The ids of the rows with these numbers. Each process reads its own devices' rows."""
+        """Reads a batch onto the mesh. Each process reads only its own devices' rows.
+
+        Args:
+          numbers: the numbers of the batch's rows, `[groups * rows]`.
+          read: gives the token ids `[..., L]` for an array of row numbers.
+
+        Returns:
+          The token ids `[groups, rows, L]`, sharded by group.
+        """
         chosen = numbers.reshape(self.batch_shape)
         return jax.make_array_from_callback(
             (*self.batch_shape, self._length),
@@ -187,7 +224,16 @@ class TrainStep:
         return State(params, params, self._optimizers[_STUDENT].init(params), auxiliaries, teacher)
 
     def start(self, seed: int, networks: Networks, given: Tree) -> State:
-        """The first state: the `given` weights, and fresh ones where the network has more."""
+        """Initialises the training state on the mesh.
+
+        Args:
+          seed: the seed of the fresh parameters.
+          networks: the stage's networks.
+          given: the student's parameters that are not to be fresh; some, all or none of them.
+
+        Returns:
+          The state before the first update.
+        """
         first = jax.jit(self._first_state, out_shardings=self._shardings)
         state: State = first(seed, networks._replace(teacher=None, encoder=None), self.place(given))
         return state
@@ -195,7 +241,7 @@ class TrainStep:
     def _metrics(
         self, params: Tree, name: str, networks: Networks, step: Array, keys: Array, ids: Array
     ) -> Metrics:
-        """Those of each of some groups, as a function of one network's weights."""
+        """Computes each group's metrics, as a function of the parameters of network `name`."""
         stage, networks = self._stage, _with_params(networks, name, params)
         networks = networks._replace(
             student=networks.student.with_compute(remat=self.remat),
@@ -215,7 +261,7 @@ class TrainStep:
         return metrics[term], metrics
 
     def _in_parts(self, key: Array, ids: Array) -> tuple[Array, Array]:
-        """The keys and ids of this device's groups, as `[accumulate, groups, ...]`."""
+        """Returns the keys and ids of this device's groups, as `[accumulate, groups, ...]`."""
         numbers = jax.lax.axis_index(devices.AXIS) * len(ids) + jnp.arange(len(ids))
         keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(numbers)
         keys, ids = (a.reshape(self.accumulate, -1, *a.shape[1:]) for a in (keys, ids))
@@ -235,7 +281,7 @@ class TrainStep:
     def _gradient(
         self, name: str, networks: Networks, step: Array, key: Array, ids: Array
     ) -> tuple[Tree, Metrics]:
-        """Runs on each device, with that device's groups. Their gradients meet once, at the end."""
+        """Computes the gradient of one device's groups, then averages once over the devices."""
         keys, ids = self._in_parts(key, ids)
         params = networks.auxiliaries.get(name, networks.student).params
         terms = (name == _STUDENT and self._stage.method.terms) or _WHOLE_LOSS
@@ -259,7 +305,7 @@ class TrainStep:
     def _descend(
         self, name: str, networks: Networks, optimizer: Tree, step: Array, key: Array, ids: Array
     ) -> tuple[Tree, Tree, Tree, Metrics]:
-        """One network's next weights and optimiser state, its gradient, and its metrics."""
+        """Returns one network's next parameters and optimiser state, its gradient and metrics."""
         specs, gradient = (WHOLE, WHOLE, WHOLE, SPLIT), functools.partial(self._gradient, name)
         spread = devices.on_each(gradient, self.mesh, *specs, results=WHOLE)
         grads, metrics = spread(networks, step, key, ids)
@@ -270,7 +316,7 @@ class TrainStep:
     def _auxiliary(
         self, name: str, networks: Networks, own: Tree, step: Array, key: Array, ids: Array
     ) -> tuple[Tree, Metrics]:
-        """All of an auxiliary's updates in this step, each with fresh draws on the same rows."""
+        """Makes an auxiliary's updates of this step, each with fresh draws on the same rows."""
 
         def update(own: Tree, key: Array) -> tuple[Tree, Metrics]:
             bound = _with_params(networks, name, own["params"])
@@ -288,7 +334,7 @@ class TrainStep:
     def _apply(
         self, state: State, networks: Networks, seed: Array, step: Array, ids: Array, stop: Array
     ) -> tuple[State, Metrics]:
-        """`stop` has a flag for each device, so that all processes hear of a signal together."""
+        """Takes one step. `stop` has a flag for each device, so all processes stop together."""
         stage, key = self._stage, jax.random.fold_in(jax.random.key(seed), step)
         if state.teacher is not None:
             renews = step % (stage.steps // stage.rounds) == 0

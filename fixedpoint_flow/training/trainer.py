@@ -1,4 +1,4 @@
-"""Training one stage in its folder, from the lock to the finished weights."""
+"""Training one stage in its folder, from the lock to the finished parameters."""
 
 import contextlib
 import logging
@@ -28,7 +28,15 @@ _log = logging.getLogger(__name__)
 
 
 class Job(NamedTuple):
-    """A stage to train. `run` has its folder and all else but weights."""
+    """A stage to train, and the runs that it starts from.
+
+    Attributes:
+      stage: the stage's settings.
+      run: the run to train, which has its folder and everything but parameters.
+      teacher: the frozen run that the losses get, if any.
+      parent: the run of the stage's parent, if any.
+      init: the run that the stage continues, if any.
+    """
 
     stage: Stage
     run: Run
@@ -51,9 +59,17 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 
 def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[[], None]) -> None:
-    """Starts or resumes the job's run, and stores its weights and finished manifest.
+    """Starts or resumes a job's run, and stores its EMA parameters and its finished manifest.
 
-    `keep_code` records which code trains the run, and is called once its folder is locked.
+    Args:
+      job: the stage to train.
+      corpus: the experiment's text.
+      experiment: the experiment.
+      keep_code: records which code trains the run. It is called once the run's folder is locked.
+
+    Raises:
+      UserError: if another process is training the run, an update does not fit, or training
+        diverges.
     """
     stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
     assert folder

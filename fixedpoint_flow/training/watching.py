@@ -1,4 +1,4 @@
-"""Looking at a run while it trains: its loss on fixed draws, and its samples."""
+"""Monitoring a run while it trains: its loss on fixed draws, and its samples."""
 
 import functools
 import logging
@@ -27,7 +27,14 @@ _log = logging.getLogger(__name__)
 
 
 def overfitting(lines: Sequence[Json]) -> str:
-    """The sign of overfitting in a run's log, in words; empty if there is none."""
+    """Looks for a sign of overfitting in a run's log.
+
+    Args:
+      lines: the lines of metrics.jsonl.
+
+    Returns:
+      The sign, in words that follow "The run is"; empty if there is none.
+    """
     watched = [line for line in lines if min(line.get(HELD_OUT, 0), line.get(TRAINED, 0)) > 0]
     if not watched:
         return ""
@@ -51,7 +58,10 @@ def overfitting(lines: Sequence[Json]) -> str:
 
 
 class Watcher:
-    """Reads the EMA weights and changes nothing. Each look has the same rows, times and noise."""
+    """Measures the validation loss and draws samples with the EMA parameters, changing nothing.
+
+    Each measurement has the same rows, times and noise.
+    """
 
     def __init__(
         self, experiment: Experiment, run: Run, corpus: Corpus, step: TrainStep, networks: Networks
@@ -62,11 +72,18 @@ class Watcher:
         self._every = line * math.ceil(self._steps / line / max(self._settings.times, 1))
 
     def is_due(self, done: int) -> bool:
-        """Whether to look after this many updates. It is always at a line of the log."""
+        """Tells whether a measurement is due, which is only ever at a line of the log.
+
+        Args:
+          done: the number of updates made.
+
+        Returns:
+          True if `look` should be called.
+        """
         return bool(self._settings.times) and (done % self._every == 0 or done == self._steps)
 
     def _fixed_batches(self, rows: Rows) -> list[jax.Array]:
-        """So few that they cost about a hundredth of the updates between two looks."""
+        """Reads so few batches that they cost about 1% of the updates between two looks."""
         count = min(max(self._every // _UPDATES_A_BATCH, 1), _MOST_BATCHES)
         spread = np.linspace(0, rows.count - 1, count * math.prod(self._step.batch_shape))
         return [
@@ -80,7 +97,7 @@ class Watcher:
         return {name: self._fixed_batches(rows) for name, rows in parts.items()}
 
     def _losses(self, state: State) -> dict[str, float]:
-        """As in the last step, so that a curriculum does not change the loss between looks."""
+        """Computes the losses as at the last step, so that a curriculum does not shift them."""
         found, last = {}, self._steps - 1
         for name, batches in self._batches.items():
             losses = [
@@ -109,10 +126,17 @@ class Watcher:
                 judge = load_judge(self._scoring.judge or suited_to(run.tokenizer))
                 scores = Scorer(judge, self._scoring.protocol).score(texts[:scored])
                 found |= {name: scores[name] for name in ("gppl", "entropy")}
-        except UserError as error:  # Early weights may write nothing usable, and later ones well.
+        except UserError as error:  # Early in training the samples may be unusable.
             _log.warning("warning: the samples cannot be watched yet: %s", error)
         return found
 
     def look(self, state: State) -> Json:
-        """Further keys for this step's line of the log."""
+        """Measures the loss on held-out and on training rows, and draws any samples asked for.
+
+        Args:
+          state: the training state.
+
+        Returns:
+          Further keys for this step's line of the log.
+        """
         return self._losses(state) | self._samples(state)
