@@ -1,7 +1,9 @@
 """The length of a stage in updates, where its settings give it in passes over the training data."""
 
+from fixedpoint_flow import presets
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.presets import shared
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.corpus import Corpus
 
@@ -47,6 +49,11 @@ def with_steps(stage: Stage, steps: int) -> Json:
     }
 
 
+def _preset_emas(stage: Stage) -> set[float]:
+    recipe = presets.RECIPES.get(stage.method.recipe, lambda preset: shared.stage(preset, ""))
+    return {recipe(preset)["ema"] for preset in presets.PRESETS}
+
+
 def resolved(experiment: Experiment, name: str, corpus: Corpus) -> Experiment:
     """Derives a stage's `steps` from its `epochs`, or from its limit on epochs.
 
@@ -57,7 +64,7 @@ def resolved(experiment: Experiment, name: str, corpus: Corpus) -> Experiment:
 
     Returns:
       The experiment with those steps. If the limit shortens the stage, its head starts are cut to
-      fit, and so is its EMA decay unless a flag has set it.
+      fit, and so is its EMA decay unless the user has chosen it.
     """
     stage = experiment.stages[name]
     if stage.epochs:
@@ -66,6 +73,7 @@ def resolved(experiment: Experiment, name: str, corpus: Corpus) -> Experiment:
     if limit is None or (steps := _steps(stage, corpus, limit)) >= stage.steps:
         return experiment
     changes = with_steps(stage, steps)
-    if f"{name}.ema" not in experiment.flagged:
+    is_chosen = not experiment.is_ours and stage.ema not in _preset_emas(stage)
+    if not (is_chosen or f"{name}.ema" in experiment.flagged):
         changes["ema"] = min(stage.ema, max(0.0, 1 - _EMA_SPANS / steps))
     return experiment.variant(**{name: changes})

@@ -58,9 +58,9 @@ class Group:
 def _settings(run: Run, for_display: bool) -> Json:
     """Returns the settings of a run's whole lineage. A missing teacher stands as its id."""
     assert run.path
-    known, chain = run.metadata, list(history.lineage(run.path).values())
+    known, lineage = run.metadata, list(history.lineage(run.path).values())
     found: Json = {}
-    for link in chain:
+    for link in lineage:
         config = link.config or {link.name: {"run": link.id}}
         sections = {key: config[key] for key in ("precision", link.name) if key in config}
         if link.config and not for_display:
@@ -69,8 +69,8 @@ def _settings(run: Run, for_display: bool) -> Json:
         found[f"{link.name}.teacher"] = link.teacher and link.teacher["id"].rpartition("-")[0]
         found[f"{link.name}.init"] = link.init and link.init["id"]
         found[f"{link.name}.rounded"] = link.rounded
-    if missing := chain[0].teacher:
-        found[f"{chain[0].name}.teacher"] = missing["id"]
+    if missing := lineage[0].teacher:
+        found[f"{lineage[0].name}.teacher"] = missing["id"]
     found = {k: v for k, v in found.items() if ".sample." not in k and v is not None}
     found = {k: v for k, v in found.items() if k.partition(".")[2] not in _NO_DIFFERENCE}
     sampler = sampler_settings(run) | known.sample

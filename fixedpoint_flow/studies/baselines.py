@@ -48,11 +48,11 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findi
     Returns:
       The findings, in the form of the paper's Table 1 and in full.
     """
-    chains = {name: pipeline.experiment.lineage(name) for name in settings.models}
-    runs = {link: pipeline.run(link) for chain in chains.values() for link in chain}
+    lineages = {name: pipeline.experiment.lineage(name) for name in settings.models}
+    runs = {link: pipeline.run(link) for lineage in lineages.values() for link in lineage}
     rows = []
-    for name, chain in chains.items():
-        run, seconds = runs[name], history.train_seconds([runs[link] for link in chain])
+    for name, lineage in lineages.items():
+        run, seconds = runs[name], history.train_seconds([runs[link] for link in lineage])
         known = evaluator.held_out(run) | {"train_seconds": seconds}
         for steps in run.metadata.eval_steps:
             timed = {"seconds": evaluator.seconds(run, num_steps=steps)}

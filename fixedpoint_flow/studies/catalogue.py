@@ -74,6 +74,6 @@ def needs(experiment: Experiment) -> list[Goal]:
     stages = {}
     for variant, goal in _settings(experiment).goals(experiment):
         for name in variant.lineage(goal):
-            chain = [(link, variant.given[link]) for link in variant.lineage(name)]
-            stages[repr([variant.seed, chain])] = variant, name
+            lineage = [(link, variant.given[link]) for link in variant.lineage(name)]
+            stages[repr([variant.seed, lineage])] = variant, name
     return list(stages.values())

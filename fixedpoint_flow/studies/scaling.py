@@ -55,17 +55,17 @@ class Scaling(OfModels):
         return [goal for budget in self.budgets(experiment) for goal in goals(budget)]
 
 
-def _cost(budget: Experiment, chain: Sequence[Run]) -> Result:
+def _cost(budget: Experiment, lineage: Sequence[Run]) -> Result:
     """Sums a lineage's cost. The FLOPs are None if a stage has no formula, or has an `init`."""
     flops: list[float | None] = []
-    for run in chain:
+    for run in lineage:
         stage = budget.stages[run.metadata.name]
         networks = building.networks(stage, run, None, run.encoder())
         update = cost.update_flops(stage, networks, budget.data.length)
         flops.append(update * run.metadata.step if update and not stage.init else None)
     return {
         "petaflops": None if None in flops else sum(filter(None, flops)) / 1e15,
-        "train_seconds": history.train_seconds(chain),
+        "train_seconds": history.train_seconds(lineage),
     }
 
 
@@ -85,11 +85,11 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
     for share, budget in zip(settings.shares, settings.budgets(pipeline.experiment), strict=True):
         variant = Pipeline(budget, pipeline.workdir)
         for name in settings.models:
-            chain = [variant.run(link) for link in budget.lineage(name)]
-            runs |= {run.metadata.id: run for run in chain}
-            known = {"share": share} | _cost(budget, chain) | evaluator.held_out(chain[-1])
-            for steps in chain[-1].metadata.eval_steps:
-                rows.append(evaluator.measure(name, chain[-1], num_steps=steps) | known)
+            lineage = [variant.run(link) for link in budget.lineage(name)]
+            runs |= {run.metadata.id: run for run in lineage}
+            known = {"share": share} | _cost(budget, lineage) | evaluator.held_out(lineage[-1])
+            for steps in lineage[-1].metadata.eval_steps:
+                rows.append(evaluator.measure(name, lineage[-1], num_steps=steps) | known)
     data, _, bigram, trigram = evaluator.controls
     marks = [
         data | {"matched_gppl": data["gppl"]},

@@ -92,12 +92,12 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: TeacherIterations)
     runs: dict[str, Run] = {}
     for name, experiment, stage, calls in settings.routes(pipeline.experiment):
         variant = Pipeline(experiment, pipeline.workdir)
-        chain = [variant.run(link) for link in experiment.lineage(stage)]
-        runs |= {run.metadata.id: run for run in chain}
-        seconds = history.train_seconds(chain[1:], without=chain[:1])
+        lineage = [variant.run(link) for link in experiment.lineage(stage)]
+        runs |= {run.metadata.id: run for run in lineage}
+        seconds = history.train_seconds(lineage[1:], without=lineage[:1])
         training = {"teacher_calls": calls, "train_seconds": seconds}
-        for steps in chain[-1].metadata.eval_steps:
-            rows.append(evaluator.measure(name, chain[-1], num_steps=steps) | training)
+        for steps in lineage[-1].metadata.eval_steps:
+            rows.append(evaluator.measure(name, lineage[-1], num_steps=steps) | training)
     everything = [*evaluator.controls, *rows]
     online = [row for row in rows if row["model"] == rows[0]["model"]]
     return Findings(

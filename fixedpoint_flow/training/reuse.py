@@ -16,9 +16,10 @@ from types import ModuleType
 import jax
 import numpy as np
 
-from fixedpoint_flow import __version__
+from fixedpoint_flow import __version__, configs
 from fixedpoint_flow.config import identity
 from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stamps import without_stamps
 from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.networks import attention
 from fixedpoint_flow.runs import fingerprints, manifest, storage
@@ -27,6 +28,7 @@ from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.training import building, given_runs, inputs
 from fixedpoint_flow.training.step import TrainStep
 
@@ -70,7 +72,7 @@ def read(folder: Path) -> Fingerprint | None:
 def _untraced_source(run: Run) -> str:
     """Hashes the code that shapes training outside the trace: in NumPy, or on some chips only."""
     classes = (*type(run.space).__mro__[:-1], *run.task.rows.__mro__[:-1])
-    parts: tuple[type | ModuleType, ...] = (*classes, attention, given_runs, inputs)
+    parts: tuple[type | ModuleType, ...] = (*classes, Corpus, attention, given_runs, inputs)
     return fingerprints.of_package(
         only=tuple(fingerprints.name_of(inspect.getfile(p)) for p in parts)
     )
@@ -91,8 +93,10 @@ def _program(experiment: Experiment, name: str, vocab_size: int) -> str:
 
 
 def _stamps(known: Manifest) -> list[object]:
+    """Lists the stamps of a user's code that trains a run. They stand in for a fingerprint."""
     code, stage = known.code or {}, (known.config or {})[known.name]
-    return [code.get("method"), code.get("family"), stage["objective"]]
+    values = (value for key, value in configs.flatten(stage) if key != "sampler")
+    return [code.get("family"), *sorted(str(v) for v in values if v != without_stamps(v))]
 
 
 @dataclasses.dataclass
