@@ -17,8 +17,8 @@
   ... --version
 
 The presets are smoke, quick (the default), gpu and paper.
---mode=sample also takes the options of the run's sampler, such as --guidance, --churn or
---renoise. --mode=sample --run=DIR --help lists them.
+--mode=sample also takes the options of the run's sampler, such as --guidance, --temperature,
+--churn or --renoise. --mode=sample --run=DIR --help lists them.
 """
 
 import contextlib

@@ -33,16 +33,22 @@ def _readout(model: Trunk, features: Array, columns: Columns | None) -> Readout:
 def _logits_and_gain(
     model: Trunk, s: Time, t: Time, columns: Columns | None, x: Array, z: Array | None, cond: Cond
 ) -> tuple[Readout, Array]:
-    tied, own = model.trunk(x, z, s, t, {"phase": read_cond(cond, "phase", FIRST_PHASE, x)})
-    pull, sharpness, free = jnp.split(own, [1, 2], axis=-1)
+    """Returns the logits of the clean token, and the factor `[B, L, 1]` that sharpens a jump's.
+
+    The features have three parts, for the three parts of `_readout`'s kernel: `[B, L, d]` for the
+    table, `[B, L, width / 2]` for the learned embedding, and `[B, L, 1]` for the log frequencies.
+    The head is steered by its temperature, so the trunk is always given a guidance of 1.
+    """
+    for_table, own = model.trunk(x, z, s, t, {"phase": read_cond(cond, "phase", FIRST_PHASE, x)})
+    pull, sharpness, for_embedding = jnp.split(own, [1, 2], axis=-1)
     temperature = per_row(read_cond(cond, "temperature", 1.0, x), x)
     rarity = per_row(read_cond(cond, "rarity", 1.0, x), x)
     start, end = model.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
     span, s, sigma = per_row(end - start, x), per_row(s, x), model.flow.noise_scale
     evidence = s / (sigma * jnp.maximum(1 - s, _MIN_GAP)) ** 2
     evidence += span * (_FIRST_PULL + _PULL_RANGE * pull) / sigma
-    of_prior = jnp.broadcast_to(1 - jnp.log2(rarity) / _DOUBLINGS, pull.shape)
-    features = [tied / temperature + evidence * x, free / temperature, of_prior]
+    for_prior = jnp.broadcast_to(1 - jnp.log2(rarity) / _DOUBLINGS, pull.shape)
+    features = [for_table / temperature + evidence * x, for_embedding / temperature, for_prior]
     gain = 1 + 2 * span * jax.nn.softplus(sharpness)
     return _readout(model, jnp.concatenate(features, axis=-1).astype(model.dtype), columns), gain
 
@@ -134,7 +140,7 @@ class Posterior(Head):
 
         if not cond or "frequency_penalty" not in cond:
             return pinned(mean, x, z, cond)
-        logits = pinned(functools.partial(_logits_and_gain, model, s, t, None), x, z, cond)[0]
+        logits = pinned(functools.partial(_sharpened, model, s, t), x, z, cond)
         penalty = read_cond(cond, "frequency_penalty", 0.0, x)[0]
         return penalised_mean_row(logits, model.table, penalty, scored(jnp.ones(x.shape[:2]), cond))
 

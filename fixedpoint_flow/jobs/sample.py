@@ -80,8 +80,8 @@ def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Reque
 
 def _records(run: Run, tokens: np.ndarray, requests: Sequence[_Request]) -> Iterator[Json]:
     """Yields each sample's record, with its prompt and suffix as typed and not as tokenised."""
-    broken, is_prompted = 0, any(map(any, requests))
-    prompting = run.prompting
+    broken, prompting = 0, run.prompting
+    is_prompted = any(request.prompt or request.suffix for request in requests)
     for row, request in zip(tokens, requests, strict=True):
         written = prompting.written(row, *request)
         record: Json = {"text": request.prompt + prompting.separator + written + request.suffix}

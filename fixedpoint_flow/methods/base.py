@@ -53,9 +53,9 @@ class Sampler:
     Attributes:
       sample: the function. Its keywords become config keys, flags and arguments of `generate`.
       one_time: whether it follows a flow, in which case its models are not flow maps.
-      diversity: the option, a positive float, that raises the text's entropy as it grows. A
-        model's own rarity or temperature is preferred to it. A run with none of the three has no
-        gPPL at the data's entropy.
+      diversity: the option, a positive float, that raises the text's entropy as it grows.
+        `diversities_of` chooses between it and the head's rarity or temperature. A run with none of
+        the three has no gPPL at the data's entropy.
       by_token: whether it takes one step for each token, so `num_steps` is always the length.
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
     """

@@ -41,7 +41,7 @@ def write_drafts(
 ) -> Drafts:
     """Lets a flow map write a few texts in four steps, and keeps the draft of every step.
 
-    No gradient flows from one step to the next.
+    The steps are those of `sample_drafts`, and no gradient flows from one to the next.
 
     Args:
       key: a JAX random key.
@@ -126,6 +126,8 @@ def denoise_drafts(
 ) -> Loss:
     """Computes the critic's loss on the student's drafts, in the form that fits its head.
 
+    That is `critic_loss`, or `cross_entropy_loss` for a head that predicts tokens.
+
     Args:
       key: a JAX random key.
       student: the flow map that writes the drafts.
@@ -157,7 +159,8 @@ def _sample(
 
 def _passes(objective: str, loss: Json) -> float:
     """Counts the network passes for each row, with those of one update of the critic."""
-    return float(8 + loss["max_evals"])
+    of_student, of_critic = 3 + 1, 1 + 3  # Each is trained, and calls the other once.
+    return float(of_student + of_critic + loss["max_evals"])
 
 
 def _unused_options(objective: str, loss: Json, teacher: Model) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""LangFlow's loss: predict the tokens behind a noisy state, with self-conditioning."""
+"""The loss of LangFlow and of the posterior head: predict the tokens behind a noisy state."""
 
 from collections.abc import Callable
 

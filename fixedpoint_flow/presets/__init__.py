@@ -7,8 +7,9 @@
 Each built-in method has a function here, named after its kind: `presets.online(preset, ...)` is
 `presets.stage(preset, "online", ...)`.
 
-Every value of every preset is in this folder. `shared.py` has the values that all stages share,
-`flows.py` has those of the flow methods, and `baselines.py` has those of the baselines.
+`shared.py` has the values that all stages share, `flows.py` has those of the flow methods, and
+`baselines.py` has those of the baselines. An experiment file may then change them, as
+`experiments/matching.py` does.
 """
 
 import functools

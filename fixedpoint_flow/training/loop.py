@@ -152,6 +152,7 @@ def train(
     with _signals() as heard, contextlib.closing(checkpoints), contextlib.closing(progress):
         unread = None
         for step, ids in _prefetched(load, range(so_far.step, steps)):
+            # This is `TrainStep._apply`, compiled.
             state, metrics = fitted.program(state, networks, seed, step, ids, flags[bool(heard)])
             # Reading the step before keeps one update queued, so that the devices never wait.
             stop = unread is not None and record(unread)

@@ -14,11 +14,17 @@ from fixedpoint_flow.training.building import Networks
 
 
 def _call(
-    loss: LossFunction, key: Array, networks: Networks, batch: rows.Batch, given: Json, clocks: Json
+    loss: LossFunction,
+    key: Array,
+    networks: Networks,
+    batch: rows.Batch,
+    settings: Json,
+    clocks: Json,
 ) -> rows.Loss:
+    """Calls a loss with its section `loss`, and with any clock or auxiliary that it names."""
     offered = clocks | networks.auxiliaries
     wanted = {name: offered[name] for name in options.of(loss, skip=4) if name in offered}
-    result = loss(key, networks.student, networks.teacher, batch, **wanted | given)
+    result = loss(key, networks.student, networks.teacher, batch, **wanted | settings)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise ValueError("a loss returns (a number, a dict of metrics)")
     return jnp.mean(result[0]), result[1]
@@ -56,13 +62,13 @@ def student_loss(
 
 
 def group_loss(
-    stage: Stage, trained: str, key: Array, networks: Networks, ids: Array, clocks: Json
+    stage: Stage, auxiliary: str, key: Array, networks: Networks, ids: Array, clocks: Json
 ) -> dict[str, Array]:
     """Encodes one group of rows, draws its prompts, and computes one network's loss on it.
 
     Args:
       stage: the stage's settings.
-      trained: the name of the auxiliary network whose loss is wanted; empty for the student.
+      auxiliary: the name of the auxiliary network whose loss is wanted; empty for the student.
       key: the random key.
       networks: the stage's networks, with their parameters.
       ids: the group's token ids `[group_size // reuse, L]`.
@@ -79,10 +85,10 @@ def group_loss(
     if networks.prompter:
         key, prompt_key = jax.random.split(key)
         batch |= networks.prompter.draw(prompt_key, batch)
-    if trained:
-        (function,) = (a.loss for a in stage.method.auxiliaries if a.name == trained)
+    if auxiliary:
+        (function,) = (a.loss for a in stage.method.auxiliaries if a.name == auxiliary)
         loss, metrics = _call(
-            function, key, networks, batch, stage.auxiliaries[trained].loss, clocks
+            function, key, networks, batch, stage.auxiliaries[auxiliary].loss, clocks
         )
     else:
         loss, metrics = student_loss(stage, key, networks, batch, clocks)

@@ -346,6 +346,7 @@ class TrainStep:
             auxiliaries[name], found = self._auxiliary(name, networks, own, step, own_key, ids)
             networks = _with_params(networks, name, auxiliaries[name]["params"])
             metrics |= found
+        # During an auxiliary's head start, the student's learning rate is zero.
         params, optimizer, grads, found = self._descend(
             _STUDENT, networks, state.optimizer, step, key, ids
         )
