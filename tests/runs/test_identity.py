@@ -45,7 +45,8 @@ def of_each_stage(config):
     for name in config["stages"]:
         section = config[name]
         stored = dict(name=name, kind=section["kind"], config=config, length=8, sample={})
-        stored["network"] = {"family": "elf", **section.get("network", {})}
+        sizes = {k: v for k, v in section.get("network", {}).items() if v is not None}
+        stored["network"] = {"family": "elf", **sizes}
         stored |= dict(latents={"kind": "none"}, flow=section.get("flow", {}))
         stored |= dict(prompts=section.get("prompts"), precision=config["precision"])
         yield identity.training_settings(Manifest.from_json(migrations.upgraded(stored)))
@@ -78,7 +79,7 @@ def test_other_settings_and_other_words_for_the_same_ones_find_the_run(workdir):
 def test_a_run_from_before_a_setting_existed_has_its_default(workdir):
     def forget(stored):
         stage = stored["config"]["matching"]
-        del stage["reuse"], stage["loss"]["rarity"], stored["network"]["shortlist"]
+        del stage["reuse"], stage["loss"]["rarity"], stored["flow"]["warp"]
 
     edit(workdir / MATCHING["folder"], forget)
     assert found() == MATCHING["folder"] and found("matching.loss.rarity=0.5") is None
