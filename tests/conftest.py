@@ -1,4 +1,13 @@
-"""What the tests share: two CPU devices, a command line, and smoke runs that are trained once."""
+"""What the tests share: two CPU devices, a command line, and runs that are trained once.
+
+Training one of our stages takes ten seconds or more however few its steps, most of them in tracing
+and compiling. So a test takes the first of these that serves it:
+
+1. a stored run, which is tiny and has learnt nothing (`STORED_TEACHER`, the fixture `on_stored`);
+2. the experiment `BIGRAM`, for what any stage goes through;
+3. a shared run, which has learnt the Markov chain (`teacher`, `online`, `prompted`, `trained`);
+4. a training of its own, with `UNWATCHED` and `UNMATCHED` unless it tests what they turn off.
+"""
 
 import contextlib
 import gc
@@ -18,6 +27,7 @@ from typing import NamedTuple
 
 # The networks here are tiny, so compiling is most of the time. Child processes inherit this.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 # Several workers, and their children, share each GPU.
@@ -29,16 +39,33 @@ import filelock
 import hypothesis
 import jax
 import pytest
+from matplotlib.figure import Figure
 
+import fixedpoint_flow as fpf
 from fixedpoint_flow import main
 
 ROOT = Path(__file__).parent.parent
+BIGRAM = ROOT / "tests/bigram.py"
+RELEASE_1 = ROOT / "tests/stored/release_1"
+STORED_RUNS = json.loads((RELEASE_1 / "runs.json").read_text())
+STORED_TEACHER = RELEASE_1 / STORED_RUNS["teacher"]["folder"]
+STORED_ONLINE = RELEASE_1 / STORED_RUNS["online"]["folder"]
+UNWATCHED, UNMATCHED = "--config.compute.watch.times=0", "--config.eval.match_entropy=False"
+
 jax.config.update("jax_num_cpu_devices", 2)
 gc.set_threshold(50_000, 20)  # Tracing makes millions of objects, and few of them are garbage.
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as slow every test that needs a shared run."""
+    for item in items:
+        if "once" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -71,12 +98,17 @@ def cli(*arguments):
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
+def as_flags(*settings):
+    return [f"--config.{setting}" for setting in settings]
+
+
 def spawn(*arguments, program=("-m", "fixedpoint_flow.main"), **environment):
     """Starts the command line, or another Python program, in a process of its own."""
+    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests/without_torch"]))
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, "PYTHONPATH": path, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -129,31 +161,82 @@ def _compilation_cache(shared_folder):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-@pytest.fixture(scope="session")
-def smoke(shared_folder):
-    """Runs an experiment's smoke preset in the workdir that all tests share."""
+@pytest.fixture(autouse=True)
+def _blank_figures(request, monkeypatch):
+    """Rendering a report's figures takes seconds, so only tests marked `draws` do it."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
-    def run(experiment, *arguments):
-        with filelock.FileLock(shared_folder / "smoke.lock"):
-            workdir = shared_folder / "smoke"
-            return cli(f"--config={experiment}:smoke", f"--workdir={workdir}", *arguments)
+
+@pytest.fixture(scope="session")
+def once(shared_folder):
+    """Gives the path that `make(workdir)` returns, and calls it once for all the workers.
+
+    Each name has its own workdir and lock. Tests read these workdirs, and train in copies.
+    """
+
+    def made(name, make):
+        record = shared_folder / f"{name}.path"
+        with filelock.FileLock(shared_folder / f"{name}.lock"):
+            if not record.exists():
+                record.write_text(str(make(shared_folder / name)))
+        return Path(record.read_text())
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def online(once):
+    """The folder of the smoke preset's online student, watched and scored as a user's would be."""
+    return once("smoke", lambda path: cli("--config=online:smoke", f"--workdir={path}").folder)
+
+
+@pytest.fixture(scope="session")
+def teacher(online):
+    """The folder of that student's teacher."""
+    return online.parent / json.loads((online / "manifest.json").read_text())["teacher"]["id"]
+
+
+@pytest.fixture(scope="session")
+def prompted(once):
+    """The folder of the best chain's last stage, trained with prompts."""
+    brief = as_flags("teacher.eval_steps=(1,)", "online.eval_steps=(1,)")
+    job = "--config=prompted:smoke", "--config.compute.checkpoint_every=190", UNWATCHED, *brief
+    return once("prompted", lambda path: cli(*job, f"--workdir={path}").folder)
+
+
+@pytest.fixture(scope="session")
+def trained(once):
+    """Gives the folder of an experiment's last stage in the smoke preset, without scores."""
+
+    def folder(name):
+        unwatched = {"compute.watch.times": 0}
+        return once(name, lambda path: fpf.train(f"{name}:smoke", unwatched, workdir=path).path)
+
+    return folder
+
+
+@pytest.fixture
+def smoke(online, tmp_path):
+    """Runs an experiment's smoke preset in this test's own copy of the workdir of `online`."""
+    workdir = shutil.copytree(online.parent, tmp_path / "runs")
+
+    def run(experiment, *flags, reusing=()):
+        for folder in reusing:
+            shutil.copytree(folder, workdir / folder.name)
+        return cli(f"--config={experiment}:smoke", f"--workdir={workdir}", UNWATCHED, *flags)
 
     return run
 
 
-@pytest.fixture(scope="session")
-def online(smoke):
-    """The folder of the smoke preset's online student."""
-    return smoke("online").folder
+@pytest.fixture
+def on_stored(tmp_path, monkeypatch):
+    """Runs an experiment among copies of release 1's runs, with the settings of those named."""
+    monkeypatch.chdir(shutil.copytree(RELEASE_1, tmp_path / "stored"))
 
+    def run(experiment, names, *flags):
+        settings = dict.fromkeys(s for name in names for s in STORED_RUNS[name]["settings"])
+        job = f"--config={experiment}:smoke", "--workdir=.", UNWATCHED, UNMATCHED
+        return cli(*job, *as_flags(*settings), *flags)
 
-@pytest.fixture(scope="session")
-def teacher(smoke):
-    """The folder of its teacher."""
-    return smoke("teacher").folder
-
-
-@pytest.fixture(scope="session")
-def prompted(smoke):
-    """The folder of the best chain's last stage, trained with prompts."""
-    return smoke("prompted", "--config.compute.checkpoint_every=50").folder
+    return run

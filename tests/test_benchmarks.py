@@ -4,13 +4,17 @@ import json
 import math
 
 import pytest
-from conftest import finish, spawn
+from conftest import BIGRAM, finish, spawn
 
 pytestmark = pytest.mark.slow
 
 
-def lines(benchmark, *flags, **environment):
-    outcome = finish(spawn(*flags, program=[f"benchmarks/{benchmark}.py"], **environment))
+def lines(benchmark, *flags, patch="", **environment):
+    """The JSON that a benchmark prints. `patch` is Python that runs before its `main`."""
+    code = f"import sys; sys.path.insert(0, 'benchmarks'); import {benchmark}; {patch}; "
+    code += f"{benchmark}.app.run({benchmark}.main)"
+    program = ["-c", code] if patch else [f"benchmarks/{benchmark}.py"]
+    outcome = finish(spawn(*flags, program=program, **environment))
     assert outcome.status == 0, outcome.err
     return [json.loads(line) for line in outcome.out.splitlines()]
 
@@ -37,17 +41,27 @@ def test_prepare():
 
 def test_distillation(tmp_path):
     tiny = ["data.source=markov", "teacher.latents.kind=random", "eval.judge=markov"]
-    tiny += ["teacher.network.size=XXS", "teacher.steps=20"]
+    tiny += [
+        "teacher.network.size=XXS",
+        "teacher.steps=20",
+        "compute.watch.times=0",
+        "data.length=8",
+    ]
     flags = f"--workdir={tmp_path}", "--seeds=0", "--num_samples=4", "--steps=4"
-    found = lines("distillation", *flags, *(f"--set={setting}" for setting in tiny))
+    one_of_each = "distillation._STUDENTS = distillation._STUDENTS[:2]"
+    found = lines(
+        "distillation", *flags, *(f"--set={setting}" for setting in tiny), patch=one_of_each
+    )
     students = {(line["model"], line["updates"]) for line in found}
-    assert students == {(name, n) for name in ("online", "online_fast") for n in (2, 4)}
+    assert students == {("online_fast", 2), ("online", 4)}
     assert (tmp_path / "distillation.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_calibration(tmp_path):
     flags = f"--workdir={tmp_path}", "--comparisons=3", "--steps=20", "--num_steps=32"
-    spread, *alike, brief = lines("calibration", *flags)
+    bigrams = "train = calibration.train; "
+    bigrams += f"calibration.train = lambda _, *a, **k: train({str(BIGRAM)!r}, *a, **k)"
+    spread, *alike, brief = lines("calibration", *flags, patch=bigrams)
     assert [(line["seeds"], line["comparisons"]) for line in alike] == [(1, 3), (2, 3), (3, 3)]
     assert spread["spread_of_log_gppl"] > 0 and "32" in brief["a_tenth_of_the_updates"]
 

@@ -5,7 +5,7 @@ import shlex
 import shutil
 
 import pytest
-from conftest import ROOT, cli
+from conftest import ROOT, STORED_ONLINE, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main
@@ -56,11 +56,11 @@ def is_cheap(flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [CARD, "docs/comparing.md", "docs/prompts.md", "docs/weights.md"])
-def test_the_cheap_commands_run_as_written(page, online, tmp_path, monkeypatch):
+def test_the_cheap_commands_run_as_written(page, tmp_path, monkeypatch):
     if page == "docs/weights.md":
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(online, "runs/online-HASH")
+    shutil.copytree(STORED_ONLINE, "runs/online-HASH")
     (tmp_path / "prompts.txt").write_text("We must\nThe Congress\n")
     cheap = list(filter(is_cheap, commands([ROOT / page])))
     outcomes = {shlex.join(flags): cli(*flags) for flags in cheap}

@@ -7,7 +7,7 @@ import sys
 
 import jax
 import pytest
-from conftest import ROOT, finish, spawn
+from conftest import ROOT, UNMATCHED, as_flags, finish, spawn
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.training.progress import read_metrics
@@ -28,6 +28,7 @@ def test_own_solver(teacher, monkeypatch):
     assert results["tokens"].shape == (2, 16)
 
 
+@pytest.mark.draws
 @pytest.mark.slow
 def test_forming(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["forming.py", str(tmp_path / "forming.png")])
@@ -38,11 +39,17 @@ def test_forming(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name, options", [("own_network", {"renoise": 0.5}), ("own_method", {"noise": 0.8})]
+    "name, stages, options",
+    [
+        ("own_network", ("teacher", "student"), {"renoise": 0.5}),
+        ("own_method", ("consistency",), {"noise": 0.8}),
+    ],
 )
-def test_a_copy_learns_and_its_run_samples_without_it(name, options, smoke, tmp_path):
+def test_a_copy_learns_and_its_run_samples_without_it(name, stages, options, smoke, tmp_path):
     copy = shutil.copy(EXAMPLES / f"{name}.py", tmp_path / f"{name}.py")
-    folder = smoke(copy).folder
+    folder = smoke(
+        copy, UNMATCHED, *as_flags(*(f"{stage}.eval_steps=(4,)" for stage in stages))
+    ).folder
     best = {row["model"]: row["gppl"] for row in json.loads((folder / "results.json").read_text())}
     assert list(best.values())[-1] < best["unigram"] / 2
     key, options = jax.random.key(0), {"num_steps": 3, "guidance": 2.0, **options}
@@ -57,7 +64,7 @@ def test_a_copy_learns_and_its_run_samples_without_it(name, options, smoke, tmp_
 
 @pytest.mark.slow
 def test_own_loss(smoke, teacher):
-    outcome = smoke(EXAMPLES / "own_loss.py", "--config.mine.eval_steps=(1,)")
+    outcome = smoke(EXAMPLES / "own_loss.py", UNMATCHED, "--config.mine.eval_steps=(1,)")
     assert f"{teacher.name} is already trained" in outcome.err
     log = read_metrics(outcome.folder)
     assert log[-1]["scale"] < log[0]["scale"]

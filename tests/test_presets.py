@@ -26,6 +26,10 @@ from fixedpoint_flow.training.progress import read_metrics
 from fixedpoint_flow.training.step import TrainStep
 
 STAGES = ("teacher", "elf_star", "offline", "online")
+KERNELS = {
+    "cuda": (Chip("cuda", 9.0), "__cudnn$fmhaSoftmaxBackward"),
+    "tpu": (Chip("tpu"), "tpu_custom_call"),
+}
 EVERY_STAGE = {
     "steps": 5 * (9_737_184 // 512),
     "batch_size": 512,
@@ -99,15 +103,21 @@ def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [*STAGES, "matching"])
 @pytest.mark.parametrize(
-    "chip, kernel",
-    [(Chip("cuda", 9.0), "__cudnn$fmhaSoftmaxBackward"), (Chip("tpu"), "tpu_custom_call")],
+    "stage, platform",
+    [
+        ("teacher", "cuda"),
+        ("elf_star", "cuda"),
+        ("offline", "tpu"),
+        ("online", "cuda"),
+        ("matching", "tpu"),
+    ],
 )
 def test_the_papers_update_lowers_with_the_chips_own_attention(
-    chip, kernel, stage, tmp_path, monkeypatch
+    stage, platform, tmp_path, monkeypatch
 ):
     """One block and a small encoder stand for the many, which only repeat the same operations."""
+    chip, kernel = KERNELS[platform]
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
     smaller = "teacher.network.depth=1", f"teacher.latents.encoder={DEFAULT}"
     stages = pipeline(f"{'frontier' if stage in STAGES else stage}:paper", tmp_path, *smaller)
@@ -137,6 +147,7 @@ def test_contextual_latents_and_the_full_decoder_train(tmp_path):
         "teacher.batch_size": 8,
         "teacher.group_size": 4,
         "compute.log_every": 1,
+        "compute.watch.times": 1,
     }
     stages = pipeline("teacher:gpu", tmp_path, *(f"{k}={v}" for k, v in reduced.items()))
     run = stages.run("teacher")

@@ -100,7 +100,11 @@ def test_the_notebook_goes_from_text_to_a_verdict(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(ROOT / "examples/compare.ipynb", as_version=4)
     settings, *_ = code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    settings.source += '\nPRESET, TEXT, JUDGE, STEPS = "smoke", "markov", "markov", 100'
+    settings.source += '\nPRESET, TEXT, JUDGE, STEPS = "smoke", "markov", "markov", 4'
+    code[1].source = code[1].source.replace("(0, 1, 2)", "(0,)")  # One seed for each setting.
+    code[1].source = code[1].source.replace(
+        "settings = {", 'settings = {"compute.watch.times": 0, '
+    )
     nbclient.execute(notebook, cwd=str(tmp_path), kernel_name="python3")
     shown = json.dumps([cell.outputs for cell in code])
     assert "Against online (online.loss.max_evals=8), online (online.loss.max_evals=1) is" in shown

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import cli
+from conftest import UNWATCHED, cli
 
 from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
@@ -66,8 +66,8 @@ def test_the_scores_of_known_answers():
 def test_one_step_writes_targets_of_the_right_length_for_new_sources(tmp_path):
     data = dict(source=as_table(tmp_path / "a.csv"), tokenizer=markov.NAME, length=8)
     flags = [f"--config.data.{key}={value}" for key, value in data.items()]
-    quiet = "--config.compute.watch.times=0"
-    run = cli("--config=pairs:smoke", f"--workdir={tmp_path}", quiet, *flags).folder
+    quiet = UNWATCHED, "--config.teacher.eval_steps=(2,)", "--config.online.eval_steps=(1,)"
+    run = cli("--config=pairs:smoke", f"--workdir={tmp_path}", *quiet, *flags).folder
     rows = {(r["model"], r["steps"]): r for r in json.loads((run / "results.json").read_text())}
     assert rows["online", 1]["exact_match"] >= 90
     job, (source, target) = ("--mode=sample", f"--run={run}", "--num_steps=1"), PAIRS[-1]

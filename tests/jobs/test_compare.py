@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 
-import filelock
 import pytest
-from conftest import ROOT, cli, unfinish
+from conftest import BIGRAM, ROOT, STORED_ONLINE, STORED_TEACHER, cli, unfinish
 
 import fixedpoint_flow as fpf
 
 TOY = ROOT / "tests/methods/toy.py"
+COMPARE = "--mode=compare", "--trust_code"
 
 
 def rows_of(outcome):
@@ -26,43 +26,36 @@ def edited(run, folder, change):
 
 
 @pytest.fixture(scope="session")
-def swept(shared_folder):
-    """Teachers of 500 and of 50 steps, with two seeds each. This network learns on any seed."""
-    with filelock.FileLock(shared_folder / "swept.lock"):
-        flags = (
-            "--sweep=teacher.steps=500,50",
-            "--sweep=seed=0,1",
-            "--config.teacher.eval_steps=(8,)",
-            "--config.teacher.network.decoder=posterior",
-            "--config.teacher.network.window=2",
-            "--config.compute.watch.times=0",
-        )
-        return cli(
-            "--config=teacher:smoke", f"--workdir={shared_folder / 'swept'}", *flags
-        ).folder.parent
+def swept(once):
+    """A workdir with bigram models of 100 and of 10 steps, with two seeds each."""
+    job = f"--config={BIGRAM}", "--sweep=teacher.steps=100,10", "--sweep=seed=0,1"
+    return once("swept", lambda path: cli(*job, f"--workdir={path}").folder.parent)
 
 
+@pytest.mark.draws
 @pytest.mark.slow
 def test_a_tenth_of_the_training_is_worse(swept):
-    outcome = cli("--mode=compare", f"--workdir={swept}")
+    outcome = cli(*COMPARE, f"--workdir={swept}")
     *controls, full, short = rows_of(outcome)
     assert [row["model"] for row in controls] == ["data", "unigram", "bigram", "trigram"]
-    assert (full["setting"], full["seeds"], full["verdict"]) == ("teacher.steps=500", 2, "baseline")
-    assert (short["setting"], short["verdict"]) == ("teacher.steps=50", "worse")
-    assert full["entropy"] == controls[0]["entropy"] and full["passes"] == 8
+    assert (full["setting"], full["seeds"], full["verdict"]) == ("teacher.steps=100", 2, "baseline")
+    assert (short["setting"], short["verdict"]) == ("teacher.steps=10", "worse")
+    assert full["entropy"] == controls[0]["entropy"] and full["passes"] == 16
     assert full["matched_interval"][0] < full["matched_gppl"] < full["matched_interval"][1]
-    assert "teacher (teacher.steps=50) is worse in 8 steps" in outcome.out
-    assert "scoring" not in cli("--mode=compare", f"--workdir={swept}").err
+    assert "teacher (teacher.steps=10) is worse in 1 step" in outcome.out
+    assert "scoring" not in cli(*COMPARE, f"--workdir={swept}").err
     assert "worse" in (outcome.folder / "tables/table1.tex").read_text()
     assert (outcome.folder / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
-    backwards = fpf.compare([swept / next(iter(row["runs"])) for row in (short, full)])
+    backwards = fpf.compare(
+        [swept / next(iter(row["runs"])) for row in (short, full)], trust_code=True
+    )
     assert backwards.rows[-1]["verdict"] == "better" and backwards.folder.parent == swept
 
 
 @pytest.mark.slow
 def test_seeds_of_one_setting_are_one_row_and_a_copy_is_no_seed(swept):
-    first, second = rows_of(cli("--mode=compare", f"--workdir={swept}"))[-2]["runs"]
-    outcome = cli("--mode=compare", *(f"--run={swept / name}" for name in (first, second, first)))
+    first, second = rows_of(cli(*COMPARE, f"--workdir={swept}"))[-2]["runs"]
+    outcome = cli(*COMPARE, *(f"--run={swept / name}" for name in (first, second, first)))
     (row,) = rows_of(outcome)[4:]
     assert row["seeds"] == 2 and "verdict" not in row and "differ only by seed" in outcome.out
 
@@ -86,12 +79,13 @@ def test_a_student_is_ranked_against_its_teacher_where_their_steps_meet(online, 
         (lambda m: m["config"]["eval"].update(protocol="text"), "different protocols"),
     ],
 )
-def test_runs_that_cannot_be_ranked_are_refused(change, cause, online, teacher, tmp_path):
-    other = edited(online, tmp_path, change)
-    assert cli("--mode=compare", f"--run={teacher}", f"--run={other}").is_refusal(cause)
+def test_runs_that_cannot_be_ranked_are_refused(change, cause, tmp_path):
+    other = edited(STORED_ONLINE, tmp_path, change)
+    assert cli("--mode=compare", f"--run={STORED_TEACHER}", f"--run={other}").is_refusal(cause)
 
 
-def test_other_mistakes(online, teacher, tmp_path):
+def test_other_mistakes(tmp_path):
+    online, teacher = STORED_ONLINE, STORED_TEACHER
     compare = "--mode=compare", f"--run={online}"
     assert cli(*compare).is_refusal("two finished runs")
     assert cli(*compare, f"--run={teacher}", "--num_samples=2").is_refusal("at least 8")
@@ -128,6 +122,7 @@ def test_release_1s_runs_are_listed():
     assert "teacher.network.width=8" in out
 
 
+@pytest.mark.slow
 def test_a_manifest_says_how_its_run_was_made(tmp_path):
     overrides = {"stages": ("counts",), "counts.steps": 20}
     known = fpf.train(TOY, overrides, workdir=tmp_path).manifest

@@ -5,7 +5,6 @@ import re
 import shutil
 from pathlib import Path
 
-import filelock
 import pytest
 from conftest import ROOT, cli
 
@@ -13,7 +12,7 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.reports import privacy
 
-TINY = dict(steps=20, eval_steps=(2,)) | {
+TINY = dict(steps=20, eval_steps=(2,), optimizer="adam") | {
     "network.width": 8,
     "network.heads": 2,
     "network.depth": 1,
@@ -25,8 +24,6 @@ FLAGS = (
     *(f"--config.mdlm.{key}={value}" for key, value in TINY.items()),
 )
 SOURCE = "--config.data.tokenizer=markov", "--config.data.length=8"
-
-pytestmark = pytest.mark.slow
 
 
 def write_walks(file, seed):
@@ -41,14 +38,17 @@ def train(folder, *flags):
 
 
 @pytest.fixture
-def run(shared_folder, tmp_path):
+def run(once, tmp_path):
     """A copy of a workdir with one scored run, which was trained on a file beside the workdir."""
-    with filelock.FileLock(shared_folder / "provenance.lock"):
-        if not (first := shared_folder / "provenance").exists():
-            first.mkdir()
-            write_walks(first / "own.txt", seed=0)
-            train(first)
-    return next(shutil.copytree(first, tmp_path, dirs_exist_ok=True).glob("runs/mdlm-*"))
+
+    def make(folder):
+        folder.mkdir()
+        write_walks(folder / "own.txt", seed=0)
+        train(folder)
+        return folder
+
+    shutil.copytree(once("provenance", make), tmp_path, dirs_exist_ok=True)
+    return next(tmp_path.glob("runs/mdlm-*"))
 
 
 def rows_of(folder, model="mdlm"):
@@ -64,10 +64,10 @@ def compare(*runs):
     return cli("--mode=compare", *(f"--run={run}" for run in runs), "--num_samples=8")
 
 
-def test_a_card_has_the_scores_of_the_sampler_that_is_shared(tmp_path):
-    write_walks(tmp_path / "own.txt", seed=0)
+def test_a_card_has_the_scores_of_the_sampler_that_is_shared(run, tmp_path):
     train(tmp_path, "--sweep=mdlm.sample.temperature=0.2,1.0")
-    shared = share(run := train(tmp_path), tmp_path / "shared")
+    assert train(tmp_path) == run
+    shared = share(run, tmp_path / "shared")
     (claimed,) = rows_of(shared)
     assert claimed == rows_of(run)[0] and claimed["weights"] == fpf.load_run(run).manifest["digest"]
     assert "temperature=1.0" in (shared / "README.md").read_text()
@@ -125,10 +125,11 @@ def absolute_paths(folder, root):
     return [f for f in found if any(str(p).encode() in f.read_bytes() for p in (root, ROOT))]
 
 
+@pytest.mark.draws
 def test_training_time_includes_the_init_and_no_report_has_its_path(run, tmp_path, shared_folder):
     source = f"--config.data.source={tmp_path / 'own.txt'}"
     given = f"--config.mdlm.init={run}", "--config.mdlm.steps=20", "--config.mdlm.eval_steps=(2,)"
-    flags = *FLAGS[:3], *SOURCE, *given, f"--workdir={run.parent}"
+    flags = *FLAGS[:3], *SOURCE, *given, "--config.mdlm.optimizer=adam", f"--workdir={run.parent}"
     sweep = cli(*flags, f"--sweep=data.source={source.partition('=')[2]}").folder
     (further,) = set(run.parent.glob("mdlm-*")) - {run}
     comparison = compare(run, further).folder

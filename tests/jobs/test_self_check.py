@@ -10,16 +10,16 @@ from fixedpoint_flow.networks import attention
 
 @pytest.mark.slow
 def test_the_check_passes_here_with_no_download():
-    """With a method of each network. The others differ in their losses and samplers."""
-    kinds = "teacher", "online", "matching", "langflow", "autoregressive", "flm"
+    """With a method of each network, and a student. The others differ in losses and samplers."""
+    kinds = "teacher", "online", "langflow", "autoregressive"
     program = (
         "import sys; from fixedpoint_flow import main; from fixedpoint_flow.jobs import self_check;"
         f"self_check.METHODS = {{kind: self_check.METHODS[kind] for kind in {kinds}}};"
-        "sys.exit(main.main(sys.argv))"
+        "self_check._STEPS = 8; sys.exit(main.main(sys.argv))"
     )
     outcome = finish(spawn("--mode=check", program=("-c", program), HF_HUB_OFFLINE="1"))
     assert outcome.status == 0, outcome.out + outcome.err
-    assert f"jax {jax.__version__}" in outcome.out and outcome.out.count(" ok ") == 17
+    assert f"jax {jax.__version__}" in outcome.out and outcome.out.count(" ok ") == 13
 
 
 def test_the_check_reports_a_wrong_kernel_and_a_crash(monkeypatch):

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from conftest import ROOT, cli, finish, spawn
+from conftest import ROOT, UNMATCHED, UNWATCHED, cli, finish, spawn
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
@@ -49,7 +49,7 @@ def test_a_run_in_a_folder_named_like_a_pattern_trains_resumes_and_samples(run):
     checkpoints.save_weights(run.parent / "w", {"a": np.ones(2, np.float32)})
     assert checkpoints.load_weights(run.parent / "w", None)["a"].tolist() == [1, 1]
     assert len(sample(run, *FEW).out.splitlines()) == 4
-    flags = TOY, f"--workdir={run.parent}", "--config.stages=('counts',)"
+    flags = TOY, UNWATCHED, UNMATCHED, f"--workdir={run.parent}", "--config.stages=('counts',)"
     manifest = (folder := cli(*flags).folder) / "manifest.json"
     finished = json.loads(manifest.read_text())
     manifest.write_text(json.dumps(finished | {"digest": None}))
@@ -106,6 +106,7 @@ def test_a_full_disk_is_one_line_and_leaves_the_old_file(run, tmp_path, monkeypa
     assert [file.read_text() for file in output.parent.iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 def test_a_full_stdout_is_one_line(tmp_path):
     code = "import os, runpy; os.dup2(os.open('/dev/full', os.O_WRONLY), 1);"
     code += "runpy.run_module('fixedpoint_flow.main', run_name='__main__')"
@@ -161,6 +162,7 @@ def test_evaluate_reads_another_text_with_the_runs_tokenizer(run, tmp_path):
     assert {row["scoring"] for row in json.loads((run / "results.json").read_text())} == {2}
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_is_not_finished(tmp_path):
     flags = "--config.counts.adam_rate=1e32", "--config.stages=('counts',)"
     outcome = cli(TOY, f"--workdir={tmp_path}", "--config.compute.checkpoint_every=1", *flags)

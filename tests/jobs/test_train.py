@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import cli, finish, spawn
+from conftest import STORED_ONLINE, STORED_RUNS, UNMATCHED, cli, finish, spawn
 
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.training.progress import read_metrics
@@ -42,14 +42,20 @@ def test_the_same_command_trains_nothing_even_in_a_moved_workdir(online, teacher
 
 
 @pytest.mark.slow
-def test_the_offline_route_shares_the_teacher_and_names_the_whole_chain(smoke, teacher):
-    middle = stored(smoke("offline").folder, "manifest")["teacher"]
-    assert (middle["kind"], middle["teacher"]["id"]) == ("elf_star", teacher.name)
+def test_the_offline_route_shares_the_teacher_and_names_the_whole_chain(on_stored):
+    brief = (f"--config.{name}.eval_steps=(2,)" for name in ("teacher", "elf_star", "offline"))
+    shutil.rmtree(STORED_RUNS["offline"]["folder"])
+    middle = stored(on_stored("offline", ["offline"], *brief).folder, "manifest")["teacher"]
+    assert (middle["kind"], middle["teacher"]["id"]) == (
+        "elf_star",
+        STORED_RUNS["teacher"]["folder"],
+    )
 
 
 @pytest.mark.slow
-def test_langflow_learns_and_can_be_distilled(smoke):
-    rows = stored(smoke("langflow_online").folder, "results")
+def test_langflow_learns_and_can_be_distilled(smoke, trained):
+    flags = UNMATCHED, "--config.langflow_online.eval_steps=(4,)"
+    rows = stored(smoke("langflow_online", *flags, reusing=[trained("langflow")]).folder, "results")
     best = {row["model"]: row["gppl"] for row in rows}
     assert max(best["langflow"], best["langflow_online"]) < best["unigram"]
 
@@ -114,6 +120,7 @@ def test_a_mistake_is_one_line_before_any_training(mistake, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"data"}
 
 
+@pytest.mark.slow
 def test_a_judge_that_cannot_be_downloaded_stops_the_job_at_once(tmp_path):
     flags = "--config=online:smoke", f"--workdir={tmp_path}", "--config.eval.judge=no/such-judge"
     assert finish(spawn(*flags, HF_HUB_OFFLINE="1")).is_refusal("cannot download", "no/such-judge")
@@ -126,5 +133,7 @@ def test_a_missing_run_is_refused(mode, tmp_path):
     assert cli(f"--mode={mode}", f"--run={tmp_path}").is_refusal("no run at")
 
 
-def test_an_option_of_another_sampler_is_refused(online):
-    assert cli("--mode=sample", f"--run={online}", "--churn=1").is_refusal("churn", "renoise")
+def test_an_option_of_another_sampler_is_refused():
+    assert cli("--mode=sample", f"--run={STORED_ONLINE}", "--churn=1").is_refusal(
+        "churn", "renoise"
+    )

@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import shutil
 import sys
 import types
 
@@ -133,13 +134,17 @@ def test_a_student_refuses_a_teacher_of_other_noise(tmp_path):
     assert cli(*job, "--config.online.parent=mdlm").is_refusal("online", "mdlm")
 
 
+@pytest.mark.draws
 @pytest.mark.slow
-def test_the_study(tmp_path):
+def test_the_study(trained, tmp_path):
     """The students are brief and use Adam, as in `paper`. Other tests train our own methods."""
+    for folder in map(trained, ("autoregressive", "mdlm")):
+        shutil.copytree(folder, tmp_path / folder.name)
     models = (*TEACHERS, *STUDENTS)
     settings = [f"study.models={models}", "compute.watch.times=0", "eval.match_entropy=False"]
     settings += [f"{name}.eval_steps=(2,)" for name in models if name != "autoregressive"]
     settings += [f"{name}.{key}" for name in STUDENTS for key in ("steps=8", "optimizer=adam")]
+    settings += ["dfm.steps=8", "dfm.optimizer=adam"]  # No score of its chain is judged.
     job = "--config=baselines:smoke", f"--workdir={tmp_path}", *(f"--config.{s}" for s in settings)
     study, chain = cli(*job).folder, markov.chain()
     rows = {row["model"]: row for row in json.loads((study / "results.json").read_text())}

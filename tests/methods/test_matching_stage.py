@@ -6,14 +6,14 @@ import shutil
 import chex
 import numpy as np
 import pytest
-from conftest import cli, unfinish
+from conftest import STORED_ONLINE, cli, unfinish
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.training import inputs, trainer
 from fixedpoint_flow.training.progress import read_metrics
 
-EVERY = "compute.checkpoint_every=50"
+SETTINGS = "compute.checkpoint_every=190", "compute.watch.times=0"
 
 
 @pytest.mark.slow
@@ -31,7 +31,7 @@ def test_the_chain_writes_far_better_than_a_unigram_at_the_datas_entropy(prompte
 def test_resuming_restores_the_critic_and_changes_no_bit(prompted, tmp_path):
     workdir = shutil.copytree(prompted.parent, tmp_path / "runs")
     shutil.rmtree(unfinish(workdir / prompted.name) / "checkpoints/200")
-    resumed = train("prompted:smoke", workdir, EVERY)
+    resumed = train("prompted:smoke", workdir, *SETTINGS)
     assert resumed.path.name == prompted.name
     assert resumed.metadata.digest == fpf.load_run(prompted).metadata.digest
 
@@ -62,10 +62,9 @@ def test_it_follows_the_papers_networks_too_with_mmd(online, teacher, tmp_path):
     assert run.metadata.teacher["id"] == online.name and run.model.decoder_passes == 1
 
 
-@pytest.mark.slow
-def test_a_parent_without_its_teacher_is_refused(online, tmp_path):
+def test_a_parent_without_its_teacher_is_refused(tmp_path):
     job = "--config=matching:smoke", f"--workdir={tmp_path}"
     assert cli(*job, "--config.matching.parent=teacher").is_refusal("must be a student")
-    outcome = cli(*job, f"--config.online.run={online}")
+    outcome = cli(*job, f"--config.online.run={STORED_ONLINE}")
     assert outcome.status == 1 and "give it as teacher.run" in outcome.err
     assert not list(tmp_path.glob("teacher-*"))

@@ -19,8 +19,8 @@ TOY, KEY = ROOT / "tests" / "methods" / "toy.py", jax.random.key(0)
 
 
 @pytest.fixture(scope="module")
-def folder(smoke):
-    return smoke(TOY).folder
+def folder(once):
+    return once("toy", lambda path: cli(f"--config={TOY}", f"--workdir={path}").folder)
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +145,8 @@ def test_a_functions_source_is_what_it_uses_of_its_file(tmp_path):
     assert sources.source_of(found["h"]) == [file.read_text()]
 
 
-def test_a_dry_run_learns_the_options_from_the_method(smoke, folder):
-    plan = smoke(TOY, "--dry_run", "--config.climbs.loss.kl_scale=0").out
+def test_a_dry_run_learns_the_options_from_the_method(folder):
+    job = f"--config={TOY}", f"--workdir={folder.parent}", "--dry_run"
+    plan = cli(*job, "--config.climbs.loss.kl_scale=0").out
     assert "climb(kl_scale=0, shift=1.0); and it trains a critic" in plan
     assert "heat=1.0" in plan and "at least" in plan

@@ -43,10 +43,15 @@ def test_a_frequency_penalty_counts_the_other_positions_but_not_a_prompt(penalty
     np.testing.assert_allclose(found, pin(exact, cond), atol=1e-4)
 
 
-def test_a_draft_is_rows_of_the_table_and_has_a_gradient(model):
+def test_a_draft_is_rows_of_the_table_and_has_the_gradient_of_the_mean_row(model):
     draft, tangent = jax.jit(lambda x: jax.jvp(lambda x: model.draft(x, 0.3, X), (x,), (x,)))(X)
     np.testing.assert_array_equal(draft, TABLE[model.likeliest(draft)])
-    assert np.abs(tangent).max() > 0.01
+
+    def mean_row(x):
+        distances = ((x[..., None, :] - 0.3 * TABLE) ** 2).sum(-1)
+        return jax.nn.softmax(np.log(COUNTS + 1) - distances / (2 * (0.7 * SIGMA) ** 2)) @ TABLE
+
+    np.testing.assert_allclose(tangent, jax.jvp(mean_row, (X,), (X,))[1], atol=1e-4)
 
 
 def test_a_shortlist_changes_a_drafts_gradient_and_not_its_tokens(model):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import ROOT, cli
+from conftest import ROOT, STORED_TEACHER, cli
 from train_only import train
 
 import fixedpoint_flow as fpf
@@ -67,7 +67,7 @@ def test_an_imported_run_samples(source, kind, tmp_path):
 def test_an_imported_teacher_is_distilled_like_ours(teacher, online, torch, tmp_path):
     file = cli("--mode=export", f"--run={teacher}", f"--output={tmp_path / 'a.ckpt'}").folder
     run = import_run(file, "teacher", tmp_path / "run").folder
-    student = train("online:smoke", tmp_path, f"teacher.run={run}")
+    student = train("online:smoke", tmp_path, f"teacher.run={run}", "compute.watch.times=0")
     assert student.manifest["digest"] == fpf.load_run(online).manifest["digest"]
 
 
@@ -110,10 +110,10 @@ def test_the_wrong_kind_is_refused(source, kind, tmp_path):
     assert refused(FOLDER / source, kind, tmp_path, f"not {kind}")
 
 
-def test_an_existing_run_is_not_overwritten(teacher, tmp_path):
-    run = shutil.copytree(teacher, tmp_path / "run")
+def test_an_existing_run_is_not_overwritten(tmp_path):
+    run = shutil.copytree(STORED_TEACHER, tmp_path / "run")
     assert import_run(FOLDER / "teacher.safetensors", "teacher", run).is_refusal("exists")
-    assert fpf.load_run(run).manifest == fpf.load_run(teacher).manifest
+    assert fpf.load_run(run).manifest == fpf.load_run(STORED_TEACHER).manifest
 
 
 def test_a_checkpoint_whose_settings_hold_a_defaultdict_is_read(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from conftest import ROOT, cli, unfinish
+from conftest import ROOT, UNMATCHED, UNWATCHED, cli, unfinish
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import store as stores
@@ -36,7 +36,7 @@ def test_a_stored_unfinished_run_is_found_and_resumed(tmp_path):
     folder = unfinish(shutil.copytree(STORED, tmp_path / "runs") / EXPECTED["run"])
     step = checkpoints.saved_steps(folder)[0]
     flags = f"--workdir={folder.parent}", f"--config.data.source={folder.parent / 'store'}"
-    outcome = cli(*EXPECTED["flags"], *flags)
+    outcome = cli(*EXPECTED["flags"], *flags, UNWATCHED, UNMATCHED)
     assert outcome.folder == folder and f"at step {step}" in outcome.err
     ours, stored = (fpf.load_run(path).model.params for path in (folder, STORED / folder.name))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, stored)

@@ -6,7 +6,7 @@ import shutil
 
 import jax
 import pytest
-from conftest import ROOT, cli
+from conftest import ROOT, STORED_TEACHER, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
@@ -25,13 +25,11 @@ def test_they_were_trained_as_the_scaling_experiment_says():
         assert stored | {"epochs": None} == as_json(recipe[stage].to_dict())
 
 
-def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(
-    teacher, tmp_path, monkeypatch
-):
+def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sotu").mkdir()
     assert places.locate("sotu") == places.locate("SOTU") == places.PRETRAINED / "sotu"
-    shutil.copy(teacher / "manifest.json", "sotu")
+    shutil.copy(STORED_TEACHER / "manifest.json", "sotu")
     assert places.locate("sotu").resolve() == tmp_path / "sotu"
 
 

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 from conftest import ROOT, cli
-from train_only import train
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
@@ -114,8 +113,8 @@ def test_a_prefix_has_the_same_contextual_latents_whatever_follows(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind, suffix", [("mdlm", "ro"), ("autoregressive", "")])
-def test_token_models_follow_a_prompt_with_no_training_for_it(kind, suffix, tmp_path):
-    run = train(f"{kind}:smoke", tmp_path, "compute.watch.times=0")
+def test_token_models_follow_a_prompt_with_no_training_for_it(kind, suffix, trained):
+    run = fpf.load_run(trained(kind))
     tokens = fpf.generate(KEY, run, 256, prompt="ba ki", suffix=suffix)
     assert all(text.startswith("ba ki") and text.endswith(suffix) for text in run.texts(tokens))
     unprompted = CHAIN.start @ -np.log(CHAIN.transitions[markov.WORDS.index("ki")])

@@ -1,15 +1,25 @@
 """Every study in the smoke preset, sweeps, and the report."""
 
+import functools
 import json
 import re
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from conftest import STORED_RUNS, UNMATCHED, as_flags
 
 from fixedpoint_flow.reports import report
 from fixedpoint_flow.reports.findings import Findings, Passage, score_table
 from fixedpoint_flow.studies import convergence
+
+pytestmark = pytest.mark.draws
+
+
+@pytest.fixture
+def on_both_flows(smoke, trained):
+    """Runs a study of the shared teacher and the shared LangFlow."""
+    return functools.partial(smoke, reusing=[trained("langflow")])
 
 
 def results(outcome):
@@ -25,8 +35,8 @@ def where(rows, **wanted):
 
 
 @pytest.mark.slow
-def test_convergence(smoke):
-    rows = results(smoke("convergence", "--config.study.times=(0.0,0.5)"))
+def test_convergence(on_both_flows):
+    rows = results(on_both_flows("convergence", "--config.study.times=(0.0,0.5)"))
     for model in ("teacher", "langflow"):
         damped = where(rows, model=model, solver="damped")
         assert len(damped) == 200 and damped[-1]["median_residual"] < damped[0]["residual"] / 100
@@ -41,15 +51,15 @@ def test_the_contraction_factor_of_a_linear_map():
 
 
 @pytest.mark.slow
-def test_refinement(smoke):
-    rows = results(smoke("refinement", "--config.study.iterations=(1,3)"))
+def test_refinement(on_both_flows):
+    rows = results(on_both_flows("refinement", UNMATCHED, "--config.study.iterations=(1,3)"))
     assert [row["passes"] for row in where(rows, model="teacher")] == [33, 97]
     assert [row["passes"] for row in where(rows, model="langflow")] == [8, 24]
 
 
 @pytest.mark.slow
-def test_with_many_iterations_the_start_matters_less(smoke):
-    outcome = smoke("warm_start")
+def test_with_many_iterations_the_start_matters_less(on_both_flows):
+    outcome = on_both_flows("warm_start", UNMATCHED)
     rows = [row | {"row": i} for i, row in enumerate(results(outcome))]
     lines = (outcome.folder / "samples.jsonl").read_text().splitlines()
     samples = [json.loads(line) for line in lines]
@@ -65,28 +75,36 @@ def test_with_many_iterations_the_start_matters_less(smoke):
 
 
 @pytest.mark.slow
-def test_trajectory(smoke):
-    outcome = smoke("trajectory")
+def test_trajectory(on_both_flows):
+    outcome = on_both_flows("trajectory")
     changed = [row["changed"] for row in where(results(outcome), model="teacher")]
     assert changed[0] is None and changed[1] > changed[-1]
     assert "<mark>" in (outcome.folder / "report.html").read_text()
 
 
 @pytest.mark.slow
-def test_frontier(smoke):
-    rows = results(smoke("frontier"))[4:]
+def test_frontier(on_stored):
+    rows = results(on_stored("frontier", ["offline", "online"], "--config.study.map_steps=(1,)"))[
+        4:
+    ]
     assert {row["model"] for row in rows} == {"teacher", "elf_star", "offline", "online"}
     assert all(row["seconds"] > 0 and row["entropy"] > 0 for row in rows)
 
 
 @pytest.mark.slow
-def test_teacher_iterations(smoke, online, teacher):
-    flags = "--config.study.iterations=(1,8)", "--config.online.eval_steps=(1,)"
-    rows = results(smoke("teacher_iterations", *flags))
-    assert where(rows, model="online", teacher_calls=8)[0]["run"] == online.name
-    ablation = online.parent / where(rows, model="our_ablation")[0]["run"] / "manifest.json"
-    assert json.loads(ablation.read_text())["teacher"]["id"] != teacher.name
+def test_teacher_iterations(on_stored):
+    flags = as_flags("study.iterations=(8,)", "online.eval_steps=(1,)", "offline.eval_steps=(1,)")
+    outcome = on_stored("teacher_iterations", ["offline", "online"], *flags)
+    rows = results(outcome)
+    assert where(rows, model="online", teacher_calls=8)[0]["run"] == STORED_RUNS["online"]["folder"]
     assert where(rows, model="offline")[0]["train_seconds"] > 0
+
+    def manifest(run):
+        return json.loads((outcome.folder.parent / run / "manifest.json").read_text())
+
+    ablation = manifest(where(rows, model="our_ablation")[0]["run"])
+    assert ablation["config"]["online"]["loss"]["max_evals"] == 1
+    assert manifest(ablation["teacher"]["id"])["config"]["teacher"]["loss"]["self_cond_share"] == 0
 
 
 @pytest.mark.slow
@@ -102,7 +120,7 @@ def test_claims(smoke, teacher):
 @pytest.mark.slow
 def test_scaling_on_a_shortlist(smoke):
     flags = '--config.study.models=("autoregressive",)', "--config.study.shares=(0.05,0.5)"
-    flags += "--config.autoregressive.network.shortlist=8", "--config.compute.watch.times=0"
+    flags += "--config.autoregressive.network.shortlist=8", UNMATCHED
     short, long = where(results(smoke("scaling", *flags)), model="autoregressive")
     assert long["petaflops"] == pytest.approx(10 * short["petaflops"])
     assert long["perplexity"] < min(short["perplexity"], 5)
@@ -110,7 +128,7 @@ def test_scaling_on_a_shortlist(smoke):
 
 @pytest.mark.slow
 def test_oracle(smoke):
-    rows = results(smoke("oracle"))
+    rows = results(smoke("oracle", UNMATCHED))
     data, exact = where(rows, model="data")[0], where(rows, model="oracle", steps=32)[0]
     assert exact["nll"] == pytest.approx(data["nll"], abs=0.15)
     last = where(rows, measure="iterates", t=0.5)[-1]
@@ -119,11 +137,12 @@ def test_oracle(smoke):
 
 
 @pytest.mark.slow
-def test_a_sweep_shares_its_teacher_and_ends_in_one_table(smoke, online):
-    axes = "--sweep=online.loss.max_evals=1,8", "--sweep=online.sample.guidance=1,3"
-    outcome = smoke("online", *axes)
+def test_a_sweep_shares_its_teacher_and_ends_in_one_table(on_stored):
+    axes = "--sweep=online.seed=0,1", "--sweep=online.sample.guidance=1,3"
+    brief = as_flags("teacher.eval_steps=(1,)", "online.eval_steps=(1,2)")
+    outcome = on_stored("online", ["online"], *axes, *brief)
     rows = where(results(outcome), model="online")
-    assert len(rows) == 12 and len({row["run"] for row in rows}) == 2
+    assert len(rows) == 8 and len({row["run"] for row in rows}) == 2
     assert "training teacher" not in outcome.err and outcome.out.count("Judged by") == 1
 
 

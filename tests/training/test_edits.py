@@ -74,6 +74,7 @@ def train(tmp_path, monkeypatch):
     sys.modules.pop("my_helper", None)
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_imported_file_gives_a_new_run_and_undoing_it_the_old(train, tmp_path):
     first = train()
     edit(tmp_path / "my_helper.py", "1.0", "1.0001")
@@ -82,12 +83,14 @@ def test_an_edit_to_an_imported_file_gives_a_new_run_and_undoing_it_the_old(trai
     assert first != second and train() == first
 
 
+@pytest.mark.slow
 def test_a_docstring_trains_nothing(train, tmp_path):
     first = train()
     edit(tmp_path / "mine.py", "Cross-entropy.", "The mean cross-entropy.")
     assert train() == first and len(list(first.parent.glob("mine-*"))) == 1
 
 
+@pytest.mark.slow
 def test_an_upgrade_trains_nothing_and_a_later_edit_is_noticed(train, tmp_path, monkeypatch):
     first = train()
     stored = json.loads((first / "fingerprint.json").read_text())
@@ -115,6 +118,7 @@ def test_a_comparison_tells_edits_from_seeds_and_samples_by_todays_helper(train,
     assert [row["distinct"] for row in compared()] == [2, 2]
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_callback_gives_a_new_run(train, tmp_path):
     called = "jax.pure_callback(my_helper.sharpness, jnp.ones(()))"
     edit(tmp_path / "mine.py", "my_helper.SHARPNESS", called)
@@ -140,6 +144,7 @@ def test_a_card_drops_the_scores_of_a_sampler_that_has_been_edited(train, tmp_pa
     assert "| mine |" not in card("after")
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_files_and_runs_them_only_when_trusted(train, tmp_path):
     mark = tmp_path / "ran"
     edit(tmp_path / "my_helper.py", "SHARPNESS =", f"open({str(mark)!r}, 'w').close()\nSHARPNESS =")
@@ -156,7 +161,12 @@ def test_an_edit_to_one_of_our_losses_gives_a_new_run(tmp_path):
     ignored = shutil.ignore_patterns("pretrained")
     for name in ("fixedpoint_flow", "experiments"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=ignored)
-    settings = "mdlm.steps=2", "mdlm.network.depth=1", "compute.watch.times=0"
+    settings = (
+        "mdlm.steps=2",
+        "mdlm.network.depth=1",
+        "mdlm.optimizer=adam",
+        "compute.watch.times=0",
+    )
 
     def train():
         arguments = "mdlm:smoke", tmp_path / "runs", *settings

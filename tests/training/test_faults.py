@@ -5,12 +5,25 @@ import shutil
 import signal
 import time
 
+import bigram
 import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import cli, finish, spawn, unfinish, wait_for
+from conftest import (
+    BIGRAM,
+    RELEASE_1,
+    STORED_ONLINE,
+    STORED_RUNS,
+    STORED_TEACHER,
+    as_flags,
+    cli,
+    finish,
+    spawn,
+    unfinish,
+    wait_for,
+)
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
@@ -22,16 +35,16 @@ from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.progress import read_metrics
 
 STEPS = 200
-SETTINGS = (f"teacher.steps={STEPS}", "compute.checkpoint_every=25", "teacher.eval_steps=(1,)")
-FLAGS = ("--config=teacher:smoke", *(f"--config.{setting}" for setting in SETTINGS))
+SETTINGS = (f"teacher.steps={STEPS}", "compute.checkpoint_every=25", "compute.watch.times=4")
+CONFIG = str(BIGRAM)
+FLAGS = (f"--config={CONFIG}", *as_flags(*SETTINGS, "eval.match_entropy=False"))
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def undisturbed(shared_folder):
-    with filelock.FileLock(shared_folder / "undisturbed.lock"):
-        return train("teacher:smoke", shared_folder / "undisturbed", *SETTINGS)
+def undisturbed(once):
+    return fpf.load_run(once("undisturbed", lambda path: train(CONFIG, path, *SETTINGS).path))
 
 
 def unfinished(run, workdir):
@@ -60,7 +73,7 @@ def test_kills_change_no_bit(undisturbed, tmp_path):
         if mid_save:
             wait_for(lambda: list(folder.glob("checkpoints/*tmp*")), process)
         else:
-            time.sleep(moments.uniform(0, 0.1))
+            time.sleep(moments.uniform(0, 0.05))
         process.kill()
         finish(process)
     outcome = cli(*FLAGS, f"--workdir={tmp_path}")
@@ -76,7 +89,7 @@ def test_a_signal_saves_and_exits(number, undisturbed, tmp_path):
     outcome, (step, *_) = finish(process), checkpoints.saved_steps(folder)
     assert outcome.status == 128 + number and f"saved at step {step};" in outcome.err
     assert fpf.load_run(folder).manifest["step"] == step < STEPS
-    assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
+    assert_same(train(CONFIG, tmp_path, *SETTINGS).path, undisturbed)
 
 
 def test_a_signal_during_the_last_save_stops_the_job_too(undisturbed, tmp_path, monkeypatch):
@@ -90,7 +103,7 @@ def test_a_signal_during_the_last_save_stops_the_job_too(undisturbed, tmp_path, 
     monkeypatch.setattr(checkpoints.Checkpoints, "save", interrupted)
     outcome = cli(*FLAGS, f"--workdir={tmp_path}")
     assert outcome.status == 128 + signal.SIGTERM and f"saved at step {STEPS};" in outcome.err
-    assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
+    assert_same(train(CONFIG, tmp_path, *SETTINGS).path, undisturbed)
 
 
 def test_a_damaged_checkpoint_falls_back_and_says_so(undisturbed, tmp_path):
@@ -105,7 +118,7 @@ def test_with_every_checkpoint_damaged_it_does_not_start_again(undisturbed, tmp_
     for checkpoint in (unfinished(undisturbed, tmp_path) / "checkpoints").iterdir():
         damage(checkpoint)
     with pytest.raises(UserError, match="every checkpoint .* is damaged"):
-        train("teacher:smoke", tmp_path, *SETTINGS)
+        train(CONFIG, tmp_path, *SETTINGS)
 
 
 def test_a_save_that_finds_no_room_loses_no_checkpoint(undisturbed, tmp_path):
@@ -121,7 +134,7 @@ def test_a_save_that_finds_no_room_loses_no_checkpoint(undisturbed, tmp_path):
     assert outcome.status == 1 and "error: cannot save a checkpoint" in outcome.err, outcome.err
     assert "are intact): File too large" in outcome.err and "Traceback" not in outcome.err
     assert checkpoints.saved_steps(folder) == [STEPS - 25]
-    assert_same(train("teacher:smoke", tmp_path, *SETTINGS).path, undisturbed)
+    assert_same(train(CONFIG, tmp_path, *SETTINGS).path, undisturbed)
 
 
 def test_a_second_process_on_the_same_run_is_refused(undisturbed, tmp_path):
@@ -130,15 +143,15 @@ def test_a_second_process_on_the_same_run_is_refused(undisturbed, tmp_path):
 
 
 def unreliable(key, student, teacher, batch, *, failures):
-    loss, metrics = fpf.self_conditioned_loss(key, student.denoise, batch, plain=True)
+    loss, metrics = bigram.loss(key, student, teacher, batch)
     return jnp.where(jax.random.bernoulli(key, failures), jnp.nan, 1.0) * loss, metrics
 
 
 def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
-    stages = pipeline("teacher:smoke", tmp_path, "teacher.steps=60", "compute.checkpoint_every=1")
+    stages = pipeline(CONFIG, tmp_path, "teacher.steps=60", "compute.checkpoint_every=1")
     teacher = stages.experiment.given["teacher"] | {
         "objective": unreliable,
-        "loss": {"failures": 0.04},
+        "loss": {"failures": 0.03},
     }
     stages = Pipeline(Experiment.parse(stages.experiment.given | {"teacher": teacher}), tmp_path)
     stages = stages.variant(compute={"max_skipped": 2})
@@ -153,27 +166,33 @@ def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
 
 
 def test_a_finished_run_is_trained_further_as_a_new_run(undisturbed, tmp_path):
-    further = train("teacher:smoke", tmp_path, *SETTINGS, f"teacher.init={undisturbed.path}")
+    further = train(CONFIG, tmp_path, *SETTINGS, f"teacher.init={undisturbed.path}")
     assert further.path.name != undisturbed.path.name
     assert further.manifest["init"]["digest"] == undisturbed.manifest["digest"]
     assert read_metrics(further.path)[0]["loss"] < read_metrics(undisturbed.path)[0]["loss"] / 1.5
 
 
-def test_a_changed_corpus_or_teacher_gets_a_new_run(undisturbed, online, tmp_path):
+def test_a_changed_corpus_or_teacher_gets_a_new_run(undisturbed, online, teacher, tmp_path):
     assert pipeline("online:smoke", online.parent).obtain("online", train=False).path == online
-    other = pipeline("online:smoke", online.parent, f"teacher.run={undisturbed.path}")
-    assert other.obtain("online", train=False) is None
+    copy = shutil.copytree(teacher, tmp_path / "other")
+    given = "online:smoke", online.parent, f"teacher.run={copy}"
+    assert pipeline(*given).obtain("online", train=False).path == online
+    given = "online:smoke", online.parent, f"teacher.run={STORED_TEACHER}"
+    assert pipeline(*given).obtain("online", train=False) is None
 
     markov.tokenizer().save(tmp_path)
     text, workdir = tmp_path / "walks.txt", unfinished(undisturbed, tmp_path).parent
     own = (*SETTINGS, f"data.source={text}", f"data.tokenizer={tmp_path}")
     text.write_text("\n".join(markov.documents()))
-    assert train("teacher:smoke", workdir, *own).path.name == undisturbed.path.name
+    assert train(CONFIG, workdir, *own).path.name == undisturbed.path.name
     text.write_text("\n".join(markov.documents()) + " ba")
-    assert pipeline("teacher:smoke", workdir, *own).obtain("teacher", train=False) is None
+    assert pipeline(CONFIG, workdir, *own).obtain("teacher", train=False) is None
 
 
-def test_weights_that_are_not_the_manifests_are_refused(undisturbed, teacher, tmp_path):
-    folder = shutil.copytree(teacher, tmp_path / "run", ignore=shutil.ignore_patterns("weights"))
-    shutil.copytree(undisturbed.path / "weights", folder / "weights")
+def test_weights_that_are_not_the_manifests_are_refused(tmp_path):
+    ignored = shutil.ignore_patterns("weights")
+    folder = shutil.copytree(STORED_ONLINE, tmp_path / "run", ignore=ignored)
+    shutil.copytree(
+        RELEASE_1 / STORED_RUNS["online_fast"]["folder"] / "weights", folder / "weights"
+    )
     assert cli("--mode=sample", f"--run={folder}").is_refusal("not those that its manifest names")

@@ -38,7 +38,9 @@ def test_old_rows_keep_their_values(name, tmp_path):
 def test_the_new_run_has_the_new_token_and_its_parent_is_as_it_was(tmp_path):
     parent = STORED / RUNS["teacher"]["folder"]
     before = {file: file.read_bytes() for file in parent.rglob("*") if file.is_file()}
-    stages = further("teacher", tmp_path).variant(teacher={"steps": 150})
+    stages = further("teacher", tmp_path).variant(
+        teacher={"steps": 150}, compute={"checkpoint_every": 150, "watch": {"times": 0}}
+    )
     run, old = stages.run("teacher"), fpf.load_run(parent)
     assert run.manifest["init"]["digest"] == old.manifest["digest"]
     np.testing.assert_array_equal(run.constants["table"][:-1], old.constants["table"])

@@ -1,13 +1,19 @@
-"""Muon and Adam."""
+"""Muon, Adam, the learning rate and the average of the parameters."""
 
+import dataclasses
+
+import chex
 import jax
 import numpy as np
 import optax
 import pytest
+from conftest import BIGRAM
 
-from fixedpoint_flow import presets
+import fixedpoint_flow as fpf
+from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.hardware import devices
+from fixedpoint_flow.runs import checkpoints
 from fixedpoint_flow.training import optimizer
 
 
@@ -49,3 +55,27 @@ def test_the_rate_rises_holds_and_falls():
     for updates in (1, 3):
         rates = optimizer.schedule(stage, 2.0, updates)(steps * updates)
         np.testing.assert_allclose(rates, [0, 1, 2, 2, 1, 0], atol=1e-6)
+
+
+def test_ema_warmup_holds_the_decay_down_until_it_reaches_ema():
+    stage = Stage.parse("mdlm", presets.mdlm("paper").to_dict() | {"ema": 0.9})
+    steps = np.array([0, 2, 8, 79, 80, 1000])
+    expected = [1 / 10, 3 / 12, 9 / 18, 80 / 89, 0.9, 0.9]
+    np.testing.assert_allclose(optimizer.ema_decay(stage, steps), expected, rtol=1e-6)
+    assert optimizer.ema_decay(dataclasses.replace(stage, ema_warmup=False), 0) == 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warmup, decay", [(True, 3 / 12), (False, 0.9)])
+def test_the_third_update_averages_with_its_own_decay(warmup, decay, tmp_path):
+    config = configs.read(str(BIGRAM))
+    config.teacher.update(steps=3, ema=0.9, ema_warmup=warmup, decay_share=0.0)
+    saved = (
+        fpf.train(config, {"compute.checkpoint_every": 1}, workdir=tmp_path).path / "checkpoints"
+    )
+    before, after, state = (
+        checkpoints.load_weights(saved / part, None) for part in ("2/ema", "3/ema", "3/state")
+    )
+    expected = jax.tree.map(lambda a, b: decay * a + (1 - decay) * b, before, state["params"])
+    chex.assert_trees_all_close(after, expected, atol=1e-6)
+    assert optax.tree.norm(optax.tree.sub(after, before)) > 0.01

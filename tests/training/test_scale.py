@@ -9,7 +9,19 @@ import chex
 import jax
 import numpy as np
 import pytest
-from conftest import cli, finish, free_address, spawn, unfinish, wait_for
+from conftest import (
+    BIGRAM,
+    ROOT,
+    STORED_TEACHER,
+    UNMATCHED,
+    as_flags,
+    cli,
+    finish,
+    free_address,
+    spawn,
+    unfinish,
+    wait_for,
+)
 from train_only import train
 
 import fixedpoint_flow as fpf
@@ -28,6 +40,8 @@ SETTINGS = (
     "teacher.eval_steps=(1,)",
 )
 SETTINGS += ("compute.log_every=1", "compute.checkpoint_every=1")
+UNWATCHED = "compute.watch.times=0"
+OF_BIGRAM = ("teacher.steps=4", "teacher.batch_size=64", "compute.log_every=1")
 
 pytestmark = pytest.mark.cpu
 
@@ -38,13 +52,20 @@ def settings(teacher):
 
 
 @pytest.fixture(scope="module")
-def on_two(settings, tmp_path_factory):
-    return train("online:smoke", tmp_path_factory.mktemp("two"), *settings)
+def on_two(settings, once):
+    """Our online student after two updates on two devices."""
+    folder = once("on_two", lambda path: train("online:smoke", path, *settings, UNWATCHED).path)
+    return fpf.load_run(folder)
 
 
-def on_devices(count, workdir, *settings):
+@pytest.fixture(scope="module")
+def bigram_on_two(once):
+    return fpf.load_run(once("bigram", lambda path: train(str(BIGRAM), path, *OF_BIGRAM).path))
+
+
+def on_devices(count, *arguments):
     options = {"program": ["tests/train_only.py"], "JAX_NUM_CPU_DEVICES": str(count)}
-    return finish(spawn("online:smoke", workdir, *settings, **options)).folder
+    return finish(spawn(*arguments, **options)).folder
 
 
 def assert_same(folder, expected):
@@ -54,53 +75,63 @@ def assert_same(folder, expected):
     chex.assert_trees_all_close(fpf.load_run(folder).model.params, expected.model.params, atol=1e-5)
 
 
-@pytest.mark.slow
-def test_one_device_with_accumulation_and_rematerialisation(settings, on_two, tmp_path):
-    folder = on_devices(1, tmp_path, *settings, "compute.accumulate=4", "compute.remat=True")
-    assert_same(folder, on_two)
+def test_one_device_with_accumulation(bigram_on_two, tmp_path):
+    assert_same(on_devices(1, BIGRAM, tmp_path, *OF_BIGRAM, "compute.accumulate=4"), bigram_on_two)
 
 
-@pytest.mark.slow
-def test_eight_devices_with_fsdp_then_resumed_on_two(settings, on_two, tmp_path):
-    folder = on_devices(8, tmp_path, *settings, "compute.fsdp=True", "compute.accumulate=2")
+def test_eight_devices_that_save_memory_then_resumed_on_two(settings, on_two, tmp_path, caplog):
+    job = "online:smoke", tmp_path, *settings, UNWATCHED
+    folder = on_devices(8, *job, "compute.fsdp=True", "compute.accumulate=2", "compute.remat=True")
     assert_same(folder, on_two)
     shutil.rmtree(unfinish(folder) / "checkpoints" / "2")
-    flags = (f"--config.{setting}" for setting in settings)
-    outcome = cli("--config=online:smoke", f"--workdir={tmp_path}", *flags)
-    assert "on 2 cpu device(s)" in outcome.err and "at step 1" in outcome.err
-    assert_same(outcome.folder, on_two)
+    with caplog.at_level("INFO", "fixedpoint_flow"):
+        resumed = train(*job)
+    assert "on 2 cpu device(s)" in caplog.text and "at step 1" in caplog.text
+    assert_same(resumed.path, on_two)
 
 
-def two_processes(workdir, *settings):
-    flags = ["--config=online:smoke", f"--workdir={workdir}", f"--coordinator={free_address()}"]
-    flags += ["--num_processes=2", *(f"--config.{setting}" for setting in settings)]
+def two_processes(config, workdir, *settings):
+    flags = [f"--config={config}", f"--workdir={workdir}", f"--coordinator={free_address()}"]
+    flags += ["--num_processes=2", UNMATCHED, *as_flags(*settings)]
     return [spawn(*flags, f"--process_id={number}") for number in range(2)]
 
 
 @pytest.mark.slow
-def test_a_sigterm_to_one_process_saves_and_stops_both(settings, tmp_path):
-    long = "online.steps=100000", "compute.checkpoint_every=100000"
-    others = (s for s in settings if not s.startswith(("online.steps", "compute.checkpoint")))
-    processes = two_processes(tmp_path, *others, *long)
-    wait_for(lambda: any(map(read_metrics, tmp_path.glob("online-*"))), processes[0])
+def test_a_sigterm_to_one_process_saves_and_stops_both(tmp_path):
+    long = "teacher.steps=100000", "compute.checkpoint_every=100000"
+    processes = two_processes(BIGRAM, tmp_path, *long)
+    wait_for(lambda: any(map(read_metrics, tmp_path.glob("teacher-*"))), processes[0])
     processes[1].send_signal(signal.SIGTERM)
-    outcomes, (folder,) = list(map(finish, processes)), tmp_path.glob("online-*")
+    outcomes, (folder,) = list(map(finish, processes)), tmp_path.glob("teacher-*")
     step = fpf.load_run(folder).manifest["step"]
     for outcome in outcomes:
         assert outcome.status == 128 + signal.SIGTERM and f"saved at step {step};" in outcome.err
 
 
-@pytest.mark.slow
-def test_two_processes_over_loopback(settings, on_two, tmp_path):
-    first, second = map(finish, two_processes(tmp_path, *settings, "compute.fsdp=True"))
+def test_two_processes_over_loopback(bigram_on_two, tmp_path):
+    settings = *OF_BIGRAM, "compute.fsdp=True", "compute.watch.times=2"
+    first, second = map(finish, two_processes(BIGRAM, tmp_path, *settings))
     assert first.folder == second.folder and "on 2 cpu device(s)" in first.err
-    assert_same(first.folder, on_two)
+    assert_same(first.folder, bigram_on_two)
     assert json.loads((first.folder / "results.json").read_text())[-1]["num_samples"] == 32
 
 
 @pytest.mark.slow
-def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts(teacher):
-    model, keys = fpf.load_run(teacher).model, jax.random.split(jax.random.key(0), 8)
+def test_two_processes_share_a_frozen_teacher(tmp_path):
+    """The toy's student has a teacher, a critic and rounds."""
+    toy = str(ROOT / "tests/methods/toy.py")
+    settings = "counts.steps=6", "climbs.steps=6", "climbs.critic.head_start=1", UNWATCHED
+    settings += "counts.eval_steps=(1,)", "climbs.eval_steps=(1,)", "compute.log_every=1"
+    first, _ = map(finish, two_processes(toy, tmp_path / "two", *settings))
+    alone = train(toy, tmp_path / "one", *settings)
+    chex.assert_trees_all_close(
+        fpf.load_run(first.folder).model.params, alone.model.params, atol=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts():
+    model, keys = fpf.load_run(STORED_TEACHER).model, jax.random.split(jax.random.key(0), 8)
     ids = np.random.RandomState(0).randint(len(model.table), size=(8, 2, 16))
 
     def loss(reuse, ids):
@@ -113,19 +144,28 @@ def test_reuse_gives_the_loss_of_a_batch_that_repeats_its_texts(teacher):
     chex.assert_trees_all_close(loss(2, ids), loss(1, np.tile(ids, (1, 2, 1))), rtol=1e-5)
 
 
+def test_a_dry_run_plans_what_is_left(smoke, teacher):
+    plan = smoke("online", "--dry_run", *as_flags("online.steps=2", "online.batch_size=64")).out
+    assert re.search(f"teacher: done, .*{teacher.name}", plan)
+    assert "online: to train" in plan and "FLOPs" in plan
+
+
 @pytest.mark.slow
-def test_a_dry_run_plans_what_is_left_and_the_accumulation_that_fits(smoke, teacher):
-    flags = "--dry_run", "--config.online.batch_size=256"
-    plan = smoke("online", *flags).out
-    assert f"teacher: done, {teacher}" in plan and "online: to train" in plan and "FLOPs" in plan
-    needed = float(re.search(r"memory +([\d.]+) GB", plan)[1])
-    tight = smoke("online", *flags, f"--device_memory={needed / 2}").out
+def test_a_dry_run_plans_the_accumulation_that_fits(tmp_path):
+    job = (
+        f"--config={BIGRAM}",
+        f"--workdir={tmp_path}",
+        "--dry_run",
+        "--config.teacher.batch_size=2048",
+    )
+    needed = float(re.search(r"memory +([\d.]+) GB", cli(*job).out)[1])
+    tight = cli(*job, f"--device_memory={needed / 2}").out
     assert re.search(r"fits .* use --config.compute.accumulate=\d", tight)
     assert float(re.search(r"memory +([\d.]+) GB", tight)[1]) < needed / 2
 
 
 @pytest.mark.slow
-def test_a_job_accumulates_and_recomputes_unasked_to_fit(settings, on_two, tmp_path, monkeypatch):
+def test_a_job_accumulates_and_recomputes_unasked_to_fit(bigram_on_two, tmp_path, monkeypatch):
     sizes = {False: 1000, True: 10}
     monkeypatch.setattr(fitting, "free_bytes", lambda: 100.0)
     monkeypatch.setattr(fitting.cost, "held_bytes", lambda *_: 0)
@@ -139,9 +179,9 @@ def test_a_job_accumulates_and_recomputes_unasked_to_fit(settings, on_two, tmp_p
     monkeypatch.setattr(
         fitting.Memory, "of", lambda _: fitting.Memory(1, sizes[compiled[-1].remat])
     )
-    run = train("online:smoke", tmp_path, *settings)
+    run = train(str(BIGRAM), tmp_path, *OF_BIGRAM)
     assert [(update.accumulate, update.remat) for update in compiled] == [(8, False), (8, True)]
-    assert_same(run.path, on_two)
+    assert_same(run.path, bigram_on_two)
 
 
 def test_devices_that_a_batch_cannot_fill_are_named(caplog):

@@ -44,6 +44,7 @@ def test_matchings_student_warms_up_after_the_head_start(preset):
     np.testing.assert_allclose(rates, [0] * wait + [*np.linspace(0, 1, warmup + 1)], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_held_out_text_shapes_neither_the_prior_nor_the_table(tmp_path, monkeypatch):
     embeddings = np.random.RandomState(0).normal(size=(len(markov.WORDS) + 1, 8))
     monkeypatch.setattr(spaces.gpt2, "input_embeddings", lambda name: embeddings)
@@ -78,6 +79,7 @@ def test_paper_trains_for_five_epochs_of_its_text(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_epochs_takes_the_place_of_the_steps_in_one_of_our_files(tmp_path):
     flags = "--config.stages=('teacher',)", "--config.teacher.epochs=0.01"
     outcome = cli("--config=prompted:smoke", f"--workdir={tmp_path}", "--dry_run", *flags)

@@ -6,6 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from conftest import STORED_TEACHER
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
@@ -67,8 +68,8 @@ def test_each_kind_and_each_continuation_draws_its_own_rows():
 
 
 @pytest.mark.parametrize("field", ["digest", "network", "flow", "latents"])
-def test_all_that_a_teacher_computes_is_in_its_students_name(field, teacher):
-    stages, run = pipeline("online:smoke", teacher.parent), fpf.load_run(teacher)
+def test_all_that_a_teacher_computes_is_in_its_students_name(field, tmp_path):
+    stages, run = pipeline("online:smoke", tmp_path), fpf.load_run(STORED_TEACHER)
     other = run.amended(**{field: "0" if field == "digest" else {"kind": "other"}})
     student = stages.experiment.stages["online"]
     assert stages.run_id(student, run, None) != stages.run_id(student, other, None)

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import ROOT, cli, finish, spawn
+from conftest import BIGRAM, ROOT, UNMATCHED, cli, finish, spawn
 from train_only import pipeline, train
 
 import fixedpoint_flow as fpf
@@ -70,9 +70,8 @@ def test_a_run_on_too_little_text_says_that_it_overfits(tmp_path):
     markov.tokenizer().save(tmp_path / "words")
     (text := tmp_path / "a.txt").write_text(" ".join(next(markov.documents()).split()[:160]))
     data = f"--config.data.source={text}", f"--config.data.tokenizer={tmp_path / 'words'}"
-    changes = "eval_steps=(4,)", "network.width=64", "network.depth=2", "flow.time_loc=-1"
-    changes = (f"--config.teacher.{change}" for change in changes)
-    outcome = cli("--config=teacher:smoke", f"--workdir={tmp_path}", *data, *changes)
+    watched = "--config.compute.watch.times=10"
+    outcome = cli(f"--config={BIGRAM}", f"--workdir={tmp_path}", *data, watched, UNMATCHED)
     assert "is overfitting" in outcome.err and "is overfitting" in outcome.out
     assert "is overfitting" in (outcome.folder / "report.html").read_text()
     assert "overfits" in cli("--mode=list", f"--workdir={tmp_path}").out
