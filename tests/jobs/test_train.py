@@ -42,14 +42,17 @@ def test_the_same_command_trains_nothing_even_in_a_moved_workdir(online, teacher
 
 
 @pytest.mark.slow
-def test_the_offline_route_shares_the_teacher_and_names_the_whole_chain(on_stored):
-    brief = (f"--config.{name}.eval_steps=(2,)" for name in ("teacher", "elf_star", "offline"))
-    shutil.rmtree(STORED_RUNS["offline"]["folder"])
-    middle = stored(on_stored("offline", ["offline"], *brief).folder, "manifest")["teacher"]
-    assert (middle["kind"], middle["teacher"]["id"]) == (
-        "elf_star",
-        STORED_RUNS["teacher"]["folder"],
-    )
+def test_the_offline_route_shares_the_teacher_and_scores_each_stage(on_stored):
+    chain = "teacher", "elf_star", "offline"
+    outcome = on_stored("offline", ["offline"], *(f"--config.{n}.eval_steps=(2,)" for n in chain))
+    scored = {row["model"]: row.get("run") for row in stored(outcome.folder, "results")}
+    assert [scored[name] for name in chain] == [STORED_RUNS[name]["folder"] for name in chain]
+
+
+def test_a_third_stage_names_the_whole_chain(prompted):
+    (teacher,) = prompted.parent.glob("teacher-*")
+    middle = stored(prompted, "manifest")["teacher"]
+    assert (middle["kind"], middle["teacher"]["id"]) == ("online", teacher.name)
 
 
 @pytest.mark.slow

@@ -120,7 +120,7 @@ def test_claims(smoke, teacher):
 @pytest.mark.slow
 def test_scaling_on_a_shortlist(smoke):
     flags = '--config.study.models=("autoregressive",)', "--config.study.shares=(0.05,0.5)"
-    flags += "--config.autoregressive.network.shortlist=8", UNMATCHED
+    flags += ("--config.autoregressive.network.shortlist=8",)
     short, long = where(results(smoke("scaling", *flags)), model="autoregressive")
     assert long["petaflops"] == pytest.approx(10 * short["petaflops"])
     assert long["perplexity"] < min(short["perplexity"], 5)
@@ -138,7 +138,7 @@ def test_oracle(smoke):
 
 @pytest.mark.slow
 def test_a_sweep_shares_its_teacher_and_ends_in_one_table(on_stored):
-    axes = "--sweep=online.seed=0,1", "--sweep=online.sample.guidance=1,3"
+    axes = "--sweep=online.loss.max_evals=1,8", "--sweep=online.sample.guidance=1,3"
     brief = as_flags("teacher.eval_steps=(1,)", "online.eval_steps=(1,2)")
     outcome = on_stored("online", ["online"], *axes, *brief)
     rows = where(results(outcome), model="online")

@@ -1,5 +1,6 @@
 """Runs that are killed, damaged, starved of disk or started twice."""
 
+import gc
 import random
 import shutil
 import signal
@@ -51,9 +52,19 @@ def unfinished(run, workdir):
     return unfinish(shutil.copytree(run.path, workdir / run.path.name))
 
 
-def damage(folder):
-    largest = max((f for f in folder.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:100])
+@pytest.fixture
+def damage():
+    """Truncates the largest file in a folder."""
+
+    def truncate(folder):
+        files = (file for file in folder.rglob("*") if file.is_file())
+        largest = max(files, key=lambda file: file.stat().st_size)
+        largest.write_bytes(largest.read_bytes()[:100])
+
+    yield truncate
+    # Orbax's failed reads log a traceback when they are collected. Should that happen inside a
+    # later test's `ast.parse`, Python 3.11 raises a SystemError.
+    gc.collect()
 
 
 def start(workdir):
@@ -106,7 +117,7 @@ def test_a_signal_during_the_last_save_stops_the_job_too(undisturbed, tmp_path, 
     assert_same(train(CONFIG, tmp_path, *SETTINGS).path, undisturbed)
 
 
-def test_a_damaged_checkpoint_falls_back_and_says_so(undisturbed, tmp_path):
+def test_a_damaged_checkpoint_falls_back_and_says_so(undisturbed, damage, tmp_path):
     damage(unfinished(undisturbed, tmp_path) / "checkpoints" / str(STEPS))
     outcome = cli(*FLAGS, f"--workdir={tmp_path}")
     assert f"checkpoint {STEPS} is damaged" in outcome.err
@@ -114,7 +125,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(undisturbed, tmp_path):
     assert_same(outcome.folder, undisturbed)
 
 
-def test_with_every_checkpoint_damaged_it_does_not_start_again(undisturbed, tmp_path):
+def test_with_every_checkpoint_damaged_it_does_not_start_again(undisturbed, damage, tmp_path):
     for checkpoint in (unfinished(undisturbed, tmp_path) / "checkpoints").iterdir():
         damage(checkpoint)
     with pytest.raises(UserError, match="every checkpoint .* is damaged"):

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from conftest import (
     BIGRAM,
-    ROOT,
     STORED_TEACHER,
     UNMATCHED,
     as_flags,
@@ -108,25 +107,31 @@ def test_a_sigterm_to_one_process_saves_and_stops_both(tmp_path):
         assert outcome.status == 128 + signal.SIGTERM and f"saved at step {step};" in outcome.err
 
 
-def test_two_processes_over_loopback(bigram_on_two, tmp_path):
-    settings = *OF_BIGRAM, "compute.fsdp=True", "compute.watch.times=2"
-    first, second = map(finish, two_processes(BIGRAM, tmp_path, *settings))
-    assert first.folder == second.folder and "on 2 cpu device(s)" in first.err
-    assert_same(first.folder, bigram_on_two)
-    assert json.loads((first.folder / "results.json").read_text())[-1]["num_samples"] == 32
+WITH_A_STUDENT = """
+
+def distil(key, student, teacher, batch):
+    ours, theirs = (model.logits(batch["tokens"], 0.0) for model in (student, teacher))
+    return loss(key, student, None, batch)[0] + jnp.mean((ours - 2 * theirs) ** 2), {}
+
+
+def get_config(preset="smoke"):
+    method = fpf.Method(kind="distilled", loss=distil, sampler=SAMPLER)
+    common = dict(steps=4, batch_size=64, eval_steps=(1,))
+    student = presets.stage(preset, method, parent="teacher", **common)
+    teacher = presets.stage(preset, WALKING, **common)
+    return presets.experiment(preset, teacher=teacher, student=student)
+"""
 
 
 @pytest.mark.slow
-def test_two_processes_share_a_frozen_teacher(tmp_path):
-    """The toy's student has a teacher, a critic and rounds."""
-    toy = str(ROOT / "tests/methods/toy.py")
-    settings = "counts.steps=6", "climbs.steps=6", "climbs.critic.head_start=1", UNWATCHED
-    settings += "counts.eval_steps=(1,)", "climbs.eval_steps=(1,)", "compute.log_every=1"
-    first, _ = map(finish, two_processes(toy, tmp_path / "two", *settings))
-    alone = train(toy, tmp_path / "one", *settings)
-    chex.assert_trees_all_close(
-        fpf.load_run(first.folder).model.params, alone.model.params, atol=1e-5
-    )
+def test_two_processes_over_loopback(bigram_on_two, tmp_path):
+    (file := tmp_path / "pair.py").write_text(BIGRAM.read_text() + WITH_A_STUDENT)
+    settings = f"teacher.run={bigram_on_two.path}", "compute.log_every=1", "compute.watch.times=2"
+    processes = two_processes(file, tmp_path / "two", *settings, "compute.fsdp=True")
+    first, second = map(finish, processes)
+    assert first.folder == second.folder and "on 2 cpu device(s)" in first.err
+    assert_same(first.folder, train(str(file), tmp_path / "one", *settings))
+    assert json.loads((first.folder / "results.json").read_text())[-1]["num_samples"] == 32
 
 
 @pytest.mark.slow
@@ -169,6 +174,7 @@ def test_a_job_accumulates_and_recomputes_unasked_to_fit(bigram_on_two, tmp_path
     sizes = {False: 1000, True: 10}
     monkeypatch.setattr(fitting, "free_bytes", lambda: 100.0)
     monkeypatch.setattr(fitting.cost, "held_bytes", lambda *_: 0)
+    monkeypatch.setattr(fitting.cost, "working_bytes", lambda *_: 1000)
     compile_update, compiled = TrainStep.compile, []
 
     def remember(update, *arguments):
