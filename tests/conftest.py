@@ -45,6 +45,7 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow import main
 
 ROOT = Path(__file__).parent.parent
+CHILDS_PATH = os.pathsep.join(map(str, [ROOT, ROOT / "tests/without_torch"]))
 BIGRAM = ROOT / "tests/bigram.py"
 RELEASE_1 = ROOT / "tests/stored/release_1"
 STORED_RUNS = json.loads((RELEASE_1 / "runs.json").read_text())
@@ -104,11 +105,10 @@ def as_flags(*settings):
 
 def spawn(*arguments, program=("-m", "fixedpoint_flow.main"), **environment):
     """Starts the command line, or another Python program, in a process of its own."""
-    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests/without_torch"]))
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": path, **environment},
+        env={**os.environ, "PYTHONPATH": CHILDS_PATH, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -26,10 +26,6 @@ from fixedpoint_flow.training.progress import read_metrics
 from fixedpoint_flow.training.step import TrainStep
 
 STAGES = ("teacher", "elf_star", "offline", "online")
-KERNELS = {
-    "cuda": (Chip("cuda", 9.0), "__cudnn$fmhaSoftmaxBackward"),
-    "tpu": (Chip("tpu"), "tpu_custom_call"),
-}
 EVERY_STAGE = {
     "steps": 5 * (9_737_184 // 512),
     "batch_size": 512,
@@ -103,21 +99,15 @@ def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flo
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", [*STAGES, "matching"])
 @pytest.mark.parametrize(
-    "stage, platform",
-    [
-        ("teacher", "cuda"),
-        ("elf_star", "cuda"),
-        ("offline", "tpu"),
-        ("online", "cuda"),
-        ("matching", "tpu"),
-    ],
+    "chip, kernel",
+    [(Chip("cuda", 9.0), "__cudnn$fmhaSoftmaxBackward"), (Chip("tpu"), "tpu_custom_call")],
 )
 def test_the_papers_update_lowers_with_the_chips_own_attention(
-    stage, platform, tmp_path, monkeypatch
+    chip, kernel, stage, tmp_path, monkeypatch
 ):
     """One block and a small encoder stand for the many, which only repeat the same operations."""
-    chip, kernel = KERNELS[platform]
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
     smaller = "teacher.network.depth=1", f"teacher.latents.encoder={DEFAULT}"
     stages = pipeline(f"{'frontier' if stage in STAGES else stage}:paper", tmp_path, *smaller)
@@ -147,10 +137,11 @@ def test_contextual_latents_and_the_full_decoder_train(tmp_path):
         "teacher.batch_size": 8,
         "teacher.group_size": 4,
         "compute.log_every": 1,
-        "compute.watch.times": 1,
+        "compute.watch.times": 0,
     }
     stages = pipeline("teacher:gpu", tmp_path, *(f"{k}={v}" for k, v in reduced.items()))
-    run = stages.run("teacher")
+    # Muon would spend most of a minute on the decoder's matrix, which has 50,257 columns.
+    run = stages.variant(teacher={"optimizer": "adam"}).run("teacher")
     assert run.model.network.latent_dim == gpt2.architecture(DEFAULT).width
     decoder = [line["decoder"] for line in read_metrics(run.path)]
     assert decoder[-1] < decoder[0] == pytest.approx(np.log(50257), abs=0.1)

@@ -8,7 +8,7 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
-from conftest import ROOT, cli
+from conftest import CHILDS_PATH, ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import presets
@@ -55,6 +55,7 @@ def test_texts_come_back_from_their_latents(online):
             call()
 
 
+@pytest.mark.slow
 def test_a_contextual_text_has_the_same_latents_beside_a_longer_one(monkeypatch):
     monkeypatch.chdir(STORED)
     run = fpf.load_run(json.loads((STORED / "runs.json").read_text())["contextual"]["folder"])
@@ -97,14 +98,12 @@ def test_rarity_moves_a_flow_maps_entropy_both_ways(online):
 
 @pytest.mark.slow
 def test_the_notebook_goes_from_text_to_a_verdict(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", CHILDS_PATH)
     notebook = nbformat.read(ROOT / "examples/compare.ipynb", as_version=4)
     settings, *_ = code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     settings.source += '\nPRESET, TEXT, JUDGE, STEPS = "smoke", "markov", "markov", 4'
-    code[1].source = code[1].source.replace("(0, 1, 2)", "(0,)")  # One seed for each setting.
-    code[1].source = code[1].source.replace(
-        "settings = {", 'settings = {"compute.watch.times": 0, '
-    )
+    brief = 'settings = {"compute.watch.times": 0, "online.eval_steps": (1,), '
+    code[1].source = code[1].source.replace("settings = {", brief).replace("(0, 1, 2)", "(0,)")
     nbclient.execute(notebook, cwd=str(tmp_path), kernel_name="python3")
     shown = json.dumps([cell.outputs for cell in code])
     assert "Against online (online.loss.max_evals=8), online (online.loss.max_evals=1) is" in shown

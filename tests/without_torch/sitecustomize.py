@@ -1,3 +1,5 @@
 """Hides the optional torch from the processes that tests start, where it takes seconds to load."""
 
-raise ModuleNotFoundError("No module named 'torch'", name="torch")
+import sys
+
+sys.modules["torch"] = None
