@@ -137,9 +137,11 @@ def test_contextual_latents_and_the_full_decoder_train(tmp_path):
         "teacher.batch_size": 8,
         "teacher.group_size": 4,
         "compute.log_every": 1,
+        "compute.watch.times": 0,
     }
     stages = pipeline("teacher:gpu", tmp_path, *(f"{k}={v}" for k, v in reduced.items()))
-    run = stages.run("teacher")
+    # Muon would spend most of a minute on the decoder's matrix, which has 50,257 columns.
+    run = stages.variant(teacher={"optimizer": "adam"}).run("teacher")
     assert run.model.network.latent_dim == gpt2.architecture(DEFAULT).width
     decoder = [line["decoder"] for line in read_metrics(run.path)]
     assert decoder[-1] < decoder[0] == pytest.approx(np.log(50257), abs=0.1)
