@@ -13,13 +13,13 @@ from train_only import pipeline
 from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.data.latents import Encoder
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.hardware.chips import Chip
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.scores.judge import DEFAULT
+from fixedpoint_flow.spaces.contextual import HiddenStates
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.progress import read_metrics
@@ -92,7 +92,9 @@ def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flo
         experiment = pipeline(f"{name}:paper", tmp_path).experiment
         teachers.append(experiment.given["teacher"])
         student, stage = ELF.build({}, {}), experiment.stages[name]
-        large = Encoder(gpt2.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20)), 0, 1, None)
+        large = HiddenStates(
+            gpt2.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20)), 0, 1, None
+        )
         networks = building.Networks(student, student, large, {})
         flops[name] = stage.steps * cost.update_flops(stage, networks, 1024)
     assert teachers[0] == teachers[1] and flops["online_fast"] <= flops["online"] / 4

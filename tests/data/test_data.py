@@ -12,12 +12,15 @@ from conftest import cli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixedpoint_flow.data import documents, formats, latents, packing, preparing, sotu
+from fixedpoint_flow.data import documents, formats, packing, preparing, sotu
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.scores.judge import DEFAULT
+from fixedpoint_flow.spaces.table import whitened_table
 from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.tasks import base as tasks
+from fixedpoint_flow.tasks.corpus import Corpus
 
 TEXTS = [
     "The harbour froze early that year, and the ferries stayed tied to the quay.",
@@ -237,14 +240,14 @@ def test_windows_drop_no_token(sizes, length):
 @pytest.mark.parametrize("kind", ["wrapped", "windows"])
 def test_no_held_out_token_is_trained_on(kind, tmp_path):
     store = stores.Store(tmp_path, {"train_tokens": 90, "end_of_text": -1}, np.arange(100))
-    corpus = packing.Corpus(store, 6, kind)
+    corpus = Corpus(store, 6, tasks.resolve(kind))
     assert corpus.train.read(np.arange(corpus.train.count)).max() < 90
     assert set(corpus.held_out_rows(9).flat) - {-1} <= set(range(90, 100))
 
 
 def test_the_table_is_whitened_to_rows_of_unit_size():
     embeddings = np.random.RandomState(0).normal(size=(4000, 6)) * [9, 5, 3, 1, 0.1, 0.1] + 2
-    table = latents.whitened_table(embeddings, np.ones(4000), 4)
+    table = whitened_table(embeddings, np.ones(4000), 4)
     np.testing.assert_allclose(np.mean(table**2, axis=1), 1, atol=1e-5)
     np.testing.assert_allclose(np.cov(table.T), np.eye(4), atol=0.05)
 

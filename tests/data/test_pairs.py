@@ -8,7 +8,7 @@ from conftest import UNWATCHED, cli
 
 from fixedpoint_flow.data import markov, preparing
 from fixedpoint_flow.data.documents import Reading
-from fixedpoint_flow.tasks import pairs
+from fixedpoint_flow.tasks import base as tasks
 from fixedpoint_flow.tasks.corpus import Corpus
 
 WORDS = markov.WORDS[:6]
@@ -35,13 +35,13 @@ def test_every_kind_of_file_gives_a_row_for_each_pair(tmp_path):
         preparing.obtain(n, tmp_path, READING) for n in (str(file), as_table(tmp_path / "a.csv"))
     )
     assert one.index["digest"] == other.index["digest"]
-    corpus = Corpus(one, 8, "pairs")
+    corpus = Corpus(one, 8, tasks.resolve("pairs"))
     rows = np.concatenate([part.read(part.disjoint()) for part in (corpus.train, corpus.held_out)])
     assert one.tokenizer.decode(rows) == ["\n".join(pair) for pair in PAIRS]
     assert (rows[:, 6:] == one.tokenizer.end).all() and corpus.held_out.count in (21, 22)
     for length, packing, words in [(6, "pairs", "takes 7 tokens"), (8, "windows", "go together")]:
         with pytest.raises(ValueError, match=words):
-            Corpus(one, length, packing)
+            Corpus(one, length, tasks.resolve(packing))
 
 
 def test_half_a_pair_and_a_plain_file_are_refused(tmp_path):
@@ -56,6 +56,7 @@ def test_half_a_pair_and_a_plain_file_are_refused(tmp_path):
 @pytest.mark.slow
 def test_the_scores_of_known_answers():
     true = ["the cats sat on the mat", "one two three four"]
+    pairs = tasks.resolve("pairs")
     assert pairs.score(true, true) == pytest.approx(dict.fromkeys(pairs.score(true, true), 100))
     found = pairs.score(["The cat sat on the mat", "one two three four"], true)
     assert (found["exact_match"], found["rouge2"]) == (50, 100)

@@ -14,6 +14,7 @@ from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.scores.judge import DEFAULT
+from fixedpoint_flow.tasks import base as tasks
 from fixedpoint_flow.tasks.corpus import Corpus
 
 NAMES = ["anna", "omar", "li"] * 4
@@ -42,7 +43,7 @@ def test_decoding_keeps_the_ends_of_documents(tmp_path):
 
 def test_real_rows_show_no_cut_character_and_a_models_broken_bytes_do(tmp_path):
     store = assert_comes_back(VERSE, DEFAULT, tmp_path, end="<|endoftext|>")
-    texts = Corpus(store, 16, "wrapped").texts(100)
+    texts = Corpus(store, 16, tasks.resolve("wrapped")).texts(100)
     assert len(texts) > 10 and all(text and "\ufffd" not in text for text in texts)
     word, (lead, *_) = store.tokenizer.encode(["ok", "霜"])
     assert store.tokenizer.decode([[*word, lead, *word, lead]]) == ["ok\ufffdok"]
@@ -100,5 +101,5 @@ def test_the_same_tokens_of_another_tokenizer_are_another_run(teacher, tmp_path)
     Tokenizer.of_words([word.upper() for word in markov.WORDS]).save(tmp_path)
     (tmp_path / "a.txt").write_text("\n".join(markov.documents()).upper())
     own = f"data.source={tmp_path / 'a.txt'}", f"data.tokenizer={tmp_path}"
-    assert pipeline("teacher:smoke", tmp_path).obtain("teacher", train=False).path == run
-    assert pipeline("teacher:smoke", tmp_path, *own).obtain("teacher", train=False) is None
+    assert pipeline("teacher:smoke", tmp_path).finished("teacher").path == run
+    assert pipeline("teacher:smoke", tmp_path, *own).finished("teacher") is None

@@ -18,6 +18,7 @@ from fixedpoint_flow.scores import controls, curves
 from fixedpoint_flow.scores.judge import TrueChain
 from fixedpoint_flow.scores.scoring import EACH, Scorer
 from fixedpoint_flow.support.options import Range
+from fixedpoint_flow.tasks import base as tasks
 from fixedpoint_flow.tasks.corpus import Corpus
 
 
@@ -25,7 +26,7 @@ def ngrams(folder, words):
     markov.tokenizer().save(folder / "words")
     (file := folder / "a.txt").write_text(" ".join(markov.WORDS[i] for i in words))
     prepared = preparing.obtain(str(file), folder, Reading(tokenizer=str(folder / "words")))
-    return controls.NGrams(Corpus(prepared, 8, "windows"))
+    return controls.NGrams(Corpus(prepared, 8, tasks.resolve("windows")))
 
 
 @pytest.mark.parametrize("temperature, share", [(1.0, 3 / 4), (0.5, 9 / 10), (1e-3, 1.0)])

@@ -10,10 +10,11 @@ import pytest
 from conftest import cli
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.data import latents, markov, sotu
+from fixedpoint_flow.data import markov, sotu
 from fixedpoint_flow.scores import metrics
 from fixedpoint_flow.scores.judge import DEFAULT, load_judge
 from fixedpoint_flow.scores.oracle import Oracle, transition_distance
+from fixedpoint_flow.spaces.table import random_table
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +149,7 @@ def test_the_oracle_matches_enumeration(t):
 
 def test_the_oracles_flow_recovers_the_chain_as_steps_grow():
     chain, key = markov.chain(), jax.random.key(0)
-    oracle = Oracle(chain, latents.random_table(len(markov.WORDS), 8), 1.0)
+    oracle = Oracle(chain, random_table(len(markov.WORDS), 8), 1.0)
     x0, distances = jax.random.normal(key, (512, 16, 8)), []
     for steps in (2, 8, 64):
         x = fpf.sample_flow(key, oracle.denoise, x0, fpf.time_grid(steps), noise_scale=1.0).x

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import chex
-import numpy as np
 import pytest
 from conftest import STORED_ONLINE, cli, unfinish
 from train_only import pipeline, train
@@ -54,12 +53,12 @@ def test_it_starts_as_the_flow_map_and_learns_from_the_teacher(prompted, monkeyp
 
 
 @pytest.mark.slow
-def test_it_follows_the_papers_networks_too_with_mmd(online, teacher, tmp_path):
-    given = f"teacher.run={teacher}", f"online.run={online}", "matching.loss.mmd_weight=1.0"
+def test_it_follows_the_papers_networks_too(online, teacher, tmp_path):
+    given = f"teacher.run={teacher}", f"online.run={online}"
     run = train("matching:smoke", tmp_path, *given, "compute.watch.times=0")
     first, *_, last = read_metrics(run.path)
-    assert np.isfinite(last["mmd"]) and last["dmd"] < first["dmd"]
-    assert run.metadata.teacher["id"] == online.name and run.model.decoder_passes == 1
+    assert last["dmd"] < first["dmd"]
+    assert run.metadata.teacher["id"] == online.name and run.model.head.decoder_passes == 1
 
 
 def test_a_parent_without_its_teacher_is_refused(tmp_path):

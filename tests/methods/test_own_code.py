@@ -109,10 +109,10 @@ def test_sampling_needs_the_file_or_its_copy(folder, tmp_path):
 
 def test_a_copy_of_the_file_finds_its_runs_and_an_edit_does_not(folder, tmp_path):
     copy = shutil.copy(TOY, tmp_path / "elsewhere.py")
-    assert pipeline(str(copy), folder.parent).obtain("climbs", train=False).path == folder
+    assert pipeline(str(copy), folder.parent).finished("climbs").path == folder
     copy.write_text(TOY.read_text().replace("100 *", "10 *"))
     edited = pipeline(str(copy), folder.parent)
-    assert edited.obtain("counts", train=False) and edited.obtain("climbs", train=False) is None
+    assert edited.finished("counts") and edited.finished("climbs") is None
 
 
 def test_an_edited_sampler_is_scored_and_stored_again_without_training(folder, runs, tmp_path):

@@ -1,4 +1,4 @@
-"""Only `methods/` and `models/` know the kinds."""
+"""Only the methods, their models, their presets and their importers know the kinds."""
 
 import ast
 from pathlib import Path
@@ -7,7 +7,7 @@ import fixedpoint_flow
 from fixedpoint_flow.methods.registry import METHODS
 
 PACKAGE = Path(fixedpoint_flow.__file__).parent
-MODULES = {method.stage.__module__ for method in METHODS.values()}
+MODULES = {method.loss.__module__ for method in METHODS.values()}
 # Any stage's parent is called its teacher, so that word is also a key of manifests.
 ALLOWED = {"runs/manifest.py": {"teacher"}}
 
@@ -28,10 +28,10 @@ def test_the_check_sees_each_way_to_name_a_kind():
     assert set(kinds_named(source)) == {"fixedpoint_flow.methods.flow_map", "offline", "online"}
 
 
-def test_no_file_outside_methods_and_models_names_a_kind():
+def test_no_file_outside_those_folders_names_a_kind():
     found = {}
     for file in PACKAGE.rglob("*.py"):
         name = file.relative_to(PACKAGE).as_posix()
-        if not name.startswith(("methods/", "models/")):
+        if not name.startswith(("methods/", "models/", "presets/", "interop/")):
             found[name] = set(kinds_named(file.read_text(encoding="utf-8")))
     assert {name: kinds for name, kinds in found.items() if kinds} == ALLOWED

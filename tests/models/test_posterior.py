@@ -8,6 +8,7 @@ import pytest
 from fixedpoint_flow.core import readout
 from fixedpoint_flow.core.pinning import pin, prompt_of
 from fixedpoint_flow.core.times import logit_normal
+from fixedpoint_flow.heads.posterior import classify
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.objectives.flow_map import token_flow_map_loss
 from fixedpoint_flow.spaces.table import random_table
@@ -36,10 +37,10 @@ def test_untrained_it_is_the_bayes_denoiser_of_the_unigram_model(rarity, power, 
 def test_a_frequency_penalty_counts_the_other_positions_but_not_a_prompt(penalty, model):
     known = jnp.arange(6) < jnp.array([[0], [2]])
     cond = prompt_of(TABLE[jnp.zeros((2, 6), int)], known)
-    logits = np.asarray(model.classify(X, 0.3, X, cond).logits())
+    logits = np.asarray(classify(model, X, 0.3, X, cond).logits())
     others = (1 - np.eye(6)) * ~known[:, None, :]
     exact = jax.nn.softmax(logits - penalty * others @ jax.nn.softmax(logits)) @ TABLE
-    found = jax.jit(model.replace(frequency_penalty=penalty).denoise)(X, 0.3, X, cond)
+    found = jax.jit(model.with_controls(frequency_penalty=penalty).denoise)(X, 0.3, X, cond)
     np.testing.assert_allclose(found, pin(exact, cond), atol=1e-4)
 
 
@@ -57,8 +58,8 @@ def test_a_draft_is_rows_of_the_table_and_has_the_gradient_of_the_mean_row(model
 def test_a_shortlist_changes_a_drafts_gradient_and_not_its_tokens(model):
     def drafted(size):
         listed = model.resized(shortlist=size)
-        shortlist = listed.shortlist(jax.random.key(0))
-        return jax.jvp(lambda x: listed.draft_tokens(x, 0.3, X, None, shortlist)[0], (X,), (X,))
+        draft = listed.head.drafter(listed, jax.random.key(0))
+        return jax.jvp(lambda x: draft(x, 0.3, X, None)[0], (X,), (X,))
 
     (whole, slope), (few, rough) = (jax.jit(drafted, static_argnums=0)(size) for size in (0, 1))
     np.testing.assert_array_equal(few, whole)

@@ -10,7 +10,8 @@ import pytest
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.core import pinning
-from fixedpoint_flow.tasks.prompts import Prompts
+from fixedpoint_flow.tasks.masks import Prompter
+from fixedpoint_flow.tasks.pairs import Pairs
 
 KEY = jax.random.key(0)
 X1, OTHER = np.random.RandomState(0).normal(size=(2, 4, 6, 2)).astype(np.float32)
@@ -73,9 +74,10 @@ def test_means_and_residuals_leave_out_known_positions():
     np.testing.assert_allclose(solve(0 * X1, max_evals=2).residual, 0.5 / 1.5, rtol=1e-6)
 
 
-def drawn(ids=IDS, **settings):
+def drawn(ids=IDS, *, masks, share=0.5, drop=0.0):
+    prompter = Prompter(tuple(Pairs.masks[name] for name in masks), share, drop)
     batch = {"tokens": ids, "x1": ids[..., None] * 1.0}
-    return jax.device_get(jax.jit(Prompts(**settings).draw)(KEY, batch))
+    return jax.device_get(jax.jit(prompter.draw)(KEY, batch))
 
 
 def test_half_of_the_rows_get_a_prefix_or_all_but_one_span():

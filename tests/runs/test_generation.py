@@ -8,7 +8,8 @@ import pytest
 from conftest import ROOT
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.runs.generation import sample_tokens, sampler_settings
+from fixedpoint_flow.runs.generation import sample_tokens
+from fixedpoint_flow.runs.sampler_settings import sampler_settings
 
 KEY = jax.random.key(5)
 

@@ -10,7 +10,8 @@ from conftest import ROOT, cli
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.hardware import devices
-from fixedpoint_flow.runs import generation, prompting
+from fixedpoint_flow.runs.writer import Writer
+from fixedpoint_flow.tasks.prompting import Canvas
 
 KEY, CHAIN = jax.random.key(0), markov.chain()
 STORED = ROOT / "tests" / "stored" / "release_1"
@@ -94,7 +95,7 @@ def test_a_long_text_goes_on_from_its_own_end(prompted):
 def test_an_empty_mask_gives_the_samples_of_release_1(name):
     run = released(name, "prefix")
     empty = np.zeros((2, run.metadata.length), int)
-    tokens, _ = generation.fill(KEY, run, prompting.Canvas(empty + 3, empty > 0))
+    tokens, _ = Writer(run).fill(KEY, Canvas(empty + 3, empty > 0))
     np.testing.assert_array_equal(tokens, fpf.generate(KEY, run, 2))
 
 
@@ -107,7 +108,7 @@ def test_a_prefix_has_the_same_contextual_latents_whatever_follows(monkeypatch):
     first, second = run.latents(ids)
     np.testing.assert_allclose(first[:3], second[:3], atol=1e-6)
     known = np.arange(ids.shape[1]) < [[3], [3]]
-    tokens = [generation.fill(KEY, run, prompting.Canvas(a, known))[0] for a in (ids, ids[::-1])]
+    tokens = [Writer(run).fill(KEY, Canvas(a, known))[0] for a in (ids, ids[::-1])]
     np.testing.assert_array_equal(*tokens)
 
 
@@ -144,7 +145,7 @@ def test_prompts_that_cannot_work_say_what_to_do(tmp_path):
             "give away the gap",
         ),
         (("online.prompt_guidance=2",), "needs a teacher with prompts.drop"),
-        (("teacher.prompts.masks=('source',)",), "data.packing is pairs"),
+        (("teacher.prompts.masks=('source',)",), "when data.packing is 'windows'"),
     ],
 )
 def test_training_that_cannot_work_is_refused(settings, words, tmp_path):

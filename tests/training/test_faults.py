@@ -186,12 +186,12 @@ def test_a_finished_run_is_trained_further_as_a_new_run(undisturbed, tmp_path):
 
 
 def test_a_changed_corpus_or_teacher_gets_a_new_run(undisturbed, online, teacher, tmp_path):
-    assert pipeline("online:smoke", online.parent).obtain("online", train=False).path == online
+    assert pipeline("online:smoke", online.parent).finished("online").path == online
     copy = shutil.copytree(teacher, tmp_path / "other")
     given = "online:smoke", online.parent, f"teacher.run={copy}"
-    assert pipeline(*given).obtain("online", train=False).path == online
+    assert pipeline(*given).finished("online").path == online
     given = "online:smoke", online.parent, f"teacher.run={STORED_TEACHER}"
-    assert pipeline(*given).obtain("online", train=False) is None
+    assert pipeline(*given).finished("online") is None
 
     markov.tokenizer().save(tmp_path)
     text, workdir = tmp_path / "walks.txt", unfinished(undisturbed, tmp_path).parent
@@ -199,7 +199,7 @@ def test_a_changed_corpus_or_teacher_gets_a_new_run(undisturbed, online, teacher
     text.write_text("\n".join(markov.documents()))
     assert train(CONFIG, workdir, *own).path.name == undisturbed.path.name
     text.write_text("\n".join(markov.documents()) + " ba")
-    assert pipeline(CONFIG, workdir, *own).obtain("teacher", train=False) is None
+    assert pipeline(CONFIG, workdir, *own).finished("teacher") is None
 
 
 def test_weights_that_are_not_the_manifests_are_refused(tmp_path):

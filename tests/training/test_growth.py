@@ -9,8 +9,8 @@ from conftest import ROOT
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.data import latents
-from fixedpoint_flow.training import growth
+from fixedpoint_flow.spaces.table import extended_table, whitened_table
+from fixedpoint_flow.training import given_runs
 
 STORED = ROOT / "tests" / "stored" / "release_1"
 RUNS = json.loads((STORED / "runs.json").read_text())
@@ -27,7 +27,9 @@ def further(name, folder):
 @pytest.mark.parametrize("name", ["teacher", "langflow"])
 def test_old_rows_keep_their_values(name, tmp_path):
     old = fpf.load_run(STORED / RUNS[name]["folder"])
-    new, count = growth.grown(old, further(name, tmp_path).corpus), len(old.constants["vocabulary"])
+    stages = further(name, tmp_path)
+    new = given_runs.adopted(old, stages.experiment.stages[name], stages.corpus)
+    count = len(old.constants["vocabulary"])
     assert new.constants["vocabulary"].tolist() == [*old.constants["vocabulary"], old.tokenizer.end]
     for before, after in zip(*map(jax.tree.leaves, (old.model, new.model)), strict=True):
         np.testing.assert_array_equal(after[tuple(map(slice, before.shape))], before)
@@ -57,8 +59,8 @@ def test_a_frozen_teacher_cannot_grow(tmp_path):
 
 def test_new_rows_of_a_table_lie_where_its_own_projection_puts_them():
     embeddings = np.random.RandomState(0).normal(size=(500, 12)) * np.arange(1, 13)
-    table = latents.whitened_table(embeddings, np.ones(500), 6)
-    extended = latents.extended_table(table[:450], embeddings)
+    table = whitened_table(embeddings, np.ones(500), 6)
+    extended = extended_table(table[:450], embeddings)
     np.testing.assert_array_equal(extended[:450], table[:450])
     assert np.mean(extended[450:] * table[450:], axis=1).min() > 0.98
 

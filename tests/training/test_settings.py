@@ -13,8 +13,9 @@ from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.hardware import devices
-from fixedpoint_flow.runs import generation
-from fixedpoint_flow.training import effects, optimizer, spaces
+from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.runs.sampler_settings import sampler_settings
+from fixedpoint_flow.training import effects, optimizer
 from fixedpoint_flow.training.pipeline import Pipeline
 
 STORED = ROOT / "tests/stored/release_2"
@@ -47,7 +48,7 @@ def test_matchings_student_warms_up_after_the_head_start(preset):
 @pytest.mark.slow
 def test_the_held_out_text_shapes_neither_the_prior_nor_the_table(tmp_path, monkeypatch):
     embeddings = np.random.RandomState(0).normal(size=(len(markov.WORDS) + 1, 8))
-    monkeypatch.setattr(spaces.gpt2, "input_embeddings", lambda name: embeddings)
+    monkeypatch.setattr(gpt2, "input_embeddings", lambda name: embeddings)
     monkeypatch.setattr(spaces, "check_encoder", lambda *_: None)
     settings = {"data.tokenizer": "markov", "compute.watch.times": 0, "teacher.steps": 1}
     settings |= {"teacher.latents.kind": "table", "teacher.network.decoder": "nearest"}
@@ -153,9 +154,7 @@ def test_so_is_such_a_value_in_a_file(tmp_path):
 
 @pytest.mark.slow
 def test_no_preset_of_ours_or_example_is_refused(monkeypatch):
-    monkeypatch.setattr(
-        effects.building.gpt2, "architecture", lambda _: spaces.gpt2.GPT2(9, 9, 1, 8, 2)
-    )
+    monkeypatch.setattr(gpt2, "architecture", lambda _: gpt2.GPT2(9, 9, 1, 8, 2))
     examples = (ROOT / f"examples/own_{name}.py" for name in ("loss", "method", "network"))
     for file in [*(ROOT / "experiments").glob("[!_]*.py"), *examples]:
         for preset in presets.PRESETS:
@@ -170,7 +169,7 @@ def test_a_chosen_renoise_holds_in_two_steps(preset, usual):
 
     def in_two_steps(stages):
         run = stored.amended(sample=stages.experiment.stages["online"].sample)
-        return generation.sampler_settings(run, num_steps=2)["renoise"]
+        return sampler_settings(run, num_steps=2)["renoise"]
 
     config = configs.read(f"online:{preset}")
     assert in_two_steps(pipeline(config, "unused")) == usual

@@ -1,5 +1,6 @@
 """What a student starts from, and which weights a run keeps."""
 
+import dataclasses
 import json
 
 import chex
@@ -10,7 +11,7 @@ from conftest import STORED_TEACHER
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.config import identity
+from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints
 from fixedpoint_flow.training import building, inputs
@@ -35,7 +36,7 @@ def test_a_student_of_its_teachers_size_starts_as_its_teacher(teacher):
 def test_a_smaller_student_starts_afresh_in_a_run_of_its_own(teacher, online):
     stages = pipeline("online:smoke", teacher.parent, "online.network.width=16")
     model, given = start(stages, "online")
-    assert given == {} and stages.obtain("online", train=False) is None
+    assert given == {} and stages.finished("online") is None
     assert (
         count_params(model.abstract_params()) < count_params(fpf.load_run(online).model.params) / 2
     )
@@ -63,27 +64,37 @@ def test_a_run_keeps_the_average_of_its_weights(teacher):
 
 
 def test_each_kind_and_each_continuation_draws_its_own_rows():
-    streams = [(0, "teacher", None), (1, "teacher", None), (0, "online", None), (0, "teacher", "a")]
-    assert len({identity.stream_seed(*stream) for stream in streams}) == 4
+    def seed(name, init=None, *settings):
+        experiment = pipeline("online:smoke", "unused", *settings).experiment
+        return inputs.seed_of(experiment, experiment.stages[name], init)
+
+    init = fpf.load_run(STORED_TEACHER)
+    others = seed("teacher", None, "seed=1"), seed("online"), seed("teacher", init)
+    assert len({seed("teacher"), *others}) == 4
 
 
 @pytest.mark.parametrize("field", ["digest", "network", "flow", "latents"])
-def test_all_that_a_teacher_computes_is_in_its_students_name(field, tmp_path):
+def test_all_that_a_teacher_computes_decides_its_students_run(field, tmp_path):
     stages, run = pipeline("online:smoke", tmp_path), fpf.load_run(STORED_TEACHER)
-    other = run.amended(**{field: "0" if field == "digest" else {"kind": "other"}})
-    student = stages.experiment.stages["online"]
-    assert stages.run_id(student, run, None) != stages.run_id(student, other, None)
+    other = {
+        "digest": run.amended(digest="0"),
+        "network": dataclasses.replace(run, model=run.model.resized(time_scale=3.0)),
+        "flow": dataclasses.replace(run, model=run.model.replace(flow=Flow(warp=True))),
+        "latents": run.amended(latents={"kind": "table", "encoder": "other"}),
+    }[field]
+    folders = [stages._search("online", parent, None).folder() for parent in (run, run, other)]
+    assert folders[0] == folders[1] != folders[2]
 
 
 def test_a_job_samples_a_finished_run_with_its_own_settings(teacher):
     stages = pipeline("teacher:smoke", teacher.parent, "teacher.sample.guidance=2.0")
-    run = stages.obtain("teacher", train=False)
+    run = stages.finished("teacher")
     assert (run.path, run.usual_cond) == (teacher, {"guidance": 2.0})
 
 
 def test_a_table_decoder_starts_from_the_tokens_frequencies(tmp_path):
     stages = pipeline("teacher:smoke", tmp_path, "teacher.network.decoder=nearest")
     stage, counts = stages.experiment.stages["teacher"], stages.corpus.store.train_counts[:-1]
-    run = stages._untrained(stages.experiment, stage, tmp_path / "run", None, None)
+    run = stages._in_folder(stages._search("teacher", None, None).planned, tmp_path / "run")
     given = inputs.first_params(stage, run, None, None, stages.corpus)
     np.testing.assert_allclose(np.exp(given["unembed_bias"]), counts / counts.sum(), atol=1e-4)
