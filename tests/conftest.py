@@ -45,7 +45,6 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow import main
 
 ROOT = Path(__file__).parent.parent
-CHILDS_PATH = os.pathsep.join(map(str, [ROOT, ROOT / "tests/without_torch"]))
 BIGRAM = ROOT / "tests/bigram.py"
 RELEASE_1 = ROOT / "tests/stored/release_1"
 STORED_RUNS = json.loads((RELEASE_1 / "runs.json").read_text())
@@ -108,7 +107,7 @@ def spawn(*arguments, program=("-m", "fixedpoint_flow.main"), **environment):
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": CHILDS_PATH, **environment},
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -163,6 +163,7 @@ def test_dcd():
     check_loss(c, lambda m: terms(m.classify, teacher), model("student", "dcd"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["di4c_low", "di4c_high", "di4c_again"])
 def test_di4c(group):
     c, student = case(group), model("di4c", "mdlm_di4c")
@@ -195,6 +196,7 @@ def test_flm():
     check_loss(c, lambda m: cross_entropy(logits(m), TOKENS), teacher)
 
 
+@pytest.mark.slow
 def test_fmlm():
     c, student, teacher = case("fmlm"), model("fmlm", "fmlm"), model("teacher", "flm")
     on = np.asarray(c["tau"][0] == c["tau"][2])

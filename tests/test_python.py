@@ -8,7 +8,7 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
-from conftest import CHILDS_PATH, ROOT, cli
+from conftest import ROOT, cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import presets
@@ -98,7 +98,7 @@ def test_rarity_moves_a_flow_maps_entropy_both_ways(online):
 
 @pytest.mark.slow
 def test_the_notebook_goes_from_text_to_a_verdict(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", CHILDS_PATH)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(ROOT / "examples/compare.ipynb", as_version=4)
     settings, *_ = code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     settings.source += '\nPRESET, TEXT, JUDGE, STEPS = "smoke", "markov", "markov", 4'

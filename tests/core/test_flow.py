@@ -131,6 +131,7 @@ def test_warm_start_carries_the_estimate_across_steps(warm_start, last):
     chex.assert_trees_all_equal((sample.trace[0], sample.trace[3]), (X, sample.x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
 def test_the_maths_maps_over_a_leading_axis(transform):
     def everything(key, x):

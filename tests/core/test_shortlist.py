@@ -41,6 +41,7 @@ def test_a_sum_over_the_list_is_unbiased():
     np.testing.assert_allclose(jax.jit(jax.vmap(estimate))(KEYS).mean(), values.sum(), rtol=0.01)
 
 
+@pytest.mark.slow
 def test_the_cross_entropy_is_stationary_at_the_true_law_only_with_the_correction():
     def gradient(key, corrected):
         tokens = jax.random.categorical(key, PRIOR, shape=(1, 16))

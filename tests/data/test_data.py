@@ -234,6 +234,7 @@ def test_the_table_is_whitened_to_rows_of_unit_size():
     np.testing.assert_allclose(np.cov(table.T), np.eye(4), atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_quick_text_keeps_to_common_tokens(monkeypatch):
     monkeypatch.setattr(sotu, "GPT2", DEFAULT)
     rows = Tokenizer.load(DEFAULT).encode(list(sotu.common_passages()))

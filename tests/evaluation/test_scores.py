@@ -49,6 +49,7 @@ def walks(seed, count=32, length=24):
     return markov.tokenizer().decode(markov.chain().sample(seed, count, length))
 
 
+@pytest.mark.slow
 def test_held_out_text_gets_no_warning(prose, saved):
     samples, real = f"--samples={saved(prose[:16])}", saved(prose[16:])
     assert score(samples)["warnings"] == []
@@ -66,6 +67,7 @@ def test_a_loop_of_common_tokens_has_low_entropy(saved):
     assert "low entropy" in warned(score(f"--samples={saved(map(' '.join, words))}"))
 
 
+@pytest.mark.slow
 def test_a_repeated_phrase_is_repetition(prose, saved):
     texts = [" ".join(text.split()[:9] * 3) for text in prose[:8]]
     assert "repetition" in warned(score(f"--samples={saved(texts)}"))

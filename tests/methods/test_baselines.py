@@ -87,6 +87,7 @@ def test_the_papers_update_holds_no_row_over_the_whole_vocabulary(kind, tmp_path
     assert shapes and not [shape for shape in shapes if "1024" in shape.split(",")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file, kind",
     [("teacher", "mdlm"), ("student", "sdtt"), ("teacher", "duo"), ("student", "dcd")]

@@ -42,6 +42,7 @@ def test_logits_keep_float32s_digits_and_a_bfloat16_gradient():
     np.testing.assert_allclose(gradient[:, 0], x.astype(np.float32).sum(axis=0), rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_a_gpus_form_of_the_network_gives_a_cpus_values():
     model = random_model(depth=2)

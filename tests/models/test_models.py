@@ -49,6 +49,7 @@ def test_the_nearest_row_with_a_prior_is_bayes_rule():
     np.testing.assert_allclose(posterior, joint / joint.sum(-1, keepdims=True), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["elf", "langflow"])
 def test_remat_keeps_the_gradient_and_saves_memory(name):

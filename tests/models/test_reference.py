@@ -102,6 +102,7 @@ def test_samplers(name):
     np.testing.assert_array_equal(tokens, values["tokens"])
 
 
+@pytest.mark.slow
 def test_teacher_loss():
     v = case("loss_teacher", first="self_cond")
     draw, count = rows.Noising(v["t"], 2 * v["eps"], {"guidance": v["w"]}), v["self_cond"].sum()
@@ -117,6 +118,7 @@ def test_decoder_loss():
     check_loss("teacher", v, lambda m: decoder.evaluate(m.readout, batch, draw))
 
 
+@pytest.mark.slow
 def test_cdeq_loss():
     v, teacher = case("loss_cdeq"), model("teacher").denoise
     draw = cdeq.Draw(rows.Noising(v["t"], 2 * v["eps"], {"guidance": v["w"]}), v["j"], v["snap"])
@@ -150,6 +152,7 @@ def test_elf_b_has_the_papers_parameter_count():
     assert count_params(elf_b.abstract_params()) == 156_524_625
 
 
+@pytest.mark.slow
 def test_judge():
     stored = json.loads((FOLDER / "judge.json").read_text(encoding="utf-8"))
     texts, expected, judge = stored["texts"], stored["judges"][DEFAULT], load_judge(DEFAULT)

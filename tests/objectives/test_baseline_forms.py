@@ -81,6 +81,7 @@ def test_the_samplers_keep_the_law_of_independent_tokens(process):
     np.testing.assert_allclose(shares(sample.x, V + 1), [*PI, 0], atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_draw_reaches_the_tail_that_float32_noise_cuts_off():
     size, gap, draws = 2**22, 19.5, 5000
     # With float32 noise, the tail could win only where the likeliest token's is below this.

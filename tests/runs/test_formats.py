@@ -24,6 +24,7 @@ def test_a_stored_token_store_opens():
     assert (len(store.train), len(store.held_out)) == tuple(EXPECTED["split"])
 
 
+@pytest.mark.slow
 def test_a_stored_run_computes_what_it_did():
     run = fpf.load_run(STORED / EXPECTED["run"])
     x = np.linspace(-1, 1, 16, dtype=np.float32).reshape(1, 4, 4)

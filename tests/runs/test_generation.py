@@ -18,6 +18,7 @@ def imported(kind):
     return fpf.import_checkpoint(file, kind=kind, length=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind, options",
     [("online", {"renoise": 0.5}), ("teacher", {"churn": 1.0, "random_grid": True})],

@@ -64,6 +64,7 @@ def test_an_unknown_target_is_refused(target):
     assert cli("--config=online:smoke", "--dry_run", f"--target={target}").is_refusal(target)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_CUDA, reason="the cuda extra is installed")
 def test_without_the_extra_it_says_what_to_install():
     outcome = finish(spawn("--config=online:smoke", "--dry_run", "--target=t4:1"))
