@@ -35,7 +35,9 @@ def swept(once):
 @pytest.mark.draws
 @pytest.mark.slow
 def test_a_tenth_of_the_training_is_worse(swept):
-    outcome = cli(*COMPARE, f"--workdir={swept}")
+    runs = sorted(swept.glob("teacher-*"), key=lambda run: -fpf.load_run(run).manifest["step"])
+    job = *COMPARE, *(f"--run={run}" for run in runs)
+    outcome = cli(*job)
     *controls, full, short = rows_of(outcome)
     assert [row["model"] for row in controls] == ["data", "unigram", "bigram", "trigram"]
     assert (full["setting"], full["seeds"], full["verdict"]) == ("teacher.steps=100", 2, "baseline")
@@ -43,13 +45,25 @@ def test_a_tenth_of_the_training_is_worse(swept):
     assert full["entropy"] == controls[0]["entropy"] and full["passes"] == 16
     assert full["matched_interval"][0] < full["matched_gppl"] < full["matched_interval"][1]
     assert "teacher (teacher.steps=10) is worse in 1 step" in outcome.out
-    assert "scoring" not in cli(*COMPARE, f"--workdir={swept}").err
+    assert "scoring" not in cli(*job).err
     assert "worse" in (outcome.folder / "tables/table1.tex").read_text()
     assert (outcome.folder / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
     backwards = fpf.compare(
         [swept / next(iter(row["runs"])) for row in (short, full)], trust_code=True
     )
     assert backwards.rows[-1]["verdict"] == "better" and backwards.folder.parent == swept
+
+
+def test_in_a_workdir_the_baseline_is_the_run_nearest_to_its_preset(teacher, tmp_path):
+    def longer(manifest):
+        manifest["config"]["teacher"]["steps"] = 800
+
+    edited(teacher, tmp_path, longer).rename(tmp_path / "a-longer")
+    for name in (teacher.name, "data"):
+        shutil.copytree(teacher.parent / name, tmp_path / name)
+    outcome = cli("--mode=compare", f"--workdir={tmp_path}", "--num_steps=1", "--num_samples=8")
+    settings = [row["setting"] for row in rows_of(outcome)[4:]]
+    assert settings == ["teacher.steps=500", "teacher.steps=800"]
 
 
 @pytest.mark.slow

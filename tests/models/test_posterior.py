@@ -48,8 +48,9 @@ def test_a_draft_is_rows_of_the_table_and_has_the_gradient_of_the_mean_row(model
     np.testing.assert_array_equal(draft, TABLE[model.likeliest(draft)])
 
     def mean_row(x):
-        distances = ((x[..., None, :] - 0.3 * TABLE) ** 2).sum(-1)
-        return jax.nn.softmax(np.log(COUNTS + 1) - distances / (2 * (0.7 * SIGMA) ** 2)) @ TABLE
+        """Bayes' rule at t = 0.3, with an untrained head's further pull over a span of 0.7."""
+        evidence = 0.3 / (0.7 * SIGMA) ** 2 + 0.7 * 0.3 / SIGMA
+        return jax.nn.softmax(np.log(COUNTS + 1) + evidence * x @ TABLE.T) @ TABLE
 
     np.testing.assert_allclose(tangent, jax.jvp(mean_row, (X,), (X,))[1], atol=1e-4)
 

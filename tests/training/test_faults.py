@@ -153,17 +153,16 @@ def test_a_second_process_on_the_same_run_is_refused(undisturbed, tmp_path):
         assert cli(*FLAGS, f"--workdir={tmp_path}").is_refusal("another process")
 
 
-def unreliable(key, student, teacher, batch, *, failures):
+def unreliable(key, student, teacher, batch, *, progress):
+    """Of 60 steps, four fail: two of them in a row."""
     loss, metrics = bigram.loss(key, student, teacher, batch)
-    return jnp.where(jax.random.bernoulli(key, failures), jnp.nan, 1.0) * loss, metrics
+    fails = jnp.isin(jnp.round(60 * progress), jnp.array([3, 10, 11, 20]))
+    return jnp.where(fails, jnp.nan, 1.0) * loss, metrics
 
 
 def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
     stages = pipeline(CONFIG, tmp_path, "teacher.steps=60", "compute.checkpoint_every=1")
-    teacher = stages.experiment.given["teacher"] | {
-        "objective": unreliable,
-        "loss": {"failures": 0.03},
-    }
+    teacher = stages.experiment.given["teacher"] | {"objective": unreliable}
     stages = Pipeline(Experiment.parse(stages.experiment.given | {"teacher": teacher}), tmp_path)
     stages = stages.variant(compute={"max_skipped": 2})
     with pytest.raises(UserError, match="not finite for 2 steps in a row"):
@@ -172,7 +171,7 @@ def test_steps_that_are_not_finite_are_skipped_and_a_streak_stops(tmp_path):
     assert fpf.load_run(folder).manifest["unfinished"]
 
     run = stages.variant(compute={"max_skipped": 20, "checkpoint_every": 60}).run("teacher")
-    assert run.manifest["skipped_steps"] == read_metrics(folder)[-1]["skipped"] > 2
+    assert run.manifest["skipped_steps"] == read_metrics(folder)[-1]["skipped"] == 4
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.model.params))
 
 
