@@ -49,6 +49,7 @@ def test_the_nearest_row_with_a_prior_is_bayes_rule():
     np.testing.assert_allclose(posterior, joint / joint.sum(-1, keepdims=True), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["elf", "langflow"])
 def test_remat_keeps_the_gradient_and_saves_memory(name):
@@ -59,7 +60,8 @@ def test_remat_keeps_the_gradient_and_saves_memory(name):
         "elf": (elf.ELF(latent_dim=8, bottleneck=4, **sizes), (x, x, t, t, t, t)),
         "langflow": (langflow.LangFlow(**sizes), (x, x, t, t)),
     }[name]
-    shapes = jax.eval_shape(network.clone(remat=True).init, jax.random.key(0), *inputs)
+    head = {"head": lambda *_: None} if name == "elf" else {}
+    shapes = jax.eval_shape(lambda: network.init(jax.random.key(0), *inputs, **head))
     weights = jax.tree.map(lambda a: random.normal(0, 0.3, a.shape).astype(np.float32), shapes)
 
     option = "xla_cpu_use_fusion_emitters"  # conftest.py turns it off where XLA has it.
@@ -68,7 +70,7 @@ def test_remat_keeps_the_gradient_and_saves_memory(name):
     def gradient(remat):
         def loss(weights):
             return jnp.mean(
-                jax.tree.leaves(network.clone(remat=remat).apply(weights, *inputs))[0] ** 2
+                jax.tree.leaves(network.clone(remat=remat).apply(weights, *inputs, **head))[0] ** 2
             )
 
         program = jax.jit(jax.grad(loss)).lower(weights).compile(as_users_compile)

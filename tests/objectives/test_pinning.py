@@ -5,6 +5,7 @@ import functools
 import chex
 import jax
 import jax.numpy as jnp
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -62,7 +63,7 @@ def test_the_network_gets_the_prompt_in_x_and_z_and_nothing_that_is_hidden():
 def test_prompt_guidance_goes_on_from_the_blind_estimate():
     seeing, blind = (pinning.prompt_of(p, KNOWN) for p in (X1, 0 * X1))
     with_p, without = (pinning.pinned(network, OTHER, None, cond) for cond in (seeing, blind))
-    guided = pinning.pinned(network, OTHER, None, seeing, guidance=3.0)
+    guided = pinning.pinned(network, OTHER, None, seeing | {"prompt_guidance": jnp.full(1, 3.0)})
     np.testing.assert_allclose(guided, without + 3 * (with_p - without), atol=1e-6)
 
 

@@ -22,7 +22,8 @@ def test_they_were_trained_as_the_scaling_experiment_says():
     recipe = configs.read("scaling:quick")
     for name, stage in zip(places.NAMES, ("matching", "teacher"), strict=True):
         stored = fpf.load_run(name).metadata.config[stage]
-        assert stored | {"epochs": None} == as_json(recipe[stage].to_dict())
+        then, now = (dict(configs.flatten(s)) for s in (stored, as_json(recipe[stage].to_dict())))
+        assert dict.fromkeys(now) | then == now
 
 
 def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(tmp_path, monkeypatch):

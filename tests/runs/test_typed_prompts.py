@@ -71,7 +71,7 @@ def test_a_word_outside_the_vocabulary_is_spelt_in_smaller_tokens(sotu):
         "OK\tthen": "then",
     }
     for text in EVERYDAY:
-        tokens, _ = sotu.speller.spell(text)
+        tokens, _ = sotu.vocabulary.speller.spell(text)
         assert np.isin(tokens, sotu.constants["vocabulary"]).all()
         assert read.get(text, text) in sotu.texts([tokens])[0]
 

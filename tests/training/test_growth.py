@@ -53,7 +53,7 @@ def test_the_new_run_has_the_new_token_and_its_parent_is_as_it_was(tmp_path):
 def test_a_frozen_teacher_cannot_grow(tmp_path):
     stages = further("teacher", tmp_path)
     given = stages.variant(teacher={"init": "", "run": stages.experiment.stages["teacher"].init})
-    with pytest.raises(ValueError, match="train it further by teacher.init"):
+    with pytest.raises(ValueError, match="training it further as teacher.init"):
         given.check_given_runs()
 
 

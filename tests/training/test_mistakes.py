@@ -56,7 +56,7 @@ MISTAKES = {
     "mine.sample.renoise_two_steps must be": dict(before="mine.sample.renoise_two_steps = 1.5"),
     "mine.network.width must be a multiple": dict(before="mine.network.width = 30"),
     "mine.network.size must be one of": dict(before="mine.network.size = 'XL'"),
-    "mine.network.layers is not of elf": dict(before="mine.network.layers = 2"),
+    "mine.network.layers is not a field of elf": dict(before="mine.network.layers = 2"),
     "two sections named teacher": dict(before="first *= 2"),
     "give a stage that is already built a name": dict(before="first.append(mine)"),
     "a stage has no key step": dict(before="presets.stage(preset, method, step=3)"),
@@ -65,7 +65,7 @@ MISTAKES = {
         before="mine = presets.online(preset, objective=functools.partial(loss))"
     ),
     "is no option of its loss, which takes weight": dict(
-        before="mine = presets.online(preset, objective=loss)"
+        before="mine = presets.online(preset, objective=loss); mine.loss.max_evals = 2"
     ),
     "mine.loss.weight must be finite": dict(before=OWN, after="mine.loss.weight = 1e999"),
     "mine.rounds must divide": dict(before=OWN, after="mine.rounds = 7"),

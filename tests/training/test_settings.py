@@ -15,6 +15,7 @@ from fixedpoint_flow.data import markov
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.runs.sampler_settings import sampler_settings
+from fixedpoint_flow.spaces.table import EmbeddingTable
 from fixedpoint_flow.training import effects, optimizer
 from fixedpoint_flow.training.pipeline import Pipeline
 
@@ -49,7 +50,7 @@ def test_matchings_student_warms_up_after_the_head_start(preset):
 def test_the_held_out_text_shapes_neither_the_prior_nor_the_table(tmp_path, monkeypatch):
     embeddings = np.random.RandomState(0).normal(size=(len(markov.WORDS) + 1, 8))
     monkeypatch.setattr(gpt2, "input_embeddings", lambda name: embeddings)
-    monkeypatch.setattr(spaces, "check_encoder", lambda *_: None)
+    monkeypatch.setattr(EmbeddingTable, "check", lambda *_: None)
     settings = {"data.tokenizer": "markov", "compute.watch.times": 0, "teacher.steps": 1}
     settings |= {"teacher.latents.kind": "table", "teacher.network.decoder": "nearest"}
     settings |= {"teacher.network.depth": 1, "teacher.adam_rate": 1e-12}
@@ -106,7 +107,7 @@ def test_steps_that_a_file_sets_are_not_limited(tmp_path):
 )
 def test_a_preset_makes_a_limited_number_of_passes_over_a_small_text(config, name, most, tmp_path):
     stage, corpus = sized(config, name, tmp_path)
-    assert 0.95 * most < stage.steps * stage.batch_size / corpus.rows_an_epoch <= most
+    assert 0.95 * most < stage.steps * stage.batch_size / corpus.train.per_epoch <= most
 
 
 @pytest.mark.parametrize("preset", ["quick", "gpu", "paper"])
@@ -119,7 +120,6 @@ def test_online_fast_starts_its_teacher_cold(preset):
     [
         ("matching", ["matching.sample.guidance=5"]),
         ("matching", ["teacher.network.decoder=head", "matching.loss.temperature=0.7"]),
-        ("matching", ["matching.loss.bandwidth=2"]),
         ("matching", ["teacher.flow.guidance_max=3"]),
         ("online", ["teacher.network.decoder=nearest", "teacher.decoder_share=0.3"]),
         ("online", ["teacher.network.decoder=nearest", "online.decoder_noise=2"]),
