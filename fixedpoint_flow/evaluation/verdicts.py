@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from fixedpoint_flow.reports.findings import Result
 from fixedpoint_flow.scores.curves import INFLUENCE
@@ -73,11 +73,11 @@ def _margin(groups: Sequence[np.ndarray], influence: np.ndarray, risk: float) ->
     """Returns half the width of the interval of one group's mean, or of the difference of two."""
     freedom = sum(len(values) - 1 for values in groups)
     spread = np.sqrt(sum(len(values) * values.var() for values in groups) / max(freedom, 1))
-    normal = stats.norm.isf(risk / 2)
+    normal = special.ndtri(1 - risk / 2)
     if len(groups) > 1 and freedom < 2:
         of_a_seed = normal * max(spread, ASSUMED_SPREAD)
     else:
-        of_a_seed = stats.t.isf(risk / 2, freedom) * spread if freedom else 0.0
+        of_a_seed = special.stdtrit(freedom, 1 - risk / 2) * spread if freedom else 0.0
     of_seeds = of_a_seed * np.sqrt(sum(1 / len(values) for values in groups))
     return float(np.hypot(of_seeds, normal * influence.std() / np.sqrt(len(influence))))
 

@@ -1,6 +1,7 @@
 """Orbax folders: a run's final parameters, and the checkpoints that training resumes from."""
 
 import contextlib
+import gc
 import glob
 import logging
 import os
@@ -205,6 +206,9 @@ class Checkpoints:
                         problem,
                     )
                 continue
+            if tried:
+                # Abandoned reads log when they are collected, which can crash a later `ast.parse`.
+                gc.collect()
             self._set_aside(steps[:tried])
             return restored
         if steps:

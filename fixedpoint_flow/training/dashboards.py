@@ -4,8 +4,6 @@ import importlib.util
 import secrets
 import textwrap
 
-import tensorboardX
-
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError, brief
@@ -52,6 +50,8 @@ class Dashboards:
                 )
             except wandb.Error as error:
                 raise UserError(f"compute.watch.wandb cannot start: {brief(error)}") from error
+        import tensorboardX  # It imports PyTorch where that is installed, which takes seconds.
+
         self._events = tensorboardX.SummaryWriter(str(run.path / "events"), purge_step=step + 1)
 
     def write(self, step: int, scalars: dict[str, float], samples: list[str]) -> None:

@@ -21,6 +21,8 @@ RUNS, EXPERIMENTS, SOURCES = (
     json.loads((STORED / f"{name}.json").read_text()) for name in ("runs", "experiments", "sources")
 )
 
+UNWATCHED = "compute.watch.times=0"
+
 pytestmark = pytest.mark.cpu
 
 
@@ -37,7 +39,7 @@ def assert_computes(run, expected, tolerance):
 
 
 def again(name):
-    return train(f"{RUNS[name]['experiment']}:smoke", ".", *RUNS[name]["settings"])
+    return train(f"{RUNS[name]['experiment']}:smoke", ".", *RUNS[name]["settings"], UNWATCHED)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -89,7 +91,7 @@ def test_the_examples_run_unedited(teacher, monkeypatch):
 @pytest.mark.slow
 def test_the_example_of_a_loss_trains_unedited(workdir):
     settings = [setting.replace("online.", "mine.") for setting in RUNS["online"]["settings"]]
-    run = train(f"{PROGRAMS}/examples/own_loss.py:smoke", ".", *settings)
+    run = train(f"{PROGRAMS}/examples/own_loss.py:smoke", ".", *settings, UNWATCHED)
     line = read_metrics(run.path)[0]
     assert run.metadata.teacher["id"] == RUNS["teacher"]["folder"]
     assert line["loss"] == pytest.approx(line["diagonal"] + line["semigroup"] + line["scale"] / 10)

@@ -178,3 +178,15 @@ def test_a_chosen_renoise_holds_in_two_steps(preset, usual):
     assert in_two_steps(flagged(config, "unused", *both)) == 0.75
     config.online.sample.renoise = 0.5
     assert in_two_steps(pipeline(config, "unused")) == 0.5
+
+
+def test_a_limit_on_epochs_keeps_the_ema_that_a_users_file_sets(tmp_path):
+    config = configs.read("teacher:smoke")
+    config.teacher.epoch_limit = dict(epochs=0.05, if_steps=config.teacher.steps)
+
+    def ema():
+        return pipeline(config, tmp_path).sized("teacher").stages["teacher"].ema
+
+    assert ema() < config.teacher.ema
+    config.teacher.ema = 0.97
+    assert ema() == 0.97
