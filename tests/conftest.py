@@ -28,8 +28,9 @@ from typing import NamedTuple
 # The networks here are tiny, so compiling is most of the time. Child processes inherit this.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on the first.
+    _FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", _FLAGS)
 # Several workers, and their children, share each GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("libtpu") is None:
@@ -43,6 +44,7 @@ from matplotlib.figure import Figure
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow import main
+from fixedpoint_flow.training import reuse
 
 ROOT = Path(__file__).parent.parent
 BIGRAM = ROOT / "tests/bigram.py"
@@ -51,6 +53,7 @@ STORED_RUNS = json.loads((RELEASE_1 / "runs.json").read_text())
 STORED_TEACHER = RELEASE_1 / STORED_RUNS["teacher"]["folder"]
 STORED_ONLINE = RELEASE_1 / STORED_RUNS["online"]["folder"]
 UNWATCHED, UNMATCHED = "--config.compute.watch.times=0", "--config.eval.match_entropy=False"
+_PROGRAM = reuse._program
 
 jax.config.update("jax_num_cpu_devices", 2)
 gc.set_threshold(50_000, 20)  # Tracing makes millions of objects, and few of them are garbage.
@@ -68,7 +71,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def _program_of_own_code(experiment, name, vocab_size):
+    """Tracing a stage for its fingerprint takes seconds, and only an edit can change ours."""
+    return _PROGRAM(experiment, name, vocab_size) if experiment.has_own_code(name) else "unedited"
+
+
 def pytest_runtest_setup(item):
+    reuse._program = _PROGRAM if item.get_closest_marker("fingerprints") else _program_of_own_code
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
         pytest.skip("run it with JAX_PLATFORMS=cpu")
 
@@ -155,9 +164,9 @@ def shared_folder(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(shared_folder):
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared_folder / "compiled"))
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
     jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
 
 
 @pytest.fixture(autouse=True)

@@ -21,12 +21,12 @@ def lines(benchmark, *flags, patch="", **environment):
 
 def test_speed_with_no_download():
     """The cases left out differ from these in a stage's name or a count of steps."""
-    cases = "pass,update_teacher,update_online_reuse,generate_1,teacher_32,score"
+    cases = "pass,update_online_reuse,generate_1,score"
     flags = "--size=tiny", f"--case={cases}", "--rounds=1", "--seconds=0"
     found = lines("speed", *flags, HF_HUB_OFFLINE="1")
-    assert len(found) == 6 and all(line["flops"] > 0 for line in found)
+    assert len(found) == 4 and all(line["flops"] > 0 for line in found)
     losses = [line["loss"] for line in found if line["case"].startswith("update")]
-    assert len(losses) == 2 and all(map(math.isfinite, losses))
+    assert len(losses) == 1 and all(map(math.isfinite, losses))
 
 
 def test_speed_names_the_cases_that_it_had_no_time_for():

@@ -13,10 +13,22 @@ _COUNTED_TOKENS = 2**25
 
 
 class _Counts(NamedTuple):
-    """The n-grams of one order, each as a number in base V, in increasing order."""
+    """The n-grams of one order.
+
+    Attributes:
+      grams: each n-gram as a number in base V, in increasing order.
+      shares: each one's count over the largest count of its context. In a running sum of these, no
+        context is lost to rounding.
+    """
 
     grams: np.ndarray
-    counts: np.ndarray
+    shares: np.ndarray
+
+
+def _counted(occurrences: np.ndarray, base: int) -> _Counts:
+    grams, counts = np.unique(occurrences, return_counts=True)
+    _, starts, context = np.unique(grams // base, return_index=True, return_inverse=True)
+    return _Counts(grams, counts / np.maximum.reduceat(counts, starts)[context])
 
 
 class NGrams:
@@ -32,20 +44,8 @@ class NGrams:
         usable = np.isin(stream, corpus.vocabulary())
         grams, whole, self._orders = stream, usable, []
         for n in ORDERS.values():
-            self._orders.append(_Counts(*np.unique(grams[whole], return_counts=True)))
+            self._orders.append(_counted(grams[whole], self._base))
             grams, whole = grams[:-1] * self._base + stream[n:], whole[:-1] & usable[n:]
-
-    def _cumulative(self, order: _Counts, temperature: float) -> np.ndarray:
-        """Returns the cumulative sums of the n-grams' sampling weights, starting with zero.
-
-        The weights are scaled so that each context's largest is 1, and no context is lost to
-        rounding.
-        """
-        _, starts, context = np.unique(
-            order.grams // self._base, return_index=True, return_inverse=True
-        )
-        shares = order.counts / np.maximum.reduceat(order.counts, starts)[context]
-        return np.concatenate([[0], np.cumsum(shares ** (1 / temperature))])
 
     def sample(self, n: int, count: int, seed: int, temperature: float = 1.0) -> np.ndarray:
         """Samples rows from one of the models.
@@ -61,7 +61,7 @@ class NGrams:
         """
         uniform = np.random.RandomState(seed).random_sample((count, self._length))
         orders = [order for order in self._orders[:n] if len(order.grams)]
-        sums = [self._cumulative(order, temperature) for order in orders]
+        sums = [np.append(0, np.cumsum(order.shares ** (1 / temperature))) for order in orders]
         rows = np.zeros((count, self._length), np.int64)
         for i in range(self._length):
             for known, (order, total) in enumerate(zip(orders[: i + 1], sums, strict=False)):

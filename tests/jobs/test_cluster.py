@@ -41,7 +41,8 @@ def test_slurm_tasks_take_all_of_their_nodes_gpus(tasks, taken, tmp_path, monkey
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     address = free_address()
     code = (
-        "import jax; from fixedpoint_flow.hardware import cluster; cluster.join(True, '', None, None);"
+        "import jax; from fixedpoint_flow.hardware import cluster;"
+        "cluster.join(True, '', None, None);"
         "print(jax.config.values['jax_cuda_visible_devices'])"
     )
     job = {

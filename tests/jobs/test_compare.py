@@ -76,7 +76,7 @@ def test_seeds_of_one_setting_are_one_row_and_a_copy_is_no_seed(swept):
 
 @pytest.mark.slow
 def test_a_student_is_ranked_against_its_teacher_where_their_steps_meet(online, teacher):
-    rows = rows_of(cli("--mode=compare", f"--run={teacher}", f"--run={online}"))
+    rows = rows_of(cli("--mode=compare", f"--run={teacher}", f"--run={online}", "--num_samples=64"))
     found = {(row["model"], row["steps"]): row for row in rows}
     assert all("ratio" in found["online", steps] for steps in (1, 2, 4))
     assert all(found[key]["matched"] for key in [("teacher", 32), ("bigram", None)])

@@ -136,6 +136,7 @@ def test_a_student_refuses_a_teacher_of_other_noise(tmp_path):
 
 
 @pytest.mark.draws
+@pytest.mark.fingerprints
 @pytest.mark.slow
 def test_the_study(trained, tmp_path):
     """The students are brief and use Adam, as in `paper`. Other tests train our own methods."""

@@ -106,14 +106,20 @@ def test_the_example_of_a_sampler_trains_nothing_and_leaves_the_baseline_alone(
 
 
 @pytest.mark.slow
-def test_the_example_of_a_matching_loss_adds_its_term_to_the_baselines(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "runs"))
-    overrides = {k.replace("matching.", "mine."): v for k, v in MATCHING["overrides"].items()}
-    config = f"{ROOT}/examples/own_matching_loss.py:smoke"
-    run = fpf.train(config, overrides | {"mine.loss.weight": 2.0}, workdir=".")
-    baseline = fpf.load_run(MATCHING["folder"])
-    assert run.manifest["teacher"] == baseline.manifest["teacher"]
-    line = json.loads((run.path / "metrics.jsonl").read_text().splitlines()[0])
-    assert line["gap"] > 0 and line["loss"] == pytest.approx(
-        line["dmd"] + 2 * line["gap"], rel=1e-5
-    )
+def test_the_example_of_a_matching_loss_adds_its_term_to_the_baselines():
+    mine = Stage.parse("mine", configs.read(f"{ROOT}/examples/own_matching_loss.py").mine.to_dict())
+    model, key = fpf.load_run(STORED / MATCHING["folder"]).model, jax.random.key(0)
+    batch = model.batch(jnp.arange(32).reshape(4, 8) % 24)
+
+    @jax.jit
+    def losses(model):
+        options = {name: value for name, value in mine.loss.items() if name != "weight"}
+        given = dict(critic=model, **options)
+        baseline = fpf.METHODS["matching"].loss(
+            jax.random.split(key)[0], model, model, batch, **given
+        )
+        return mine.loss_function(key, model, model, batch, weight=2.0, **given), baseline[0]
+
+    (total, metrics), baseline = losses(model)
+    assert mine.loss["temperature"] == 0.85 and metrics["gap"] > 0
+    assert total == pytest.approx(baseline + 2 * metrics["gap"], rel=1e-5)

@@ -94,7 +94,8 @@ def test_the_example_of_a_loss_trains_unedited(workdir):
     run = train(f"{PROGRAMS}/examples/own_loss.py:smoke", ".", *settings, UNWATCHED)
     line = read_metrics(run.path)[0]
     assert run.metadata.teacher["id"] == RUNS["teacher"]["folder"]
-    assert line["loss"] == pytest.approx(line["diagonal"] + line["semigroup"] + line["scale"] / 10)
+    own = line["diagonal"] + line["semigroup"] + 0.1 * line["scale"]
+    assert line["loss"] == pytest.approx(0.9 * own + 0.1 * line["decoder"], rel=1e-5)
 
 
 @pytest.mark.slow

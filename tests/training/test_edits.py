@@ -12,6 +12,8 @@ from conftest import ROOT, cli, finish, spawn
 import fixedpoint_flow as fpf
 from fixedpoint_flow.runs import fingerprints, manifest
 
+pytestmark = pytest.mark.fingerprints
+
 EXPERIMENT = '''
 import flax.linen as nn
 import jax
@@ -175,7 +177,7 @@ def test_an_edit_to_one_of_our_losses_gives_a_new_run(tmp_path):
 
     first, file = train(), tmp_path / "fixedpoint_flow/methods/mdlm.py"
     edit(file, "with dropout.", "with dropout in the network.")
-    edit(file, "quick = dict(", "unread = 1\n    quick = dict(")
+    edit(file, "MDLM = Method(", "UNREAD = 1\nMDLM = Method(")
     assert train() == first
     edit(file, "return mdlm_loss(key, classify,", "return mdlm_loss(dropout_key, classify,")
     assert train() != first
