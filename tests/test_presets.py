@@ -17,7 +17,7 @@ from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.hardware.chips import Chip
 from fixedpoint_flow.models.elf import ELF
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import gpt2, untrained
 from fixedpoint_flow.scores.judge import DEFAULT
 from fixedpoint_flow.spaces.contextual import HiddenStates
 from fixedpoint_flow.studies import catalogue
@@ -126,14 +126,15 @@ def test_the_papers_update_lowers_with_the_chips_own_attention(
 @pytest.mark.slow
 def test_contextual_latents_and_the_full_decoder_train(tmp_path):
     (text := tmp_path / "a.txt").write_text("The harbour froze early that year.\n" * 40)
+    untrained.write_gpt2(gpt2.GPT2(50257, 16, depth=1, width=16, heads=2), tmp_path / "encoder")
     reduced = {
         "data.source": text,
         "data.tokenizer": DEFAULT,
         "data.length": 8,
         "teacher.network.size": "XXS",
-        "teacher.latents.encoder": DEFAULT,
+        "teacher.latents.encoder": tmp_path / "encoder",
         "teacher.latents.mean": 0.0,
-        "teacher.latents.std": 8.0,
+        "teacher.latents.std": 1.0,
         "teacher.reuse": 2,
         "teacher.steps": 3,
         "teacher.batch_size": 8,
@@ -142,9 +143,8 @@ def test_contextual_latents_and_the_full_decoder_train(tmp_path):
         "compute.watch.times": 0,
     }
     stages = pipeline("teacher:gpu", tmp_path, *(f"{k}={v}" for k, v in reduced.items()))
-    # Muon would spend most of a minute on the decoder's matrix, which has 50,257 columns.
     run = stages.variant(teacher={"optimizer": "adam"}).run("teacher")
-    assert run.model.network.latent_dim == gpt2.architecture(DEFAULT).width
+    assert run.model.network.latent_dim == 16
     decoder = [line["decoder"] for line in read_metrics(run.path)]
     assert decoder[-1] < decoder[0] == pytest.approx(np.log(50257), abs=0.1)
     scoring = dataclasses.replace(stages.experiment.eval, judge=DEFAULT, num_samples=2)

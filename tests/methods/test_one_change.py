@@ -115,11 +115,10 @@ def test_the_example_of_a_matching_loss_adds_its_term_to_the_baselines():
     def losses(model):
         options = {name: value for name, value in mine.loss.items() if name != "weight"}
         given = dict(critic=model, **options)
-        baseline = fpf.METHODS["matching"].loss(
-            jax.random.split(key)[0], model, model, batch, **given
-        )
+        dmd = fpf.METHODS["matching"].loss
+        baseline = dmd(jax.random.split(key)[0], model, model, batch, **given)
         return mine.loss_function(key, model, model, batch, weight=2.0, **given), baseline[0]
 
     (total, metrics), baseline = losses(model)
     assert mine.loss["temperature"] == 0.85 and metrics["gap"] > 0
-    assert total == pytest.approx(baseline + 2 * metrics["gap"], rel=1e-5)
+    np.testing.assert_allclose(total, baseline + 2 * metrics["gap"], rtol=1e-5)

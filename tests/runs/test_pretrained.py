@@ -12,6 +12,7 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.runs import places, workdir
+from fixedpoint_flow.scores import judge
 
 
 def test_together_they_take_at_most_16_megabytes():
@@ -52,7 +53,8 @@ def test_the_student_has_half_of_a_bigrams_gppl():
 
 
 @pytest.mark.slow
-def test_scoring_one_writes_nothing_in_the_package(tmp_path):
+def test_scoring_one_writes_nothing_in_the_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(judge, "_TOKENS_A_BATCH", 64)  # Or most of each batch would be padding.
     before = sorted(places.PRETRAINED.rglob("*"))
     flags = "--num_steps=1", "--num_samples=4", f"--workdir={tmp_path}"
     assert "bigram" in cli("--mode=evaluate", "--run=sotu", *flags).out
