@@ -76,7 +76,7 @@ def main(_: Sequence[str]) -> None:
     settings = overrides.load(CONFIG.value, [f"--config.{s}" for s in SETTINGS.value])
     pipeline = Pipeline(Experiment.parse(settings), Path(WORKDIR.value))
     corpus, count = pipeline.corpus, -(-TOKENS.value // pipeline.corpus.length)
-    rows = corpus.train.read(np.random.RandomState(0).permutation(corpus.train.disjoint())[:count])
+    rows = corpus.train.read(corpus.train.spread(count))
     tokens = np.concatenate([rows, corpus.held_out_rows(count // 8 + 1)])
     x = _latents(pipeline, tokens)
     _scale_and_rank(x[len(rows) :])

@@ -49,7 +49,7 @@ def sample(key, model, length, cond, *, num_steps=4, noise: Annotated[float, fpf
     return fpf.Sample(x, num_evals=num_steps)
 
 
-SAMPLER = fpf.Sampler(sample, diversity="noise")  # Comparisons move it to the data's entropy.
+SAMPLER = fpf.Sampler(sample, diversity="noise")  # A comparison tunes this option first.
 CONSISTENCY = fpf.Method(kind="consistency", loss=loss, sampler=SAMPLER)
 
 

@@ -36,7 +36,9 @@ def get_config(preset: str = "quick") -> ConfigDict:
             stages[half] = presets.stage(preset, parent, steps=students[parent].steps // 2)
             students[name].parent = half
     models = (*TEACHERS, "teacher", *STUDENTS, "online", "matching")
-    study = ConfigDict(dict(name="baselines", models=models))
+    study = ConfigDict(
+        dict(name="baselines", models=models, trials=presets.chooser(preset)(0, 12, 12, 12))
+    )
     config = presets.experiment(preset, **stages, **students, matching=ours.matching, study=study)
     if preset == "quick":
         config.eval.num_samples = 128

@@ -43,7 +43,15 @@ def get_config(preset: str = "quick") -> ConfigDict:
         best.online.steps = 1800
         elf_star.update(steps=600, loss=dict(max_evals=8))
     stages = dict(teacher=best.teacher, elf_star=elf_star, online=best.online)
-    study = ConfigDict(dict(name="claims", seeds=(0, 1, 2), samplers=SAMPLERS, pairs=PAIRS))
+    study = ConfigDict(
+        dict(
+            name="claims",
+            seeds=(0, 1, 2),
+            samplers=SAMPLERS,
+            pairs=PAIRS,
+            trials=presets.chooser(preset)(2, 12, 12, 12),
+        )
+    )
     config = presets.experiment(preset, **stages, study=study)
     if preset == "quick":
         config.eval.num_samples = 128

@@ -7,8 +7,9 @@
   ... --mode=sample   --run=DIR [--prompt=TEXT | --prompts=FILE] [--suffix=TEXT] [--length=N]
   ... --mode=evaluate --run=DIR
   ... --mode=compare  --run=A --run=B ... | --workdir=DIR
+  ... --mode=compare  --run=A --sweep=temperature=1,0.8
   ... --mode=list     [--workdir=DIR]
-  ... --mode=score    --samples=FILE [--judge=MODEL]
+  ... --mode=score    --samples=FILE [--reference=FILE] [--judge=MODEL]
   ... --mode=prepare  --source=PATH_OR_NAME --output=DIR
   ... --mode=import   --checkpoint=PATH_OR_HUB_FILE --kind=KIND --run=DIR
   ... --mode=export   --run=DIR --output=FILE

@@ -9,11 +9,12 @@ from typing import Annotated, Self
 
 from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config.stage import SECTIONS, AuxiliarySettings, Stage
-from fixedpoint_flow.data import documents
+from fixedpoint_flow.data import documents, splits
 from fixedpoint_flow.methods import registry, two_steps
 from fixedpoint_flow.presets.shared import merged
 from fixedpoint_flow.runs import own_source
 from fixedpoint_flow.runs.code import Offered
+from fixedpoint_flow.scores import sol
 from fixedpoint_flow.scores.scoring import PROTOCOLS
 from fixedpoint_flow.spaces import base as spaces
 from fixedpoint_flow.support import files, kinds, options
@@ -38,6 +39,7 @@ class Data:
     end_token: str = ""
     length: Annotated[int, Range(4, options.MOST)]
     packing: Annotated[str, OneOf(tuple(kinds.of(Task)))]
+    split: Annotated[str, OneOf((splits.AUTO, splits.BY_HASH, splits.AT_END))] = splits.AUTO
 
     @functools.cached_property
     def task(self) -> Task:
@@ -85,7 +87,13 @@ class Compute:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """The section `eval`: how samples are drawn and scored."""
+    """The section `eval`: how samples are drawn and scored.
+
+    Attributes:
+      held_out: the part of the text that samples are compared with.
+      sol_slices: SOL's numbers of directions and of projections.
+      match_entropy: whether to also find the gPPL at the data's entropy.
+    """
 
     judge: str
     protocol: Annotated[str, OneOf(PROTOCOLS)]
@@ -93,6 +101,14 @@ class Scoring:
     seed: Seed
     match_entropy: bool
     mauve: bool
+    held_out: Annotated[str, OneOf((splits.VALIDATION, splits.TEST))] = splits.VALIDATION
+    sol_slices: tuple[Count, ...] = sol.QUICK_SLICES
+
+    def __post_init__(self) -> None:
+        if len(self.sol_slices) != 2 or max(self.sol_slices) > sol.MOST_SLICES:
+            raise UserError(
+                f"eval.sol_slices must be two counts up to {sol.MOST_SLICES}, such as (256, 32)"
+            )
 
 
 _RECORDS = {"data": Data, "compute": Compute, "eval": Scoring}

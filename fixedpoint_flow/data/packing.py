@@ -7,15 +7,12 @@ import numpy as np
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.support.errors import UserError
 
+_DRAWS_A_WINDOW = 32
+
 
 @functools.lru_cache(maxsize=2)
 def _shuffle(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)
-
-
-def _places_of(end: int, tokens: np.ndarray) -> np.ndarray:
-    found = [start + np.flatnonzero(block == end) for start, block in stores.blocks(tokens)]
-    return np.concatenate([np.zeros(0, np.int64), *found])
 
 
 class Rows:
@@ -29,7 +26,7 @@ class Rows:
     count: int
     has_end = True
 
-    def __init__(self, tokens: np.ndarray, length: int, end: int):
+    def __init__(self, tokens: stores.Tokens, length: int, end: int):
         """Takes the stream `[N]`, the length L of a row, and the token that ends a document."""
         self._tokens, self._length, self._end = tokens, length, end
 
@@ -67,15 +64,22 @@ class Rows:
             chosen[here] = _shuffle(seed, int(epoch), self.count)[places[here]]
         return chosen
 
-    def disjoint(self) -> np.ndarray:
-        """Returns the numbers of rows that share no token."""
-        return np.arange(self.count)
+    def spread(self, count: int) -> np.ndarray:
+        """Picks rows from all over the stream that share no token, always the same ones.
+
+        Args:
+          count: the most rows to pick.
+
+        Returns:
+          The rows' numbers, in increasing order.
+        """
+        return np.linspace(0, self.count - 1, min(count, self.count)).astype(np.int64)
 
 
 class Wrapped(Rows):
     """The paper's packing: consecutive pieces of L - 2 tokens, each between two end-of-text."""
 
-    def __init__(self, tokens: np.ndarray, length: int, end: int):
+    def __init__(self, tokens: stores.Tokens, length: int, end: int):
         super().__init__(tokens, length, end)
         self._piece = length - 2
         self.count = len(tokens) // self._piece
@@ -92,9 +96,9 @@ class Windows(Rows):
     A document shorter than L has one window, which starts with it and runs on into the next.
     """
 
-    def __init__(self, tokens: np.ndarray, length: int, end: int):
+    def __init__(self, tokens: stores.Tokens, length: int, end: int):
         super().__init__(tokens, length, end)
-        stops = np.append(_places_of(end, tokens), len(tokens))
+        stops = np.append(stores.places_of(end, tokens), len(tokens))
         starts = np.concatenate([[0], stops[:-1] + 1])
         self._starts, sizes = starts[stops > starts], (stops - starts)[stops > starts]
         self._first = np.concatenate([[0], np.cumsum(np.maximum(sizes - length + 1, 1))])
@@ -117,23 +121,30 @@ class Windows(Rows):
     def choose(self, seed: int, step: int, size: int) -> np.ndarray:
         return np.random.RandomState([seed, step]).randint(self.count, size=size, dtype=np.int64)
 
-    def disjoint(self) -> np.ndarray:
-        spans = zip(self._first[:-1], self._first[1:], strict=True)
-        indices = np.concatenate([np.arange(a, b, self._length) for a, b in spans])
-        kept, free = [], 0
-        for index, offset in zip(indices, self._offsets(indices), strict=True):
-            if offset >= free:
+    def spread(self, count: int) -> np.ndarray:
+        """Draws windows as training does, and skips any that overlaps an earlier one.
+
+        Cutting each document from its start would favour first sentences and short documents.
+        """
+        draws = min(self.count, _DRAWS_A_WINDOW * count)
+        drawn = np.random.default_rng(0).choice(self.count, draws, replace=False)
+        kept: list[int] = []
+        taken: dict[int, int] = {}  # The offset of the kept window, if any, in each L tokens.
+        for index, offset in zip(drawn.tolist(), self._offsets(drawn).tolist(), strict=True):
+            cell = offset // self._length
+            neighbours = (taken[c] for c in (cell - 1, cell, cell + 1) if c in taken)
+            if len(kept) < count and all(abs(offset - n) >= self._length for n in neighbours):
                 kept.append(index)
-                free = offset + self._length
-        return np.array(kept)
+                taken[cell] = offset
+        return np.sort(kept)
 
 
 class Pairs(Rows):
     """A row for each pair: its source, end-of-text, its target, and end-of-text from there on."""
 
-    def __init__(self, tokens: np.ndarray, length: int, end: int):
+    def __init__(self, tokens: stores.Tokens, length: int, end: int):
         super().__init__(tokens, length, end)
-        self._stops = _places_of(end, tokens)[1::2]
+        self._stops = stores.places_of(end, tokens)[1::2]
         self._starts, self.count = np.append(0, self._stops + 1)[:-1], len(self._stops)
         if (longest := (self._stops - self._starts + 1).max(initial=0)) > length:
             raise UserError(

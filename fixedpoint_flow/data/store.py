@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -30,22 +31,12 @@ class Store:
     Attributes:
       path: the store's folder.
       index: the content of `store.json`.
-      tokens: the memory-mapped stream `[N]`: the training data, then the held-out data.
+      tokens: the memory-mapped stream `[N]`, in the order of the source.
     """
 
     path: Path
     index: Json
     tokens: np.ndarray
-
-    @property
-    def train(self) -> np.ndarray:
-        """Returns the tokens of the training data, as a one-dimensional array."""
-        return self.tokens[: self.index["train_tokens"]]
-
-    @property
-    def held_out(self) -> np.ndarray:
-        """Returns the held-out tokens: the end of the stream, which training never sees."""
-        return self.tokens[self.index["train_tokens"] :]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -56,37 +47,56 @@ class Store:
             raise UserError(f"the token store {self.path} is damaged: its tokenizer has changed")
         return tokenizer
 
-    def _count(self, tokens: np.ndarray) -> np.ndarray:
-        counts = np.zeros(self.tokenizer.size, np.int64)
-        for _, block in blocks(tokens):
-            counts += np.bincount(block, minlength=len(counts))
-        return counts
-
     @functools.cached_property
-    def train_counts(self) -> np.ndarray:
-        """Returns how often each token occurs in the training data, as an array `[V]`."""
-        return self._count(self.train)
+    def counts(self) -> np.ndarray:
+        """Returns how often each token occurs in the whole store, as an array `[V]`.
 
-    @functools.cached_property
-    def held_out_counts(self) -> np.ndarray:
-        """Returns how often each token occurs in the held-out data, as an array `[V]`.
-
-        No parameter of a model may depend on these counts.
+        They include held-out data, so no parameter of a model may depend on them.
         """
-        return self._count(self.held_out)
+        return count(self.tokens, self.tokenizer.size)
 
 
-def blocks(tokens: np.ndarray, size: int = 2**24) -> Iterator[tuple[int, np.ndarray]]:
-    """Cuts a long stream of tokens into blocks that fit in memory.
+class Tokens(Protocol):
+    """A one-dimensional sequence of tokens: an array, or a part of a split store."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, places: slice | np.ndarray, /) -> np.ndarray: ...
+
+
+def _blocks(tokens: Tokens, size: int = 2**24) -> Iterator[tuple[int, np.ndarray]]:
+    """Cuts a long stream into blocks that fit in memory, and yields each with its offset."""
+    return ((start, tokens[start : start + size]) for start in range(0, len(tokens), size))
+
+
+def count(tokens: Tokens, size: int) -> np.ndarray:
+    """Counts each token of a stream.
 
     Args:
       tokens: the stream `[N]`.
-      size: the most tokens in a block.
+      size: V, the size of the tokenizer's vocabulary.
 
     Returns:
-      An iterator over each block's offset in the stream and its tokens.
+      The counts, `[V]`.
     """
-    return ((start, tokens[start : start + size]) for start in range(0, len(tokens), size))
+    counts = np.zeros(size, np.int64)
+    for _, block in _blocks(tokens):
+        counts += np.bincount(block, minlength=size)
+    return counts
+
+
+def places_of(token: int, tokens: Tokens) -> np.ndarray:
+    """Finds every occurrence of a token in a stream.
+
+    Args:
+      token: the token.
+      tokens: the stream `[N]`.
+
+    Returns:
+      Its places, in increasing order.
+    """
+    found = [start + np.flatnonzero(block == token) for start, block in _blocks(tokens)]
+    return np.concatenate([np.zeros(0, np.int64), *found])
 
 
 def _fault(path: Path, index: Json) -> str:

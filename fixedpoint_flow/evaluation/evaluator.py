@@ -1,36 +1,40 @@
 """Scores for runs and controls, each worked out once."""
 
-import contextlib
 import dataclasses
 import functools
-import json
 import logging
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self, TypeVar, cast
+from typing import Self
 
 import jax
 import numpy as np
 
 from fixedpoint_flow.config.experiment import Scoring
 from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.data.splits import VALIDATION
+from fixedpoint_flow.evaluation import tuning
+from fixedpoint_flow.evaluation.cache import Cache, Found
 from fixedpoint_flow.reports import privacy, stored_scores
-from fixedpoint_flow.reports.findings import Result, describe
+from fixedpoint_flow.reports.findings import Result, describe, spell
 from fixedpoint_flow.runs import fingerprints, generation, perplexity
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.sampler_settings import (
     as_recorded,
     diversities_of,
+    sampler_of,
     sampler_options,
     sampler_settings,
 )
 from fixedpoint_flow.runs.writer import Writer
-from fixedpoint_flow.scores import controls, curves, scoring
+from fixedpoint_flow.scores import controls, curves, scoring, sol
 from fixedpoint_flow.scores.judge import load_judge, suited_to
 from fixedpoint_flow.support import files
-from fixedpoint_flow.support.options import Json, Range
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, NonNegative, Option, Positive, Range, defaults
 from fixedpoint_flow.tasks.corpus import Corpus
 
 # An edit to any other code may change a score. An edit to these can do so only through samples.
@@ -45,8 +49,12 @@ _TRAINS_OR_SAMPLES = (
     "presets/",
     "training/",
 )
+_FEWEST_TRIAL_SAMPLES = 8
+_NGRAM_OPTIONS = {
+    "temperature": Option(Positive, 1.0),
+    "frequency_penalty": Option(NonNegative, 0.0),
+}
 _log = logging.getLogger(__name__)
-Found = TypeVar("Found")
 
 
 def _with_code(run: Run) -> list[object]:
@@ -57,22 +65,28 @@ def _with_code(run: Run) -> list[object]:
 class Evaluator:
     """Scores under one experiment's `eval` settings. A result keeps its samples under `texts`.
 
-    Without a corpus there are no controls and no data entropy.
+    Without a corpus there are no controls, no SOL and no reverse perplexity.
     """
 
     def __init__(self, settings: Scoring, corpus: Corpus | None, cache: Path | None = None):
-        self.settings, self.corpus, self._cache = settings, corpus, cache
-        self._known: Json = {}
+        self.settings, self.corpus, self._cache = settings, corpus, Cache(cache)
         self._latents: dict[str, np.ndarray] = {}
 
     @functools.cached_property
     def scorer(self) -> scoring.Scorer:
         """The scorer of samples. Its first use fetches the judge."""
         settings, corpus = self.settings, self.corpus
-        reference = corpus.texts(settings.num_samples) if corpus else []
-        training = (corpus.store.tokenizer, corpus.store.train) if corpus else None
         judge = load_judge(settings.judge or suited_to(corpus.store.tokenizer if corpus else None))
-        return scoring.Scorer(judge, settings.protocol, reference, training, settings.mauve)
+        scorer = scoring.Scorer(
+            judge, settings.protocol, mauve=settings.mauve, sol_slices=settings.sol_slices
+        )
+        return scorer.beside(corpus, settings.num_samples, settings.held_out) if corpus else scorer
+
+    @functools.cached_property
+    def _validation_scorer(self) -> scoring.Scorer:
+        assert self.corpus
+        quick = dataclasses.replace(self.scorer, sol_slices=sol.QUICK_SLICES)
+        return quick.beside(self.corpus, self.settings.num_samples, VALIDATION)
 
     @functools.cached_property
     def _content(self) -> list[object]:
@@ -95,7 +109,12 @@ class Evaluator:
             return {"judge": self.judge_name}
         source = privacy.without_folders(self.corpus.store.index["source"])
         text = stored_scores.text_key(self.corpus.identity())
-        return {"judge": self.judge_name, "source": source, "text": text}
+        return {
+            "judge": self.judge_name,
+            "source": source,
+            "text": text,
+            "held_out": self.settings.held_out,
+        }
 
     def fetched(self) -> Self:
         """Fetches the judge, so that no download can fail later, and returns this evaluator.
@@ -120,67 +139,137 @@ class Evaluator:
         settings = dataclasses.asdict(self.settings) | {"judge": self.scorer.judge.name}
         del settings["match_entropy"]
         context = [scoring.VERSION, settings, self._content]
-        key = files.fingerprint([context, repr(identity)])
-        if key not in self._known:
-            file = self._cache / f"{key}.json" if self._cache else None
-            with contextlib.suppress(OSError, ValueError):  # A damaged entry is worked out again.
-                if file and (found := json.loads(file.read_text(encoding="utf-8"))) is not None:
-                    self._known[key] = found
-            if key not in self._known:
-                self._known[key] = work()
-                if file and jax.process_index() == 0:
-                    files.write_json(file, self._known[key])
-        return cast(Found, self._known[key])
+        return self._cache.once(files.fingerprint([context, repr(identity)]), work)
+
+    def held_out_rows(self) -> np.ndarray:
+        """Returns the rows of the reference, `[N, L]`, with N at most `eval.num_samples`."""
+        assert self.corpus
+        return self.corpus.held_out_rows(self.settings.num_samples, self.settings.held_out)
 
     def _scored(self, row: Result, texts: list[str]) -> Result:
         def work() -> Result:
             _log.info("scoring %s", describe(row))
             try:
-                return self.scorer.score(texts, each=True)
+                return self.scorer.score(texts)
             except scoring.NothingToScore as error:
                 return {"gppl": None, "entropy": 0.0, "warnings": [str(error)]}
 
-        scores = self.once((scoring.EACH, texts), work)
-        return {**row, **scores, **self._measured_by, "texts": texts}
+        return {**row, **self.once(("scores", texts), work), **self._measured_by, "texts": texts}
+
+    def _draws(self, for_trial: bool) -> tuple[int, int]:
+        """Returns the count and the seed of samples. A trial has half as many, from other noise."""
+        count, seed = self.settings.num_samples, self.settings.seed
+        return (max(count // 2, _FEWEST_TRIAL_SAMPLES), seed + 1) if for_trial else (count, seed)
+
+    def _remoteness(self, texts: list[str]) -> float:
+        if not "".join(texts).strip():
+            return math.inf
+        return self.once(("remoteness", texts), lambda: self._validation_scorer.remoteness(texts))
 
     @functools.cached_property
     def _ngrams(self) -> controls.NGrams:
         assert self.corpus
         return controls.NGrams(self.corpus)
 
-    def _control(self, name: str) -> Result:
+    def _ngram_texts(self, name: str, settings: Json, for_trial: bool = False) -> list[str]:
         assert self.corpus
-        row = {"model": name, "steps": None, "iterations": None, "passes": 0}
-        count, tokenizer = self.settings.num_samples, self.corpus.store.tokenizer
+        draws, decode = (
+            (controls.ORDERS[name], *self._draws(for_trial)),
+            self.corpus.store.tokenizer.decode,
+        )
+        return self.once((draws, settings), lambda: decode(self._ngrams.sample(*draws, **settings)))
+
+    def _control(self, name: str, trials: int) -> Result:
+        assert self.corpus
+        row: Result = {"model": name, "steps": None, "iterations": None, "passes": 0}
         if name == controls.DATA:
-            return self._scored(row, self.corpus.texts(count))
+            scores = self.once("real text", self.scorer.score_real_text)
+            return {**row, **scores, **self._measured_by, "texts": self.scorer.reference}
+        start = defaults(_NGRAM_OPTIONS)
+        moves = tuning.moves_for(_NGRAM_OPTIONS, start | {"length": self.corpus.length}, fixed=())
+        tuned = tuning.search(
+            lambda changes: self._remoteness(self._ngram_texts(name, changes, for_trial=True)),
+            start,
+            moves,
+            trials,
+        )
+        row = self._scored(row | start | tuned | {"tuned": tuned}, self._ngram_texts(name, tuned))
+        return self._matched(
+            row,
+            "temperature",
+            Range(0),
+            lambda value: self._ngram_texts(name, tuned | {"temperature": value}),
+        )
 
-        def texts_at(temperature: float) -> list[str]:
-            settings = controls.ORDERS[name], count, self.settings.seed, temperature
-            return self.once(settings, lambda: tokenizer.decode(self._ngrams.sample(*settings)))
+    def tuned_controls(self, trials: int) -> list[Result]:
+        """Scores real text, and n-gram models of the training text.
 
-        row = self._scored(row | {"temperature": 1.0}, texts_at(1.0))
-        return self._matched(row, "temperature", Range(0), texts_at)
+        Args:
+          trials: how many temperatures and frequency penalties each n-gram model may try.
+
+        Returns:
+          A result for each; none without a corpus.
+        """
+        return [self._control(name, trials) for name in controls.NAMES if self.corpus]
 
     @functools.cached_property
     def controls(self) -> list[Result]:
-        """Results for held-out text, and for n-gram models of the training text."""
-        return [self._control(name) for name in controls.NAMES if self.corpus]
+        """The results of real text, and of n-gram models that are not tuned."""
+        return self.tuned_controls(0)
 
     def _sampler(self, run: Run, options: Json) -> Json:
         return sampler_settings(run, length=self.corpus and self.corpus.length, **options)
 
-    def _sample(self, run: Run, sampler: Json) -> Json:
-        key = jax.random.key(self.settings.seed)
-        tokens, passes = generation.sample_tokens(key, run, self.settings.num_samples, **sampler)
+    def _sample(self, run: Run, sampler: Json, for_trial: bool = False) -> Json:
+        count, seed = self._draws(for_trial)
+        tokens, passes = generation.sample_tokens(jax.random.key(seed), run, count, **sampler)
         mean = float(passes.mean())
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
-    def _samples(self, run: Run, sampler: Json) -> Json:
+    def _samples(self, run: Run, sampler: Json, for_trial: bool = False) -> Json:
         code = Writer(run, **sampler).fingerprint()
         model = run.identity, run.tokenizer.content, run.metadata.precision
-        identity = model, code, sorted(sampler.items())
-        return self.once(identity, lambda: self._sample(run, sampler)) | {"sampler_code": code}
+        identity = model, code, sorted(sampler.items()), for_trial
+        return self.once(identity, lambda: self._sample(run, sampler, for_trial)) | {
+            "sampler_code": code
+        }
+
+    def passes(self, run: Run, **options: Tree) -> float:
+        """Counts the network passes that a run takes for a text, decoding included.
+
+        Args:
+          run: the run.
+          **options: the sampler's options, as for `generate`.
+
+        Returns:
+          The mean over some samples.
+        """
+        return float(self._samples(run, self._sampler(run, options), for_trial=True)["passes"])
+
+    def tuned(self, run: Run, trials: int, **options: Tree) -> Json:
+        """Searches for the sampler's settings that bring a run nearest to the validation text.
+
+        Args:
+          run: the run.
+          trials: the most settings to score, the run's own among them.
+          **options: the sampler's options that are fixed, as for `generate`.
+
+        Returns:
+          The further options that did best; empty if the run's own did.
+        """
+        start = self._sampler(run, options)
+        moves = tuning.moves_for(sampler_options(run), start, options, sampler_of(run).diversity)
+
+        def cost(changes: Json) -> float:
+            _log.info("tuning %s with %s", run.metadata.name, spell(options | changes))
+            try:
+                return self._remoteness(
+                    self._samples(run, start | changes, for_trial=True)["texts"]
+                )
+            except UserError:  # Such a setting breaks the sampler, so it loses.
+                return math.inf
+
+        return tuning.search(cost, start, moves, trials)
 
     def score(self, name: str, run: Run, **options: Tree) -> Result:
         """Samples a run and scores the samples.
@@ -242,8 +331,7 @@ class Evaluator:
         Returns:
           The share of tokens that the run reads back correctly.
         """
-        assert self.corpus
-        rows = self.corpus.held_out_rows(self.settings.num_samples)
+        rows = self.held_out_rows()
 
         def work() -> float:
             ids, space = run.ids(rows), repr([run.metadata.latents, runs.digest(run.constants)])
@@ -262,10 +350,9 @@ class Evaluator:
         Returns:
           True if there is a corpus, and those rows have no token outside the run's vocabulary.
         """
-        if not self.corpus:
-            return False
-        rows = self.corpus.held_out_rows(self.settings.num_samples)
-        return bool(np.isin(rows, run.constants["vocabulary"]).all())
+        return bool(
+            self.corpus and np.isin(self.held_out_rows(), run.constants["vocabulary"]).all()
+        )
 
     def held_out(self, run: Run) -> Result:
         """Scores a run on held-out text.
@@ -283,10 +370,7 @@ class Evaluator:
             return {"decoded": self.decoded(run)}
         if not (run.method and run.method.likelihood):
             return {}
-        key, rows = (
-            jax.random.key(self.settings.seed),
-            self.corpus.held_out_rows(self.settings.num_samples),
-        )
+        key, rows = jax.random.key(self.settings.seed), self.held_out_rows()
         return self.once(
             ("perplexity", _with_code(run)), lambda: perplexity.perplexity(key, run, rows)
         )
@@ -302,7 +386,7 @@ class Evaluator:
         """
         scored = [row for row in frontier if row["gppl"] is not None]
         data = self.scorer.data
-        return scoring.on_frontier(scored, data["entropy"]) if data and scored else {}
+        return curves.at_entropy(scored, data["entropy"]) if data and scored else {}
 
     def _matched(
         self, row: Result, option: str, limits: Range, texts_at: Callable[[float], list[str]]
@@ -312,7 +396,7 @@ class Evaluator:
             return row
         target = self.scorer.data["entropy"]
         if not option:
-            return row | curves.at_data_entropy([row], target)
+            return row | curves.at_entropy([row], target)
 
         def entropy_at(value: float) -> float:
             texts = texts_at(value)
@@ -323,7 +407,7 @@ class Evaluator:
         ends = [end for end in ends if end["gppl"]] or [row]
         points = {p[option]: {k: p[k] for k in (option, "entropy", "gppl")} for p in [row, *ends]}
         curve = [points[value] for value in sorted(points)]
-        return row | curves.at_data_entropy(ends, target) | {"curve": curve}
+        return row | curves.at_entropy(ends, target) | {"curve": curve}
 
     def measure(self, name: str, run: Run, **options: Tree) -> Result:
         """Scores a run, and finds its gPPL at the data's entropy if `eval.match_entropy` is set.

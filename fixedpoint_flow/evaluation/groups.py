@@ -34,10 +34,25 @@ class Group:
     Attributes:
       runs: one run for each seed.
       changes: the group's values of the settings in which other groups differ from it.
+      sampler: the options of its sampler that the user has fixed.
     """
 
     runs: list[Run]
     changes: Json
+    sampler: Json = dataclasses.field(default_factory=dict)
+
+    def sampled_with(self, sampler: Json, others: Sequence[Json]) -> "Group":
+        """Fixes some options of the group's sampler.
+
+        Args:
+          sampler: the options.
+          others: the options of all the samplers that are compared.
+
+        Returns:
+          A group that is also named by the options in which those samplers differ.
+        """
+        own = {k: v for k, v in sampler.items() if any(other.get(k) != v for other in others)}
+        return Group(self.runs, self.changes | own, sampler)
 
     @property
     def model(self) -> str:
@@ -103,7 +118,7 @@ def _seeds_together(runs: Sequence[Run]) -> list[list[Run]]:
             code, seeds = _code_and_seeds(run)
             number = next(n for n in itertools.count() if seeds not in groups[settings, code, n])
             groups[settings, code, number][seeds] = run
-    return [list(group.values()) for group in groups.values()]
+    return [[group[seeds] for seeds in sorted(group)] for group in groups.values()]
 
 
 def by_setting(runs: Sequence[Run]) -> list[Group]:

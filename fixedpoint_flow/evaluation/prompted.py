@@ -1,5 +1,6 @@
 """Scores of what a run writes when it is given a part of each held-out row."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -11,6 +12,8 @@ from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Ta
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores import controls
+from fixedpoint_flow.scores.scoring import DISTANCES, Scorer
+from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.tasks.prompting import Canvas
 
 _SHOWN = 3
@@ -23,16 +26,24 @@ def _filled(
     return Writer(run, num_steps=steps).fill(key, canvas)[0]
 
 
-def _after_prompts(evaluator: Evaluator, rows: np.ndarray, start: int) -> Result:
-    """Scores each row from `start` on, after its own prompt and after another row's."""
+def _halves(corpus: Corpus, rows: np.ndarray) -> tuple[list[str], list[str]]:
+    """Decodes the first half of each row, and the rest."""
+    decode = corpus.store.tokenizer.decode
+    prompts = decode(rows[:, : rows.shape[1] // 2])
+    return prompts, [text.removeprefix(p) for p, text in zip(prompts, decode(rows), strict=True)]
+
+
+def _after_prompts(
+    evaluator: Evaluator, scorer: Scorer, rows: np.ndarray, is_real: bool = False
+) -> Result:
+    """Scores each row's second half, after its own prompt and after another row's."""
     assert evaluator.corpus
-    decode = evaluator.corpus.store.tokenizer.decode
-    prompts = decode(rows[:, :start])
-    texts = [text.removeprefix(p) for p, text in zip(prompts, decode(rows), strict=True)]
+    prompts, texts = _halves(evaluator.corpus, rows)
     others = np.roll(prompts, len(prompts) // 2).tolist()
 
     def work() -> Result:
-        own, shuffled = (evaluator.scorer.continued(starts, texts) for starts in (prompts, others))
+        own, shuffled = (scorer.continued(starts, texts) for starts in (prompts, others))
+        own |= scorer.distances(scorer.real if is_real else texts)
         return own | {f"shuffled_{key}": shuffled[key] for key in ("gppl", "gppl_interval")}
 
     return evaluator.once(("continued", prompts, texts), work)
@@ -53,21 +64,24 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
     Returns:
       A table with a row for real text, and one for each of the run's masks and each count of steps.
     """
-    assert evaluator.corpus
-    real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
+    corpus, real = evaluator.corpus, evaluator.held_out_rows()
+    assert corpus
     places, half = np.indices(real.shape)[1], real.shape[1] // 2
     masks = {"prefix": places < half, "gap": (places < half) | (places >= half * 3 // 2)}
-    rows = [
-        {"model": f"{controls.DATA}_prefix", "steps": None, **_after_prompts(evaluator, real, half)}
-    ]
+    trained_on = corpus.train.read(corpus.train.spread(len(real)))
+    scorer = dataclasses.replace(
+        evaluator.scorer, reference=_halves(corpus, real)[1], real=_halves(corpus, trained_on)[1]
+    )
+    found = _after_prompts(evaluator, scorer, real, is_real=True)
+    rows = [{"model": f"{controls.DATA}_prefix", "steps": None, **found}]
     for mask in (mask for mask in masks if mask in run.masks):
         for count in steps:
             found = _after_prompts(
-                evaluator, _filled(run, evaluator, real, masks[mask], count), half
+                evaluator, scorer, _filled(run, evaluator, real, masks[mask], count)
             )
             rows.append({"model": f"{name}_{mask}", "steps": count, **found})
     scores = ("gppl", "gppl_interval", "entropy", "shuffled_gppl", "shuffled_gppl_interval")
-    return Table("After held-out prompts", rows, ("model", "steps", *scores))
+    return Table("After held-out prompts", rows, ("model", "steps", *DISTANCES, *scores))
 
 
 def of_targets(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
@@ -83,7 +97,7 @@ def of_targets(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | N
     """
     assert evaluator.corpus
     task, tokenizer, goal = evaluator.corpus.task, evaluator.corpus.store.tokenizer, list(runs)[-1]
-    real = evaluator.corpus.held_out_rows(evaluator.settings.num_samples)
+    real = evaluator.held_out_rows()
     known = task.source_mask(real)
     sources = tokenizer.decode(np.where(known, real, tokenizer.end))
     targets = tokenizer.decode(np.where(known, tokenizer.end, real))

@@ -53,19 +53,14 @@ def summarise(
             rows.append(evaluator.measure(f"{name}_{suffix}", run, **options))
     shown = [row for row in rows if row["model"] == goal]
     everything = [*evaluator.controls, *rows]
-    curves = curves_of(everything[bool(evaluator.controls) :])
     plots = [
+        Plot("sol", "SOL by steps", rows, "steps", "sol", log="xy", marks=evaluator.controls),
         Plot("gppl", "gPPL by steps", rows, "steps", "gppl", log="xy", marks=evaluator.controls),
-        Plot(
-            "frontier",
-            "gPPL against entropy",
-            curves,
-            "entropy",
-            "gppl",
-            ("model", "steps"),
-            marks=evaluator.controls[:1],
-        ),
     ]
+    if evaluator.settings.match_entropy:
+        curves = curves_of(everything[bool(evaluator.controls) :])
+        frontier = Plot("frontier", "gPPL against entropy", curves, "entropy", "gppl")
+        plots.append(frontier._replace(series=("model", "steps"), marks=evaluator.controls[:1]))
     title = f"Judged by {evaluator.judge_name}"
     if (data := runs[goal].metadata.data) and rows[-1].get("text") not in (None, text_key(data)):
         title += f", beside {rows[-1]['source']}, which is not the training text"

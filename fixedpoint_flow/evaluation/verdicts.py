@@ -1,4 +1,8 @@
-"""Intervals over samples and training seeds, and whether a difference is real."""
+"""Whether one setting is better than another, over samples and training seeds.
+
+The verdict rests on SOL. A lower SOL does not count if it comes with worse coverage, collapse,
+copying or more passes.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -6,97 +10,119 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import special
 
-from fixedpoint_flow.reports.findings import Result
-from fixedpoint_flow.scores.curves import INFLUENCE
+from fixedpoint_flow.reports.findings import Result, faults_of
+from fixedpoint_flow.scores.distance import replicates_key, sampling_margin
 
-BETTER, WORSE, UNCLEAR = "better", "worse", "not distinguishable"
+BETTER, WORSE, MIXED, UNCLEAR = "better", "worse", "mixed", "not distinguishable"
 ASSUMED_SPREAD = 0.3
-"""The standard deviation of log gPPL between seeds, where they are too few to measure it.
+"""The standard deviation of log SOL between seeds, where they are too few to measure it."""
 
-It is the spread of `smoke` teachers.
-"""
+_RISK, _COVERAGE_SLACK, _RECITING_SLACK, _PASSES_SLACK = 0.05, 1.05, 0.05, 1.02
 
-_RISK, _COLLAPSE = 0.05, 0.1
+
+class Logarithms(NamedTuple):
+    """A distance of one setting, on a log scale.
+
+    Attributes:
+      seeds: its value for each training seed, `[seeds]`.
+      replicates: their mean with each group of texts left out, `[groups]`. All runs share the
+        reference and the noise, so these pair up between settings.
+    """
+
+    seeds: np.ndarray
+    replicates: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Sequence[Result], name: str) -> Self:
+        """Collects the distance `name` from each seed's result."""
+        replicates = np.mean([row[replicates_key(name)] for row in rows], axis=0)
+        return cls(np.log([row[name] for row in rows]), replicates)
+
+    def results(self, name: str) -> Result:
+        """Returns the geometric mean under `name`, and its 95% interval.
+
+        With one seed the interval covers the samples alone.
+        """
+        mean = self.seeds.mean()
+        margin = np.hypot(_seed_margin([self.seeds], _RISK), sampling_margin(self.replicates))
+        low, value, high = np.exp([mean - margin, mean, mean + margin]).tolist()
+        return {name: value, f"{name}_interval": [low, high]}
 
 
 class Estimate(NamedTuple):
-    """A setting's log gPPL at the data's entropy.
+    """All that a verdict reads of one setting.
 
     Attributes:
-      values: the log gPPL of each seed, `[seeds]`.
-      influence: each sample's influence on it, `[samples]`. All runs draw the same noise, so these
-        pair up between settings.
-      may_be_higher: some seed's entropy stays below the data's, so its value is a lower bound.
-      may_be_lower: some seed's entropy stays above the data's, so its value is an upper bound.
-      collapsed: every seed's entropy stays far below the data's.
+      sol: its SOL.
+      reverse_ppl: its reverse perplexity.
+      passes: the mean number of network passes for a text.
+      weights: the digest of each seed's parameters.
+      faults: the kinds of warning, such as "collapse", that rule out a win, from any seed.
+      recited: the share of its 6-grams that are in the training data, or real text's if higher.
     """
 
-    values: np.ndarray
-    influence: np.ndarray
-    may_be_higher: bool = False
-    may_be_lower: bool = False
-    collapsed: bool = False
+    sol: Logarithms
+    reverse_ppl: Logarithms
+    passes: float = 0.0
+    weights: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    recited: float = 0.0
 
     @classmethod
     def of(cls, rows: Sequence[Result]) -> Self:
         """Collects a setting's estimate from its seeds.
 
         Args:
-          rows: each seed's result, with its matched scores.
+          rows: each seed's result, scored beside held-out text.
 
         Returns:
           The estimate.
         """
-        gaps = np.array([row["matched_entropy"] - row["data_entropy"] for row in rows])
-        influence = np.mean([row[INFLUENCE] for row in rows], axis=0)
-        values = np.log([row["matched_gppl"] for row in rows])
-        bounds = (gaps < 0).any(), (gaps > 0).any(), (gaps < -_COLLAPSE).all()
-        return cls(values, influence, *map(bool, bounds))
-
-    def beats(self, other: Self, margin: float) -> bool:
-        """Tells whether this setting's gPPL is clearly lower than another's.
-
-        Args:
-          other: the rival's estimate.
-          margin: the gap in log gPPL to exceed. A collapsed rival needs no margin, since its text
-            is then both less varied and less likely.
-
-        Returns:
-          True if the gap is large enough, and neither value is a bound that could close it.
-        """
-        if self.may_be_higher or other.may_be_lower:
-            return False
-        return bool(other.values.mean() - self.values.mean() > (0 if other.collapsed else margin))
+        recited = np.mean([row.get("recited", 0.0) for row in rows])
+        return cls(
+            Logarithms.of(rows, "sol"),
+            Logarithms.of(rows, "reverse_ppl"),
+            float(np.mean([row["passes"] for row in rows])),
+            tuple(row["weights"] for row in rows if "weights" in row),
+            tuple(dict.fromkeys(fault for row in rows for fault in faults_of(row))),
+            max(float(recited), rows[0].get("data_recited", 0.0)),
+        )
 
 
-def _margin(groups: Sequence[np.ndarray], influence: np.ndarray, risk: float) -> float:
+def _seed_margin(groups: Sequence[np.ndarray], risk: float) -> float:
     """Returns half the width of the interval of one group's mean, or of the difference of two."""
     freedom = sum(len(values) - 1 for values in groups)
     spread = np.sqrt(sum(len(values) * values.var() for values in groups) / max(freedom, 1))
-    normal = special.ndtri(1 - risk / 2)
     if len(groups) > 1 and freedom < 2:
-        of_a_seed = normal * max(spread, ASSUMED_SPREAD)
+        of_a_seed = special.ndtri(1 - risk / 2) * max(spread, ASSUMED_SPREAD)
     else:
         of_a_seed = special.stdtrit(freedom, 1 - risk / 2) * spread if freedom else 0.0
-    of_seeds = of_a_seed * np.sqrt(sum(1 / len(values) for values in groups))
-    return float(np.hypot(of_seeds, normal * influence.std() / np.sqrt(len(influence))))
+    return float(of_a_seed * np.sqrt(sum(1 / len(values) for values in groups)))
 
 
-def interval(estimate: Estimate) -> list[float]:
-    """Computes the 95% interval of a setting's gPPL. With one seed it covers the samples alone.
+def _objections(winner: Estimate, loser: Estimate) -> list[str]:
+    """Lists what keeps the setting with the lower SOL from being called better.
 
-    Args:
-      estimate: the setting's estimate.
-
-    Returns:
-      The lower and the upper end.
+    Coverage is tested against the error of the samples alone, so that having few seeds, and hence a
+    wide interval, excuses nothing.
     """
-    margin = _margin([estimate.values], estimate.influence, _RISK)
-    return [float(np.exp(estimate.values.mean() + side * margin)) for side in (-1, 1)]
+    own, other = winner.reverse_ppl, loser.reverse_ppl
+    noise = sampling_margin(own.replicates - other.replicates)
+    found = {
+        **dict.fromkeys(winner.faults, True),
+        "less coverage": own.seeds.mean() - other.seeds.mean()
+        > max(noise, np.log(_COVERAGE_SLACK)),
+        "more passes": winner.passes > _PASSES_SLACK * loser.passes,
+    }
+    if winner.recited > loser.recited + _RECITING_SLACK:
+        found["copying"] = True
+    return [objection for objection, holds in found.items() if holds]
 
 
 def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Result:
-    """Compares a setting's gPPL with a baseline's.
+    """Compares a setting with a baseline.
+
+    Two samplers of the same runs are compared run by run, so one run is enough for a verdict.
 
     Args:
       estimate: the setting's estimate.
@@ -105,14 +131,20 @@ def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Resul
         all of them.
 
     Returns:
-      The `ratio` of the setting's gPPL to the baseline's, its `ratio_interval`, and the `verdict`.
+      The `ratio` of the setting's SOL to the baseline's, its `ratio_interval`, and the `verdict`.
+      A "mixed" verdict has `objections`, which apply to the side with the lower SOL.
     """
-    groups, influence = [estimate.values, baseline.values], estimate.influence - baseline.influence
-    gap = estimate.values.mean() - baseline.values.mean()
-    margin, verdict = _margin(groups, influence, _RISK / questions), UNCLEAR
-    if estimate.beats(baseline, margin):
-        verdict = BETTER
-    if baseline.beats(estimate, margin):
-        verdict = WORSE
+    own, other, risk = estimate.sol, baseline.sol, _RISK / questions
+    is_paired = estimate.weights and estimate.weights == baseline.weights
+    of_seeds = _seed_margin(
+        [own.seeds - other.seeds] if is_paired else [own.seeds, other.seeds], risk
+    )
+    margin = np.hypot(of_seeds, sampling_margin(own.replicates - other.replicates, risk))
+    gap = own.seeds.mean() - other.seeds.mean()
     low, ratio, high = np.exp([gap - margin, gap, gap + margin]).tolist()
-    return {"ratio": ratio, "ratio_interval": [low, high], "verdict": verdict}
+    found = {"ratio": ratio, "ratio_interval": [low, high]}
+    if abs(gap) <= margin:
+        return found | {"verdict": UNCLEAR}
+    if objections := _objections(*((estimate, baseline) if gap < 0 else (baseline, estimate))):
+        return found | {"verdict": MIXED, "objections": ", ".join(objections)}
+    return found | {"verdict": BETTER if gap < 0 else WORSE}

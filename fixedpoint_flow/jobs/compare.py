@@ -1,23 +1,27 @@
 """`--mode=compare` and `--mode=list`: the runs of a workdir, ranked or listed."""
 
 import dataclasses
+import itertools
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.stamps import as_json
-from fixedpoint_flow.evaluation import comparison, groups
+from fixedpoint_flow.data.splits import TEST
+from fixedpoint_flow.evaluation import comparison, groups, tuning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.jobs import evaluate
+from fixedpoint_flow.jobs.sampler_flags import parse_sampler_flags
 from fixedpoint_flow.reports import listing, report, sentences
 from fixedpoint_flow.runs import generation, history, manifest, places, storage
 from fixedpoint_flow.runs import workdir as workdirs
 from fixedpoint_flow.runs.code import Offered
 from fixedpoint_flow.runs.places import Place
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.runs.sampler_settings import sampler_of
+from fixedpoint_flow.runs.sampler_settings import sampler_of, sampler_settings
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
@@ -73,7 +77,11 @@ def _require_same(
 
 def _text_of(run: Run) -> object:
     data = run.metadata.data or {}
-    return data.get("digest"), data.get("packing"), run.metadata.length, run.tokenizer.digest()
+    return (
+        *map(data.get, ("digest", "packing", "split")),
+        run.metadata.length,
+        run.tokenizer.digest(),
+    )
 
 
 def evaluator_for(
@@ -94,17 +102,20 @@ def evaluator_for(
       UserError: if the runs cannot be ranked together, or their text is not at hand.
     """
     _require_same(
-        found, "data (text, tokenizer, length or packing)", _text_of, "name those of one by --run"
+        found,
+        "data (text, tokenizer, length, packing or split)",
+        _text_of,
+        "name those of one by --run",
     )
     if found[0].task.has_targets:
-        raise UserError("runs on pairs are not ranked by gPPL; score each by --mode=evaluate")
+        raise UserError("runs on pairs cannot be ranked by a judge; score each by --mode=evaluate")
     for name in ("judge", "protocol"):
 
         def setting(run: Run, name: str = name) -> object:
             return getattr(evaluate.scoring_for(run, **given), name)
 
         _require_same(found, f"{name}s", setting, f"score them all by one with --{name}")
-    settings = evaluate.scoring_for(found[0], mauve=False, **given)
+    settings = evaluate.scoring_for(found[0], mauve=False, match_entropy=False, **given)
     if given.get("num_samples") is None and settings.num_samples < _USUAL_SAMPLES:
         settings = dataclasses.replace(settings, num_samples=_USUAL_SAMPLES)
     if settings.num_samples < _FEWEST_SAMPLES:
@@ -113,7 +124,7 @@ def evaluator_for(
     texts = (evaluate.corpus_for(run, source, workdir) for run in found)
     if (corpus := next(filter(None, texts), None)) is None:
         raise UserError(
-            "the data's entropy needs the runs' text, which is not at hand; name it with --source"
+            "a comparison needs the runs' text, which is not at hand; name it with --source"
         )
     return Evaluator(settings, corpus, workdir / workdirs.SCORES)
 
@@ -127,6 +138,16 @@ def _open(run: Run | Place, offered: Offered, trust_code: bool) -> Run:
     return run
 
 
+def _found(runs: Sequence[Run | Place], workdir: Place, config: str, trust_code: bool) -> list[Run]:
+    """Opens the runs that are named, or else all that the workdir has finished."""
+    runtime.start(0)
+    offered = Offered.in_file(config)
+    return [
+        _open(run, offered, trust_code)
+        for run in runs or _all_in(Path(workdir or "runs").expanduser())
+    ]
+
+
 def compare(
     runs: Sequence[Run | Place] = (),
     *,
@@ -136,20 +157,26 @@ def compare(
     seed: int | None = None,
     judge: str | None = None,
     protocol: str | None = None,
+    held_out: str = TEST,
+    trials: int = tuning.TRIALS,
+    samplers: Sequence[Mapping[str, object]] = (),
     source: str = "",
     config: str = "",
     trust_code: bool = False,
 ) -> Comparison:
-    """Ranks runs at the data's entropy, each setting against the first, and writes one report.
+    """Compares each setting with the first by SOL, at equal passes, and writes one report.
 
     Args:
       runs: `Run`s or their folders. By default, all that the workdir has finished.
       workdir: takes the cached scores and the report. By default the first run's, or "runs".
       num_samples: for each run and count of steps. By default the first run's, and at least 256.
-      num_steps: one count of steps, in place of each run's `eval_steps`.
+      num_steps: one count of steps for the baseline. The others get as many passes.
       seed: the seed of the samples. By default the first run's `eval.seed`.
       judge: the language model that scores them. By default the runs' `eval.judge`.
       protocol: "paper" or "text". By default the runs' `eval.protocol`.
+      held_out: the text that decides: "test", or "validation" while you are still tuning.
+      trials: how many sampler settings each model tries on validation text; 0 for its own alone.
+      samplers: options of `generate`. Every run is sampled with each set, as a setting of its own.
       source: the text, where the runs' token store is not at hand.
       config: the experiment file with a user's code, as for `load_run`.
       trust_code: run each run's own copy of such code, where `config` does not have it.
@@ -163,19 +190,29 @@ def compare(
     if isinstance(runs, str | os.PathLike):
         raise UserError("compare takes a list of runs; give a folder of runs as workdir=")
     options.check("num_steps", num_steps, options.Count | None)
-    runtime.start(0)
-    root, offered = Path(workdir or "runs").expanduser(), Offered.in_file(config)
-    found = [_open(run, offered, trust_code) for run in runs or _all_in(root)]
-    if len(found) < 2:
-        raise UserError(f"a comparison needs two finished runs or more, and has {len(found)}")
+    options.check("trials", trials, options.Whole)
+    if isinstance(samplers, Mapping):
+        raise UserError("samplers is a list, with a dict of options for each sampler")
+    root, found = Path(workdir or "runs").expanduser(), _found(runs, workdir, config, trust_code)
+    chosen = [dict(sampler) for sampler in samplers] or [{}]
+    if len(found) * len(chosen) < 2:
+        raise UserError(
+            f"a comparison needs two finished runs or more, and has {len(found)}; or compare two "
+            "samplers of one run, as with --sweep=noise_factor=1,0.9"
+        )
+    for run, sampler in itertools.product(found, chosen):
+        if "length" in sampler or (num_steps and "num_steps" in sampler):
+            raise UserError("a comparison takes the runs' own length, and num_steps only once")
+        sampler_settings(run, **sampler)
     if runs and not workdir and found[0].path and not places.is_borrowed(found[0].path):
         root = found[0].path.absolute().parent
     files.require_writable(root / workdirs.SCORES)
     given = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
-    evaluator = evaluator_for(found, root, source, **given)
-    findings = comparison.compare(groups.by_setting(found), evaluator, num_steps)
+    evaluator = evaluator_for(found, root, source, held_out=held_out, **given)
+    settings = [g.sampled_with(s, chosen) for g in groups.by_setting(found) for s in chosen]
+    findings = comparison.compare(settings, evaluator, num_steps, trials)
     findings.summary += sentences.of_training(findings.runs)
-    asked = [dataclasses.asdict(evaluator.settings), num_steps, source]
+    asked = [dataclasses.asdict(evaluator.settings), num_steps, source, trials, as_json(chosen)]
     models = [[run.identity, as_json(run.own_sampler)] for run in found]
     folder = root / f"compare-{files.fingerprint([asked, models])}"
     report.write(findings, folder)
@@ -190,9 +227,13 @@ def print_comparison(
     seed: int | None = None,
     judge: str | None = None,
     protocol: str | None = None,
+    held_out: str = TEST,
+    trials: int = tuning.TRIALS,
+    sweep: Sequence[str] = (),
     source: str = "",
     config: str = "",
     trust_code: bool = False,
+    sampler_flags: Sequence[str] = (),
 ) -> None:
     """Prints the table and the summary of `compare`, and the report's folder last.
 
@@ -200,19 +241,28 @@ def print_comparison(
       run: the runs; by default, all that the workdir has finished.
       workdir: takes the cached scores and the report.
       num_samples: the samples for each run and count of steps.
-      num_steps: one count of steps, in place of each run's `eval_steps`.
+      num_steps: one count of steps for the baseline. The others get as many passes.
       seed: the seed of the samples.
       judge: the language model that scores the samples.
       protocol: how gPPL is scored: "paper" or "text".
+      held_out: the text that decides: "test" or "validation".
+      trials: how many sampler settings each model tries on validation text.
+      sweep: axes of the form `OPTION=A,B,C`, whose points are the samplers to compare.
       source: the text, where the runs' token store is not at hand.
       config: the experiment file that has a run's own code.
       trust_code: whether to run the copy of its code that a run keeps.
+      sampler_flags: the unparsed flags that fix options of every run's sampler.
     """
-    scoring: Json = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
-    scoring["trust_code"] = trust_code
-    print(
-        compare(run, workdir=workdir, num_steps=num_steps, source=source, config=config, **scoring)
-    )
+    points, found = overrides.grid(sweep), _found(run, workdir, config, trust_code)
+    if twice := [
+        key for key in points[0] for flag in sampler_flags if flag.partition("=")[0] == f"--{key}"
+    ]:
+        raise UserError(f"{twice[0]} is given twice: by --{twice[0]} and by --sweep")
+    spelled = ([*sampler_flags, *(f"--{k}={v}" for k, v in point.items())] for point in points)
+    samplers = [parse_sampler_flags(found[0], flags) for flags in spelled] if found else []
+    given: Json = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
+    given |= dict(num_steps=num_steps, held_out=held_out, trials=trials, samplers=samplers)
+    print(compare(found, workdir=workdir or ("" if run else "runs"), source=source, **given))
 
 
 def print_list(workdir: str = "runs") -> None:

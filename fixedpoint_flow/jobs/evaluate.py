@@ -58,7 +58,8 @@ def corpus_for(run: Run, source: str, workdir: Path, **given: str) -> Corpus | N
     )
     if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
         raise UserError(f"{run.path} and {source} use different tokenizers")
-    return Corpus(store, run.metadata.length, run.task)
+    split = run.metadata.split_of(store.index["digest"]) or trained.split
+    return Corpus(store, run.metadata.length, run.task, split)
 
 
 def stored_config(known: manifest.Manifest) -> Json:
@@ -74,7 +75,7 @@ def stored_config(known: manifest.Manifest) -> Json:
 
 
 def scoring_for(run: Run, **given: object) -> Scoring:
-    """Builds the `eval` settings for scoring a stored run at the data's entropy.
+    """Builds the `eval` settings for scoring a stored run.
 
     Args:
       run: the run.
@@ -83,7 +84,7 @@ def scoring_for(run: Run, **given: object) -> Scoring:
     Returns:
       The settings, with a judge named.
     """
-    settings = stored_config(run.metadata)["eval"] | {"match_entropy": True}
+    settings = stored_config(run.metadata)["eval"].copy()
     settings |= {name: value for name, value in given.items() if value is not None}
     return options.record(
         Scoring, settings | {"judge": settings["judge"] or suited_to(run.tokenizer)}
@@ -100,13 +101,14 @@ def evaluate(
     judge: str | None = None,
     protocol: str | None = None,
     mauve: bool | None = None,
+    held_out: str | None = None,
     source: str = "",
     column: str = "",
     unit: str = "",
     separator: str = "",
     workdir: str = "runs",
 ) -> None:
-    """Prints a run's scores, with gPPL at the data's entropy, and rewrites its report.
+    """Prints a run's scores, and rewrites its report.
 
     Args:
       run: the run.
@@ -118,6 +120,7 @@ def evaluate(
       judge: the language model that scores the samples.
       protocol: how gPPL is scored: "paper" or "text".
       mauve: whether to compute MAUVE too.
+      held_out: the part of the text to compare with: "validation" or "test".
       source: a text to score beside, in place of the run's own.
       column: the field that holds the text.
       unit: what a document of a text file is: line, paragraph or file.
@@ -136,7 +139,13 @@ def evaluate(
     for link in reversed(found):
         sampler_of(link)
     settings = scoring_for(
-        goal, num_samples=num_samples, seed=seed, judge=judge, protocol=protocol, mauve=mauve
+        goal,
+        num_samples=num_samples,
+        seed=seed,
+        judge=judge,
+        protocol=protocol,
+        mauve=mauve,
+        held_out=held_out,
     )
     corpus = corpus_for(goal, source, Path(workdir), column=column, unit=unit, separator=separator)
     if corpus is None:

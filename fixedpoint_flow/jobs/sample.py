@@ -9,45 +9,19 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from absl import flags
 
 from fixedpoint_flow.data import documents, formats
 from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.hardware import runtime
+from fixedpoint_flow.jobs.sampler_flags import parse_sampler_flags, sampler_help
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.runs.sampler_settings import sampler_options, sampler_settings
 from fixedpoint_flow.runs.storage import load_run
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 
-_DEFINE = {
-    bool: flags.DEFINE_bool,
-    int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    str: flags.DEFINE_string,
-}
 _log = logging.getLogger(__name__)
-
-
-def _flags(run: Run) -> flags.FlagValues:
-    """Defines a flag for each option of the run's sampler."""
-    values, usual = flags.FlagValues(), sampler_settings(run)
-    for name, option in sampler_options(run).items():
-        text = f"Must be {options.wanted(option.annotation)}. This run's: {usual.get(name)}."
-        _DEFINE[option.type](name, None, text, flag_values=values)  # type: ignore[operator]
-    return values
-
-
-def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> Json:
-    if rest := values(["", *arguments], known_only=True)[1:]:
-        if not rest[0].startswith("-"):
-            raise UserError(f"stray argument {rest[0]!r}; write flags as --name=value")
-        name = rest[0].partition("=")[0]
-        takes = ", ".join(f"--{flag}" for flag in values)
-        raise UserError(f"{name} does not apply to this run, which takes {takes}")
-    return values.flag_values_dict()
 
 
 class _Request(NamedTuple):
@@ -154,9 +128,9 @@ def sample(
         files.require_writable(Path(output), text, prompts, config, config.rpartition(":")[0])
         text_only = _is_for_text(Path(output), text_only)
     if "--help" in sampler_flags:
-        print(_flags(loaded).get_help(include_special_flags=False).split(":\n", 1)[1])
+        print(sampler_help(loaded))
         return
-    key, given = jax.random.key(seed), _parse(_flags(loaded), sampler_flags)
+    key, given = jax.random.key(seed), parse_sampler_flags(loaded, sampler_flags)
     requests = [_Request(prompt, suffix)]
     if prompts:
         requests = _read_prompts(Path(prompts).expanduser(), column, suffix, loaded)

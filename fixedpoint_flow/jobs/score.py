@@ -14,7 +14,7 @@ from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
 from fixedpoint_flow.hardware import runtime
-from fixedpoint_flow.scores import metrics, scoring
+from fixedpoint_flow.scores import curves, metrics, scoring
 from fixedpoint_flow.scores.judge import DEFAULT, load_judge
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
@@ -45,14 +45,12 @@ def _texts(name: str, reading: Reading) -> list[str]:
 def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray]:
     with tempfile.TemporaryDirectory() as cache:
         store = preparing.obtain(name, Path(cache), reading)
-        # A store knows which of its tokens were trained on. Of plain files, all may have been.
-        stream = store.tokens if store.path.is_relative_to(cache) else store.train
-        return store.tokenizer, np.array(stream[: metrics.INDEXED_TOKENS])
+        return store.tokenizer, np.array(store.tokens[: metrics.INDEXED_TOKENS])
 
 
 def _first(points: Sequence[scoring.Scores], scorer: scoring.Scorer) -> scoring.Scores:
     """Returns the first point's scores, with the frontier's gPPL at the reference's entropy."""
-    matched = scoring.on_frontier(points, scorer.data["entropy"]) if scorer.data else {}
+    matched = curves.at_entropy(points, scorer.data["entropy"]) if scorer.data else {}
     return points[0] | matched
 
 
@@ -77,10 +75,11 @@ def score(
       judge: a causal language model on the Hub or in a folder, or "markov".
       protocol: "paper" also charges end-of-text to each text shorter than the longest; "text" does
         not.
-      reference: real texts of the samples' length, which set the level of the warnings.
+      reference: real texts of the samples' length. SOL and reverse perplexity need them.
 
     Returns:
-      The scores by name: `gppl`, `entropy`, `warnings` and more.
+      The scores by name: `gppl`, `entropy`, `warnings` and more. A reference adds `sol` and
+      `reverse_ppl`, and their values for real text, `data_sol` and `data_reverse_ppl`.
     """
     options.check("protocol", protocol, Annotated[str, options.OneOf(scoring.PROTOCOLS)])
     samples, real = _given("texts", texts), _given("reference", reference)
@@ -109,7 +108,7 @@ def print_scores(
       samples: the files. Any after the first are further points of the same frontier.
       judge: the language model that scores the samples.
       protocol: how gPPL is scored: "paper" or "text".
-      reference: real texts of the samples' length.
+      reference: real texts of the samples' length, for SOL and reverse perplexity.
       training: the training data, to look for copying.
       mauve: whether to compute MAUVE too.
       column: the field that holds the text.

@@ -54,8 +54,8 @@ class Sampler:
       sample: the function. Its keywords become config keys, flags and arguments of `generate`.
       one_time: whether it follows a flow, in which case its models are not flow maps.
       diversity: the option, a positive float, that raises the text's entropy as it grows.
-        `diversities_of` chooses between it and the head's rarity or temperature. A run with none of
-        the three has no gPPL at the data's entropy.
+        A comparison tunes it first. It also serves to find the gPPL at the data's entropy, unless
+        the head has a rarity or a temperature.
       by_token: whether it takes one step for each token, so `num_steps` is always the length.
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
     """

@@ -87,6 +87,7 @@ def experiment(preset: str) -> Json:
             source=pick("markov", "sotu-common", "sotu", "hf:Skylion007/openwebtext"),
             length=pick(16, 32, 128, 1024),
             packing=pick("windows", "windows", "wrapped", "wrapped"),
+            split=pick("auto", "auto", "auto", "end"),
             tokenizer=GPT2,
             column="text",
             unit="line",
@@ -109,7 +110,9 @@ def experiment(preset: str) -> Json:
             protocol=pick("paper", "text", "paper", "paper"),
             num_samples=pick(32, 256, 512, 1024),
             seed=0,
-            match_entropy=True,
+            held_out="validation",
+            sol_slices=pick((256, 32), (256, 32), (256, 32), (1024, 1024)),
+            match_entropy=pick(True, False, True, True),
             mauve=False,
         ),
     )

@@ -48,9 +48,13 @@ def _draw(axes: Axes, plot: Plot, rows: list[Result], names: list[str]) -> None:
         colour, dash = _COLOURS[i % len(_COLOURS)], _DASHES[i // len(_COLOURS) % len(_DASHES)]
         marker, text = "o" if len(line) <= _FEW_POINTS else "", textwrap.fill(name, _LEGEND_WIDTH)
         axes.plot(xs, ys, color=colour, linestyle=dash, marker=marker, markersize=4, label=text)
-        interval = "matched_interval" if plot.y == "matched_gppl" else f"{plot.y}_interval"
-        if all(intervals := [row.get(interval) for row in line]):
+        if all(intervals := [row.get(f"{plot.y}_interval") for row in line]):
             axes.vlines(xs, *zip(*intervals, strict=True), color=colour, alpha=0.5)
+        for row in (row for row in line if row.get(plot.tag) and len(line) <= _FEW_POINTS):
+            place = row[plot.x], row[plot.y]
+            axes.annotate(
+                f"{row[plot.tag]:.3g}", place, (4, 3), "data", "offset points", color=colour
+            )
     marks = [row for row in plot.marks if row.get(plot.y) is not None]
     for number, row in enumerate(marks):
         if row.get(plot.x) is None:

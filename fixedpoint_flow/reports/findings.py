@@ -12,9 +12,13 @@ from fixedpoint_flow.support.options import Json
 
 Result = Json
 HELD_OUT_COLUMNS = ("decoded", "perplexity", "perplexity_bound")
+_FAULTS = ("collapse", "copying", "low entropy", "repetition")
 LABELS = {
     "gppl": "gPPL",
-    "gppl_interval": "95% interval",
+    "gppl_interval": "95% interval of gPPL",
+    "sol_interval": "95% interval",
+    "reverse_ppl_interval": "95% interval of reverse perplexity",
+    "tuned": "tuned settings",
     "entropy_interval": "95% interval of entropy",
     "matched_gppl": "gPPL at data entropy",
     **{name: score.label for name, score in kinds.of(Score).items() if score.label},
@@ -26,7 +30,6 @@ LABELS = {
     "nll_interval": "95% interval",
     "to_bayes": "to Bayes",
     "seconds": "seconds a sample",
-    "matched_interval": "its interval",
     "published_gppl": "published gPPL",
     "ratio_interval": "interval of ratio",
     "train_seconds": "training seconds",
@@ -51,7 +54,7 @@ def shown(key: str, value: object) -> str:
 
     Args:
       key: the value's key, which decides the rounding.
-      value: a number, a text, an interval as a list, or None.
+      value: a number, a text, an interval as a list, settings as a dict, or None.
 
     Returns:
       The text of the cell.
@@ -60,6 +63,8 @@ def shown(key: str, value: object) -> str:
         return "-"
     if isinstance(value, list):
         return " to ".join(shown(key, item) for item in value)
+    if isinstance(value, dict):
+        return spell(value) or "-"
     if not isinstance(value, float):
         return str(value)
     if "entropy" in key or key.startswith("ratio"):
@@ -103,7 +108,7 @@ class Table(NamedTuple):
           A flag for each column of `keys`.
         """
         keys = self.keys(detailed=detailed)
-        return [any(isinstance(row.get(key), str) for row in self.rows) for key in keys]
+        return [any(isinstance(row.get(key), str | dict) for row in self.rows) for key in keys]
 
     def cells(self, *, detailed: bool = False) -> list[list[str]]:
         """Formats every cell.
@@ -132,7 +137,8 @@ class Plot(NamedTuple):
     """Lines of `y` against `x`: one for each value of the `series` keys, a panel for each `panel`.
 
     `marks` are reference rows, each drawn as a point, or as a level if it has no `x`. Rows of
-    a series that differ in the key `apart` get lines of their own, in one colour.
+    a series that differ in the key `apart` get lines of their own, in one colour. Each point is
+    labelled with its value of the key `tag`, if there is one.
     """
 
     name: str
@@ -145,6 +151,7 @@ class Plot(NamedTuple):
     log: str = "y"
     marks: Sequence[Result] = ()
     apart: str = ""
+    tag: str = ""
 
 
 class Passage(NamedTuple):
@@ -162,7 +169,7 @@ class Findings:
       rows: the results, which become results.json.
       runs: the runs whose loss curves are plotted.
       note: how to read the tables.
-      summary: what was found, in sentences.
+      summary: what was found, in sentences. The first two open the report.
       featured: the rows whose samples stand beside real text.
     """
 
@@ -178,9 +185,12 @@ class Findings:
 
     def warnings(self) -> list[str]:
         """Returns the rows' warnings. Rows of one name give each kind of warning once."""
-        found = ((describe(row), text) for row in self.rows for text in row.get("warnings", ()))
-        kinds = {(name, text.split(":")[0]): f"{name}: {text}" for name, text in found}
-        return list(kinds.values())
+        found = {
+            (describe(row), kind): text
+            for row in self.rows
+            for kind, text in warnings_of(row).items()
+        }
+        return [f"{name}: {text}" for (name, _), text in found.items()]
 
     def text(self) -> str:
         """Returns the samples, tables, warnings and summary as text for a terminal."""
@@ -236,6 +246,30 @@ def describe(row: Result) -> str:
     return name_of(row) + (f", {steps} step{'s' * (steps > 1)}" if steps else "")
 
 
+def warnings_of(row: Result) -> dict[str, str]:
+    """Sorts a result's warnings by kind.
+
+    Args:
+      row: a result.
+
+    Returns:
+      One warning of each kind, under that kind, such as "collapse".
+    """
+    return {text.partition(":")[0]: text for text in row.get("warnings", ())}
+
+
+def faults_of(row: Result) -> list[str]:
+    """Finds the warnings that keep a result from being called the best.
+
+    Args:
+      row: a result.
+
+    Returns:
+      The kinds of those warnings.
+    """
+    return [kind for kind in warnings_of(row) if kind in _FAULTS]
+
+
 def curves_of(rows: Sequence[Result]) -> list[Result]:
     """Expands results into the points of their curves of gPPL against entropy.
 
@@ -261,6 +295,11 @@ def score_table(title: str, rows: Sequence[Result], *keys: str, after: Sequence[
     Returns:
       The table.
     """
-    main = ("passes", "gppl", "gppl_interval", "entropy", "matched_gppl", *scores.columns("main"))
-    details = ("matched_interval", "entropy_interval", *scores.columns("detail"))
-    return Table(title, rows, ("model", *keys, *main, *after), details)
+    main = ("passes", "sol", "sol_interval", "reverse_ppl", "gppl", "entropy", "matched_gppl")
+    details = (
+        "reverse_ppl_interval",
+        "gppl_interval",
+        "entropy_interval",
+        *scores.columns("detail"),
+    )
+    return Table(title, rows, ("model", *keys, *main, *scores.columns("main"), *after), details)

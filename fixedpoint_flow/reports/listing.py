@@ -10,7 +10,7 @@ from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.presets import shared
 from fixedpoint_flow.reports import privacy, sentences, stored_scores
-from fixedpoint_flow.reports.findings import Result, Table, spell
+from fixedpoint_flow.reports.findings import Result, Table, shown, spell
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.runs.manifest import Manifest
@@ -19,7 +19,7 @@ from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.progress import read_metrics
 
-_BEST = "best gPPL / entropy"
+_BEST = "best SOL"
 _COLUMNS = (
     "run",
     "experiment",
@@ -67,10 +67,10 @@ def changes(manifest: Manifest) -> tuple[str, Json]:
 
 
 def _under_own_judge(manifest: Manifest, rows: list[Result]) -> list[Result]:
-    """Keeps the rows of one judge, the run's own if possible: two judges cannot be ranked."""
+    """Keeps the rows of one judge, reference and count, the run's own if possible."""
     settings = privacy.without_folders((manifest.config or {}).get("eval", {}))
-    named = settings.get("judge"), settings.get("protocol")
-    judges = [(row.get("judge"), row.get("protocol")) for row in rows]
+    keys = ("judge", "protocol", "held_out", "num_samples")
+    named, judges = tuple(map(settings.get, keys)), [tuple(map(row.get, keys)) for row in rows]
     chosen = named if named in judges else next(iter(judges), None)
     return [row for row, judge in zip(rows, judges, strict=True) if judge == chosen]
 
@@ -93,7 +93,7 @@ def _line(folder: Path, scores: list[Result]) -> Result:
         line["experiment"] = f"{(manifest.experiment or manifest.name).partition(':')[0]}:{preset}"
         line[_COLUMNS[-1]] = spell(changed) or "-"
     if top := sentences.best(_under_own_judge(manifest, stored_scores.of_run(manifest, scores))):
-        line[_BEST] = f"{sentences.score(top)} in {sentences.steps_of([top])}"
+        line[_BEST] = f"{shown('sol', top['sol'])} in {sentences.steps_of([top])}"
         line["judge"] = top["judge"]
     return line
 

@@ -9,19 +9,22 @@ import jinja2
 
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.reports import figures, published, sentences, tables
-from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe
+from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe, name_of
 from fixedpoint_flow.reports.stored_scores import RESULTS
 from fixedpoint_flow.runs import places
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.scores import controls, curves, scoring
+from fixedpoint_flow.scores import controls
+from fixedpoint_flow.scores.distance import replicates_key
+from fixedpoint_flow.scores.scoring import DISTANCES
 from fixedpoint_flow.support import files
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.progress import read_metrics
 
 SAMPLES, REPORT, FIGURES, TABLES = "samples.jsonl", "report.html", "figures", "tables"
+_QUALITY = "quality"
 _SHOWN_SAMPLES, _SAMPLES_BESIDE, _MOST_FEATURED = 4, 2, 3
 _WATCHED = {watching.TRAINED: "training text", watching.HELD_OUT: "held-out text"}
-_NOT_STORED = ("texts", scoring.EACH, curves.INFLUENCE)
+_NOT_STORED = ("texts", *map(replicates_key, DISTANCES))
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
 )
@@ -41,6 +44,16 @@ def _losses(findings: Findings) -> Plot:
             if key in line
         ]
     return Plot("loss", "Loss while training", rows, "step", "loss", ("text",), "name", apart="run")
+
+
+def _quality(findings: Findings) -> Plot:
+    """Plots SOL against reverse perplexity, with a line for each model through its passes."""
+    whole = [row for row in findings.rows if "warnings" in row]
+    marks = {row["model"]: row for row in whole if row["model"] in controls.NAMES}
+    rows = [row | {"name": name_of(row)} for row in whole if row["model"] not in marks]
+    title = "Quality against coverage: lower left is better, and labels count passes"
+    plot = Plot(_QUALITY, title, rows, "reverse_ppl", "sol", ("point", "name"), log="xy")
+    return plot._replace(marks=list(marks.values()), tag="passes")
 
 
 def _caption(row: Result) -> str:
@@ -85,7 +98,7 @@ def results(findings: Findings) -> list[Result]:
       findings: the findings.
 
     Returns:
-      The rows, without the samples and the scores of single samples.
+      The rows, without the samples and the jackknife's replicates.
     """
     return [{k: v for k, v in row.items() if k not in _NOT_STORED} for row in findings.rows]
 
@@ -99,13 +112,13 @@ def write(findings: Findings, folder: Path) -> None:
     """
     if jax.process_index():
         return
-    images = []
-    for plot in [*findings.plots, _losses(findings)]:
+    images = {}
+    for plot in [_quality(findings), *findings.plots, _losses(findings)]:
         for kind, image in figures.render(plot).items():
             with files.staged(folder / FIGURES / f"{plot.name}.{kind}") as draft:
                 draft.write_bytes(image)
             if kind == "png":
-                images.append((plot.title, base64.b64encode(image).decode()))
+                images[plot.name] = plot.title, base64.b64encode(image).decode()
     for number, table in enumerate(findings.tables, 1):
         files.write_text(folder / TABLES / f"table{number}.csv", tables.as_csv(table))
         files.write_text(folder / TABLES / f"table{number}.tex", tables.as_latex(table))
@@ -120,7 +133,8 @@ def write(findings: Findings, folder: Path) -> None:
     page = _TEMPLATES.get_template("report.html.jinja").render(
         findings=findings,
         judged=next((row for row in findings.rows if "judge" in row), None),
-        images=images,
+        opening_image=images.pop(_QUALITY, None),
+        images=images.values(),
         beside=_beside(findings),
         samples=[(_caption(row), row["texts"][:_SHOWN_SAMPLES]) for _, row in sampled],
         published=published.TABLES,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from fixedpoint_flow.reports.findings import Result, name_of, shown
+from fixedpoint_flow.reports.findings import Result, faults_of, name_of, shown
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.scores.controls import DATA, NAMES, ORDERS
+from fixedpoint_flow.scores.controls import NAMES, ORDERS
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.progress import read_metrics
 
@@ -34,34 +34,61 @@ def steps_of(rows: Sequence[Result]) -> str:
     return f"{listed(counts)} step{'s' * (counts != ['1'])}"
 
 
-def score(row: Result) -> str:
-    """Formats a result's gPPL and entropy.
-
-    Args:
-      row: a result.
-
-    Returns:
-      "gPPL / entropy", at the data's entropy if the result reaches it.
-    """
-    keys = ("matched_gppl", "matched_entropy") if row.get("matched") else ("gppl", "entropy")
-    return " / ".join(shown(key, row[key]) for key in keys)
-
-
 def best(rows: Iterable[Result]) -> Result | None:
-    """Chooses the best of some results.
+    """Chooses the result that is nearest to real text.
 
     Args:
       rows: the results.
 
     Returns:
-      The result with the lowest gPPL at the data's entropy. If none reaches that entropy, it is the
-      lowest without a warning, or None.
+      The one with the lowest SOL, among those that neither collapse nor copy; or None.
     """
-    scored = [row for row in rows if row.get("gppl")]
-    if matched := [row for row in scored if row.get("matched")]:
-        return min(matched, key=lambda row: row["matched_gppl"])
-    sound = [row for row in scored if not row.get("warnings")]
-    return min(sound, key=lambda row: row["gppl"], default=None)
+    sound = [row for row in rows if row.get("sol") and not faults_of(row)]
+    return min(sound, key=lambda row: row["sol"], default=None)
+
+
+def verdict(row: Result) -> str:
+    """Words the verdict of a comparison.
+
+    Args:
+      row: a result with a `verdict` and a `ratio`.
+
+    Returns:
+      Words that can follow "is". A mixed verdict comes with its objections.
+    """
+    if "objections" not in row:
+        return str(row["verdict"])
+    if row["ratio"] < 1:
+        return f"not better, because of {row['objections']},"
+    return f"not found worse, because of the baseline's {row['objections']},"
+
+
+def of_controls(rows: Sequence[Result]) -> Iterator[str]:
+    """Sets the strongest n-gram control and real text beside the best model.
+
+    Args:
+      rows: the results of the controls and of the models.
+
+    Yields:
+      One sentence, if there are controls.
+    """
+    ngrams = [row for row in rows if row["model"] in ORDERS and row.get("sol")]
+    if not ngrams:
+        return
+    control, top = min(ngrams, key=lambda row: row["sol"]), best(_models(rows))
+    text = f"The strongest control, the {control['model']}, "
+    text += f"has a SOL of {shown('sol', control['sol'])}"
+    if faults := faults_of(control):
+        text += f" (with {listed(faults)})"
+    if top:
+        side = "lower" if control["sol"] < top["sol"] else "higher"
+        text += f", which is {side} than the best model's {shown('sol', top['sol'])}"
+    yield f"{text}; real text has {shown('sol', control.get('data_sol'))}."
+
+
+def _models(rows: Sequence[Result]) -> list[Result]:
+    """Keeps the results of models that wrote whole texts."""
+    return [row for row in rows if row["model"] not in NAMES and "warnings" in row]
 
 
 def of_scores(rows: Sequence[Result]) -> Iterator[str]:
@@ -71,23 +98,22 @@ def of_scores(rows: Sequence[Result]) -> Iterator[str]:
       rows: the results.
 
     Yields:
-      Sentences on the best model, on the controls, and on models that miss the data's entropy.
+      A sentence on the best model, and one on the controls.
     """
-    models = [row for row in rows if row["model"] not in NAMES and row.get("gppl")]
+    models = _models(rows)
     if top := best(models):
-        where = "At the data's entropy the" if top.get("matched") else "Entropy is not matched. The"
         name = name_of(top) + (f" ({top['point']})" if "point" in top else "")
-        yield f"{where} lowest gPPL / entropy is {score(top)}, by {name} in {steps_of([top])}."
-    names = {DATA: "Real text scores", **{name: f"the {name}" for name in ORDERS}}
-    controls = {r["model"]: r for r in rows if r["model"] in names and r.get("gppl")}
-    if DATA in controls:
-        yield listed([f"{names[name]} {score(row)}" for name, row in controls.items()]) + "."
-    short: dict[str, list[Result]] = {}
-    for row in (row for row in models if row.get("matched") is False):
-        short.setdefault(name_of(row), []).append(row)
-    if short:
-        parts = [f"{name} in {steps_of(own)}" for name, own in short.items()]
-        yield f"The data's entropy was not reached by {listed(parts)}."
+        own, real = (shown("reverse_ppl", top.get(k)) for k in ("reverse_ppl", "data_reverse_ppl"))
+        yield (
+            f"The model nearest to real text is {name} in {steps_of([top])}, with a SOL of "
+            f"{shown('sol', top['sol'])} and a reverse perplexity of {own} "
+            f"(real text has {real})."
+        )
+    elif any(row.get("sol") for row in models):
+        yield "No model is ranked, because each one collapses, repeats itself or copies."
+    elif models:
+        yield "No model is ranked, because none has a SOL, and gPPL alone rewards dull text."
+    yield from of_controls(rows)
 
 
 def of_training(runs: Iterable[Run]) -> Iterator[str]:

@@ -20,9 +20,11 @@ def text_key(identity: Json) -> str:
       identity: a corpus's identity, or the `data` of a manifest.
 
     Returns:
-      The result's `text`: a hash of the tokens' digest, the length and the packing.
+      The result's `text`: a hash of the tokens' digest, the length, the packing and the split.
     """
-    return files.fingerprint([identity.get(name) for name in ("digest", "length", "packing")])
+    return files.fingerprint(
+        [identity.get(name) for name in ("digest", "length", "packing", "split")]
+    )
 
 
 def defaults_key(manifest: Manifest) -> str:

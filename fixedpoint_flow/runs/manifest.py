@@ -80,6 +80,17 @@ class Manifest:
         """The run's `data.packing`, which is the paper's "wrapped" if the manifest has none."""
         return str((self.data or {}).get("packing", "wrapped"))
 
+    def split_of(self, digest: str) -> str | None:
+        """Tells how a text was split when this run was trained.
+
+        Args:
+          digest: the digest of a token store.
+
+        Returns:
+          "hash" or "end"; None if the run was not trained on that store.
+        """
+        return self.data["split"] if self.data and self.data["digest"] == digest else None
+
     def reference(self) -> Json:
         """Returns the record by which another manifest names this run and its teachers."""
         named = dict(id=self.id, kind=self.kind, step=self.step, digest=self.digest)

@@ -60,7 +60,9 @@ def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
                 store.tokenizer.digest()
                 == Tokenizer.load(folder, manifest.end_token or "").digest()
             ):
-                return Corpus(store, manifest.length, tasks.resolve(manifest.packing))
+                return Corpus(
+                    store, manifest.length, tasks.resolve(manifest.packing), data["split"]
+                )
     if stores.digest_at(folder / data["store"]):
         _log.warning("%s now holds another text than %s was trained on", data["store"], manifest.id)
     return None

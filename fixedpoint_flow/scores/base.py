@@ -1,4 +1,4 @@
-"""What every score of text provides, beside the gPPL and the entropy that all reports rest on."""
+"""What every score of text provides, beside gPPL and entropy."""
 
 import dataclasses
 import functools
@@ -8,44 +8,70 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from fixedpoint_flow.support import kinds
+from fixedpoint_flow.support.options import Json
 
 
-@dataclasses.dataclass(frozen=True)
+class Judged(NamedTuple):
+    """What the judge has made of N texts.
+
+    Attributes:
+      nll: each text's negative log-likelihood, `[N]`.
+      counts: the number of tokens that it covers, `[N]`.
+      features: the hidden state of each text's last token, `[N, width]`.
+      quantiles: SOL's summary of the hidden states of each text, `[N, directions, 64]`. It is
+        empty where there is no reference, and holds at most `sol.MOST_TEXTS` texts.
+    """
+
+    nll: np.ndarray
+    counts: np.ndarray
+    features: np.ndarray
+    quantiles: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
     """A set of texts, with all that a score may ask about them.
 
     Attributes:
       texts: the texts.
       rows: the judge's tokens of each text that is not empty, cut to the judge's context.
-      read_features: computes `features`.
-      copied: gives the share of some texts' 12-grams that are in the training data, if at hand.
-      reference: real texts of the same length; None without any, and for those texts themselves.
+      read: computes `judged`.
+      vocab_size: the number of tokens that the judge has.
+      sol_projections: the number of SOL's projections.
+      copied: gives the share of some texts' n-grams that are in the training data, if at hand.
+      reference: held-out texts of the same length; None without any, and for real texts.
+      real: further real texts, which stand for the samples of a perfect model; or None.
     """
 
     texts: Sequence[str]
     rows: list[list[int]]
-    read_features: Callable[[], np.ndarray]
-    copied: Callable[[Sequence[str]], float] | None
-    reference: "Samples | None"
+    read: Callable[[], Judged]
+    vocab_size: int
+    sol_projections: int
+    copied: Callable[[Sequence[str], int], float] | None
+    reference: "Samples | None" = None
+    real: "Samples | None" = None
 
     @functools.cached_property
-    def features(self) -> np.ndarray:
-        """The judge's last hidden state of each row, `[N, width]`."""
-        return self.read_features()
+    def judged(self) -> Judged:
+        """The judge's reading of the rows."""
+        return self.read()
 
 
 class Limit(NamedTuple):
-    """When a score is so high that the gPPL should not be believed.
+    """When a score is so high that it draws a warning.
 
     Attributes:
-      message: the warning, with a field for the value.
+      message: the warning, as "KIND: text", with a field for the value and one for real text's.
       margin: how far the score may pass that of real text.
       without_data: the most that it may be where there is no real text.
+      factor: multiplies the score of real text, before the margin is added.
     """
 
     message: str
     margin: float
     without_data: float
+    factor: float = 1.0
 
 
 class Score(kinds.Named):
@@ -55,7 +81,7 @@ class Score(kinds.Named):
       label: its heading in tables; by default its name.
       column: "main" for every table, "detail" for the report's page and the CSV, or empty for none.
       limit: when it draws a warning.
-      is_optional: whether it is computed only if `eval` asks for it by its name.
+      is_optional: whether it is off until it is asked for. It then needs a switch in `Scorer`.
     """
 
     label: ClassVar[str] = ""
@@ -73,6 +99,18 @@ class Score(kinds.Named):
           Its value; None if something that it needs is not at hand.
         """
         raise NotImplementedError
+
+    def results(self, samples: Samples) -> Json:
+        """Computes the entries that the score adds to a row of results.
+
+        Args:
+          samples: the texts.
+
+        Returns:
+          By default the value of `measure` under the score's name, if there is one.
+        """
+        value = self.measure(samples)
+        return {} if value is None else {self.name: value}
 
 
 def columns(column: str) -> tuple[str, ...]:

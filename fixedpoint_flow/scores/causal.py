@@ -54,15 +54,17 @@ class CausalModel:
         except Exception as error:  # The library raises many unrelated types.
             raise UserError(f"cannot load the judge {self.name}: {brief(error)}") from error
 
-    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    def read(
+        self, rows: Sequence[Sequence[int]], *, likelihood: bool = True
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
         import torch
 
-        nll, features, first = [], [], len(self._start)
+        nll, states, first = [], [], len(self._start)
         for row in rows:
             tokens = torch.tensor([*self._start, *row])
             with torch.inference_mode():
                 found = self._model(tokens[None], output_hidden_states=True, use_cache=False)
             logits, targets = found.logits[0, first:-1], tokens[first + 1 :]
             nll.append(torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item())
-            features.append(found.hidden_states[-1][0, -1].numpy().copy())
-        return np.array(nll), np.array(features)
+            states.append(found.hidden_states[-1][0].numpy())
+        return np.array(nll), states

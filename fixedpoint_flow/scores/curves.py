@@ -1,4 +1,4 @@
-"""A model's curve of gPPL against entropy, and its value at the data's entropy."""
+"""gPPL at the data's entropy, which papers in this field report."""
 
 import functools
 import math
@@ -6,13 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fixedpoint_flow.scores.base import Score
-from fixedpoint_flow.scores.scoring import EACH, Scores
-from fixedpoint_flow.support import kinds
-from fixedpoint_flow.support.options import Range
-
-INFLUENCE = "influence"
-"""The key of each sample's part of the error in log `matched_gppl`, times the sample count."""
+from fixedpoint_flow.support.options import Json, Range
 
 _FACTORS = (1.1, 1.25, 1.6, 2.5, 4.0, 8.0, 16.0)
 _NARROWEST, _WIDEST, _HALVINGS = 0.015, 0.06, 4
@@ -63,40 +57,20 @@ def bracket(
     return [near, far]
 
 
-def _influence(point: Scores, slope: float) -> np.ndarray:
-    nll, tokens, entropy, filled = np.transpose(point[EACH])
-    of_gppl = (nll - math.log(point["gppl"]) * tokens) / tokens.mean()
-    return np.asarray(of_gppl - slope * filled * (entropy - point["entropy"]) / filled.mean())
-
-
-def at_data_entropy(ends: Sequence[Scores], target: float) -> Scores:
-    """Interpolates the scores at a target entropy between the two ends of a `bracket`.
-
-    The log of gPPL is taken to be linear in entropy. The ends share their random draws, so each
-    sample's errors in gPPL and in entropy, which partly cancel, enter the interval together.
+def at_entropy(points: Sequence[Json], target: float) -> Json:
+    """Interpolates gPPL at a target entropy, linearly in log gPPL between the neighbouring points.
 
     Args:
-      ends: the scores at the values that `bracket` returned, each with its per-sample records.
+      points: the scores of several sampler settings, each with its `entropy` and `gppl`.
       target: the entropy to reach, usually that of the data.
 
     Returns:
-      `matched_gppl` with its 95% `matched_interval`, `matched_entropy`, the interpolated diversity
-      and copying scores, and `influence`. If there is one end, or both have the same entropy, the
-      scores are those of the first, `matched` is False and the interval is None.
+      `matched_gppl`, `matched_entropy` and `matched`. Where no two points bracket the target, the
+      first two are those of the nearest point, and `matched` is False.
     """
-    first, last = ends[0], ends[-1]
-    rise = last["entropy"] - first["entropy"]
-    share = (target - first["entropy"]) / rise if rise else 0.0
-    growth = math.log(last["gppl"] / first["gppl"])
-    slope, gppl = growth / rise if rise else 0.0, first["gppl"] * math.exp(share * growth)
-    influence = (1 - share) * _influence(first, slope) + share * _influence(last, slope)
-    margin = math.exp(1.96 * influence.std() / math.sqrt(len(influence)))
-    carried = [name for name in kinds.of(Score) if name in first and name in last]
+    entropies, gppls = zip(*sorted((p["entropy"], p["gppl"]) for p in points), strict=True)
     return {
-        "matched_gppl": gppl,
-        "matched_entropy": target if rise else first["entropy"],
-        "matched": bool(rise),
-        "matched_interval": [gppl / margin, gppl * margin] if rise else None,
-        **{f"matched_{k}": first[k] + share * (last[k] - first[k]) for k in carried},
-        INFLUENCE: influence.tolist(),
+        "matched_gppl": math.exp(np.interp(target, entropies, np.log(gppls))),
+        "matched_entropy": min(max(target, entropies[0]), entropies[-1]),
+        "matched": entropies[0] <= target <= entropies[-1],
     }

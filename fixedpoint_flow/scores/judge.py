@@ -20,6 +20,7 @@ from fixedpoint_flow.support.errors import UserError
 
 DEFAULT = DISTILGPT2
 _TOKENS_A_BATCH = 512
+Read = tuple[np.ndarray, list[np.ndarray]]
 
 
 class Judge(Protocol):
@@ -41,24 +42,27 @@ class Judge(Protocol):
     def content(self) -> str:
         """Returns a fingerprint of the parameters, settings and tokenizer, downloading them."""
 
-    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-        """Scores tokenised texts.
+    def read(self, rows: Sequence[Sequence[int]], *, likelihood: bool = True) -> Read:
+        """Reads tokenised texts.
 
         Args:
           rows: N sequences of token ids, each of at most `context` tokens.
+          likelihood: whether the likelihoods are needed. If not, they may be left at zero.
 
         Returns:
-          Each row's total negative log-likelihood from its second token on, `[N]`, and a feature
-          vector for each row, `[N, d]`.
+          Each row's total negative log-likelihood from its second token on, `[N]`, and for each
+          row the last hidden state of every token, `[tokens, width]`.
         """
 
 
-def _read(model: gpt2.Pretrained, batch: tuple[Array, Array]) -> tuple[Array, Array]:
+def _read(
+    model: gpt2.Pretrained, batch: tuple[Array, Array], likelihood: bool
+) -> tuple[Array, Array]:
     tokens, lengths = batch
     hidden = model.hidden(tokens)
-    nll = model.nll(hidden, tokens)
+    nll = model.nll(hidden, tokens) if likelihood else 0.0
     real = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
-    return jnp.where(real, nll, 0).sum(axis=1), hidden[jnp.arange(len(tokens)), lengths - 1]
+    return jnp.where(real, nll, 0.0).sum(axis=1), hidden
 
 
 def _padded_length(length: int, context: int) -> int:
@@ -89,10 +93,10 @@ class LanguageModel:
     def _model(self) -> gpt2.Pretrained:
         return jax.device_put(gpt2.load(self.name), devices.along(devices.make_mesh(), None))
 
-    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, rows: Sequence[Sequence[int]], *, likelihood: bool = True) -> Read:
         lengths = np.array([len(row) for row in rows])
         widths = np.array([_padded_length(max(len(row), 19), self.context) for row in rows])
-        nll, features = np.zeros(len(rows)), np.zeros((len(rows), self._model.network.width))
+        nll, states = np.zeros(len(rows)), dict[int, np.ndarray]()
         for width in np.unique(widths):
             members = np.flatnonzero(widths == width)
             # Sample counts tend to be powers of two, so such a batch size leaves the least padding.
@@ -102,24 +106,31 @@ class LanguageModel:
             filled = np.resize(members, -(-len(members) // whole) * whole)
             tokens = [np.pad(rows[i], (0, width - lengths[i])) for i in filled.tolist()]
             batch = np.array(tokens, np.int32), lengths[filled]
-            nll[filled], features[filled] = devices.map_rows(_read, self._model, batch, batch_size)
-        return nll, features
+            nll[filled], hidden = devices.map_rows(
+                _read, self._model, batch, batch_size, likelihood=likelihood
+            )
+            states |= {i: hidden[place, : lengths[i]] for place, i in enumerate(members.tolist())}
+        return nll, [states[i] for i in range(len(rows))]
 
 
 class TrueChain:
-    """A `Judge` that is the Markov source's own chain, and so gives exact likelihoods."""
+    """A `Judge` that is the Markov source's own chain, and so gives exact likelihoods.
+
+    A token's hidden state is its one-hot vector, followed by its negative log-likelihood.
+    """
 
     name, content, context, knows_end = markov.NAME, markov.NAME, 1024, False
 
     def __init__(self) -> None:
         self.tokenizer, self._chain = markov.tokenizer(), markov.chain()
 
-    def read(self, rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-        size = len(markov.WORDS)
+    def read(self, rows: Sequence[Sequence[int]], *, likelihood: bool = True) -> Read:
         if any(self.tokenizer.end in row for row in rows):
             raise UserError("the markov judge reads only the markov source's words")
-        nll = [self._chain.nll(np.array(row)).sum() for row in rows]
-        return np.array(nll), np.array([np.bincount(r, minlength=size) / len(r) for r in rows])
+        one_hot = np.eye(len(markov.WORDS))
+        nll = [np.append(0, self._chain.nll(np.array(row))) for row in rows]
+        states = [np.c_[one_hot[list(row)], own] for row, own in zip(rows, nll, strict=True)]
+        return np.array([own.sum() for own in nll]), states
 
 
 def open_judge(name: str) -> Judge:

@@ -23,6 +23,6 @@ class Mauve(Score):
 
         if samples.reference is None:
             return None
-        real, written = samples.reference.features, samples.features
+        real, written = samples.reference.judged.features, samples.judged.features
         with contextlib.redirect_stdout(sys.stderr):
             return float(mauve.compute_mauve(p_features=real, q_features=written).mauve)

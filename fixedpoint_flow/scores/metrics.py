@@ -1,13 +1,13 @@
 """Statistics of token sequences that need no judge."""
 
 import collections
-import math
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 Tokens = Sequence[int]
-SHARED_RUN, COPIED_RUN, INDEXED_TOKENS = 8, 12, 2**25
+SHARED_RUN, INDEXED_TOKENS = 8, 2**25
 
 
 def entropy(tokens: Tokens) -> float:
@@ -81,37 +81,39 @@ def shared(samples: Sequence[Tokens]) -> float:
     return float(_precisions(samples, SHARED_RUN).mean())
 
 
-def _hashed_runs(tokens: Tokens | np.ndarray) -> np.ndarray:
+def _hashed_runs(tokens: Tokens | np.ndarray, n: int) -> np.ndarray:
     stream = np.asarray(tokens, np.uint64)
-    hashes = np.zeros(max(len(stream) - COPIED_RUN + 1, 0), np.uint64)
-    for offset in range(COPIED_RUN):
+    hashes = np.zeros(max(len(stream) - n + 1, 0), np.uint64)
+    for offset in range(n):
         hashes *= np.uint64(0x9E3779B97F4A7C15)
         hashes += stream[offset : offset + len(hashes)]
     return hashes
 
 
 class CopyIndex:
-    """An index of hashed 12-grams, which detects text that is copied from the training data.
+    """An index of hashed n-grams, which detects text that is copied from the training data.
 
     Args:
-      stream: the token ids of the training data. Only the first 2²⁵ are indexed.
+      stream: the token ids of the training data.
     """
 
     def __init__(self, stream: Tokens | np.ndarray):
-        self._hashes = np.sort(_hashed_runs(stream[:INDEXED_TOKENS]))
+        self._sorted_runs = functools.cache(lambda n: np.sort(_hashed_runs(stream, n)))
 
-    def copied(self, samples: Iterable[Tokens]) -> float:
+    def copied(self, samples: Iterable[Tokens], n: int) -> float:
         """Measures how much of the samples' text occurs in the indexed training data.
 
         Args:
           samples: the token ids of each sample.
+          n: the length of the n-grams.
 
         Returns:
-          The share of the samples' 12-grams that are in the index, or 0 if they have no 12-gram.
+          The share of the samples' n-grams that are in the index, or 0 if they have no n-gram.
         """
-        runs = np.concatenate([_hashed_runs(tokens) for tokens in samples])
-        left, right = self._hashes.searchsorted(runs), self._hashes.searchsorted(runs, "right")
-        return float(np.mean(right > left)) if len(runs) else 0.0
+        known = self._sorted_runs(n)
+        runs = np.concatenate([_hashed_runs(tokens, n) for tokens in samples])
+        is_known = known.searchsorted(runs, "right") > known.searchsorted(runs)
+        return float(is_known.mean()) if len(runs) else 0.0
 
 
 def bootstrap(totals: np.ndarray, weights: np.ndarray, draws: int = 1000) -> np.ndarray:
@@ -129,20 +131,3 @@ def bootstrap(totals: np.ndarray, weights: np.ndarray, draws: int = 1000) -> np.
     picks = (random.randint(len(totals), size=len(totals)) for _ in range(draws))
     ratios = [totals[pick].sum() / weights[pick].sum() for pick in picks if weights[pick].any()]
     return np.quantile(ratios, [0.025, 0.975])
-
-
-def at_entropy(points: Iterable[tuple[float, float]], target: float) -> tuple[float, float]:
-    """Interpolates gPPL at a target entropy, linearly in log gPPL between the neighbouring points.
-
-    Args:
-      points: pairs of entropy and gPPL, in any order.
-      target: the entropy to reach, usually that of the data.
-
-    Returns:
-      The pair of entropy and gPPL at `target`; or the nearest point, if no two points bracket it.
-    """
-    points = sorted(points)
-    if not points[0][0] <= target <= points[-1][0]:
-        return min(points, key=lambda point: abs(point[0] - target))
-    entropies, gppls = zip(*points, strict=True)
-    return target, math.exp(np.interp(target, entropies, np.log(gppls)))

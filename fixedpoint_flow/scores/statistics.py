@@ -52,7 +52,25 @@ class Copied(Score):
     limit = Limit("copying: {:.0%} of the 12-grams are in the training text", 0.2, 0.25)
 
     def measure(self, samples: Samples) -> float | None:
-        return samples.copied(samples.texts) if samples.copied else None
+        return samples.copied(samples.texts, 12) if samples.copied else None
+
+
+class Recited(Score):
+    """The share of the samples' 6-grams that are in the training data.
+
+    It finds copies with a few tokens changed. Real text has many such 6-grams too, so it warns only
+    beside a reference.
+    """
+
+    name = "recited"
+    limit = Limit(
+        "copying: {:.0%} of the 6-grams are in the training text, and {:.0%} of real text's",
+        margin=0.2,
+        without_data=1.0,
+    )
+
+    def measure(self, samples: Samples) -> float | None:
+        return samples.copied(samples.texts, 6) if samples.copied else None
 
 
 class Broken(Score):

@@ -108,7 +108,7 @@ class EmbeddingTable(_Table):
 
     def constants(self, corpus: Corpus, vocabulary: np.ndarray) -> Constants:
         embeddings = gpt2.input_embeddings(self.encoder)[vocabulary]
-        counts = corpus.store.train_counts[vocabulary]
+        counts = corpus.train_counts[vocabulary]
         return {"table": whitened_table(embeddings, counts, self.dim)}
 
     def grown(self, constants: Constants, vocabulary: np.ndarray) -> Constants:

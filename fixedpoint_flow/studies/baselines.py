@@ -1,7 +1,9 @@
 """Table 1: every method on one text, under one judge."""
 
+import dataclasses
 from collections.abc import Sequence
 
+from fixedpoint_flow.evaluation import tuning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.reports.findings import (
     HELD_OUT_COLUMNS,
@@ -13,18 +15,24 @@ from fixedpoint_flow.reports.findings import (
     shown,
 )
 from fixedpoint_flow.runs import history
+from fixedpoint_flow.scores.scoring import DISTANCES
 from fixedpoint_flow.studies.study import OfModels
+from fixedpoint_flow.support.options import Whole
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _FEW_STEPS = {1: "1 step", 2: "2 steps", 4: "4 steps"}
 _MANY = "many steps"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Baselines(OfModels):
+    """The settings of the study `baselines`. Each row gets `trials` of its sampler's settings."""
+
+    trials: Whole = tuning.TRIALS
+
+
 def _cell(row: Result) -> str:
-    cell = f"{shown('gppl', row['gppl'])} / {shown('entropy', row['entropy'])}"
-    if "matched" not in row:
-        return cell
-    return f"{cell} ({shown('gppl', row['matched_gppl']) if row['matched'] else 'none'})"
+    return " / ".join(shown(key, row.get(key)) for key in DISTANCES)
 
 
 def _table_1(rows: Sequence[Result]) -> Table:
@@ -33,12 +41,13 @@ def _table_1(rows: Sequence[Result]) -> Table:
     for row in rows:
         line = lines.setdefault(row["model"], {"model": row["model"]})
         line[_FEW_STEPS.get(row["steps"], _MANY)] = _cell(row)
+        line["warnings"] = [*line.get("warnings", ()), *row["warnings"]]
     columns = ("model", *_FEW_STEPS.values(), _MANY)
-    return Table("gPPL / entropy (gPPL at the data's entropy)", list(lines.values()), columns)
+    return Table("SOL / reverse perplexity", list(lines.values()), columns)
 
 
-def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findings:
-    """Scores each model at its `eval_steps`, with the time that it takes to train and to sample.
+def study(pipeline: Pipeline, evaluator: Evaluator, settings: Baselines) -> Findings:
+    """Scores each model at its `eval_steps` with a tuned sampler, and gives its costs in time.
 
     Args:
       pipeline: the experiment's pipeline.
@@ -55,19 +64,16 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: OfModels) -> Findi
         run, seconds = runs[name], history.train_seconds([runs[link] for link in lineage])
         known = evaluator.held_out(run) | {"train_seconds": seconds}
         for steps in run.metadata.eval_steps:
-            timed = {"seconds": evaluator.seconds(run, num_steps=steps)}
-            rows.append(evaluator.measure(name, run, num_steps=steps) | known | timed)
-    everything, after = (
-        [*evaluator.controls, *rows],
-        ("seconds", "train_seconds", *HELD_OUT_COLUMNS),
-    )
-    matched = [row for row in rows if row.get("matched")]
-    title = "gPPL at the data's entropy, by the time that a sample takes"
+            tuned = evaluator.tuned(run, settings.trials, num_steps=steps)
+            timed = {"seconds": evaluator.seconds(run, num_steps=steps), "tuned": tuned}
+            rows.append(evaluator.measure(name, run, num_steps=steps, **tuned) | known | timed)
+    everything = [*evaluator.tuned_controls(settings.trials), *rows]
+    after = ("seconds", "train_seconds", *HELD_OUT_COLUMNS, "tuned")
     return Findings(
         "Few-step methods on one text",
         everything,
         [_table_1(everything), score_table("Scores and costs", everything, "steps", after=after)],
-        [Plot("seconds", title, matched, "seconds", "matched_gppl", log="xy")] * bool(matched),
+        [Plot("seconds", "SOL by the time that a sample takes", rows, "seconds", "sol", log="xy")],
         list(runs.values()),
         note="A student's training seconds include its teachers'. One seed ranks no close pair.",
     )

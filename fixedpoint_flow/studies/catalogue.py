@@ -18,7 +18,7 @@ from fixedpoint_flow.studies import (
     teacher_iterations,
     trajectory,
 )
-from fixedpoint_flow.studies.study import Goal, OfModels, Settings, Study
+from fixedpoint_flow.studies.study import Goal, Settings, Study
 from fixedpoint_flow.support import options
 from fixedpoint_flow.training.pipeline import Pipeline
 
@@ -30,7 +30,7 @@ STUDIES = {
     "frontier": Study(sampling.Frontier, sampling.frontier),
     "teacher_iterations": Study(teacher_iterations.TeacherIterations, teacher_iterations.study),
     "claims": Study(claims.Claims, claims.study),
-    "baselines": Study(OfModels, baselines.study),
+    "baselines": Study(baselines.Baselines, baselines.study),
     "scaling": Study(scaling.Scaling, scaling.study),
     "oracle": Study(oracle.OracleSettings, oracle.study),
     "reproduce": Study(reproduce.Reproduce, reproduce.study),

@@ -1,16 +1,17 @@
-"""The paper's claims as pairs of samplers, each pair at the data's entropy and over seeds."""
+"""The paper's claims as pairs of samplers, each tuned alike and scored over seeds."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from fixedpoint_flow.config.experiment import Experiment
-from fixedpoint_flow.evaluation import comparison, verdicts
+from fixedpoint_flow.evaluation import comparison, tuning, verdicts
 from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.reports import sentences
 from fixedpoint_flow.reports.findings import Findings, Plot, Result, Table, shown
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.study import Goal, Settings, require_stages
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.support.options import Json, Seed
+from fixedpoint_flow.support.options import Json, Seed, Whole
 from fixedpoint_flow.training.pipeline import Pipeline
 
 
@@ -22,11 +23,13 @@ class Claims(Settings):
       seeds: the training seeds.
       samplers: by name, the stage to sample as `model`, and options of `generate`.
       pairs: the names of two samplers to compare, for each claim.
+      trials: the number of settings that each sampler tries on validation text.
     """
 
     seeds: tuple[Seed, ...]
     samplers: Json
     pairs: tuple[tuple[str, ...], ...]
+    trials: Whole = tuning.TRIALS
 
     @property
     def used(self) -> Json:
@@ -45,11 +48,14 @@ class Claims(Settings):
 
 def _told(row: Result) -> str:
     ratio, interval = (shown(key, row[key]) for key in ("ratio", "ratio_interval"))
-    return f"Against {row['against']}, {row['model']} is {row['verdict']}: {ratio} ({interval})."
+    verdict = f"{sentences.verdict(row)} with {ratio} times the SOL ({interval})"
+    return f"Against {row['against']}, {row['model']} is {verdict}."
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Claims) -> Findings:
     """Compares the first sampler of each pair with the second, over the training seeds.
+
+    Most claims are about what further passes buy, so a pair need not take equal passes.
 
     Args:
       pipeline: the experiment's pipeline.
@@ -57,7 +63,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Claims) -> Finding
       settings: the section `study`.
 
     Returns:
-      The findings, with a ratio of gPPLs and a verdict for each pair.
+      The findings, with a ratio of SOLs and a verdict for each pair.
     """
     seeded = [pipeline.variant(seed=seed) for seed in settings.seeds]
     rows, estimates = [], {}
@@ -69,26 +75,28 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Claims) -> Finding
         trained |= {run.metadata.id: run for run in runs}
         options = {key: value for key, value in sampler.items() if key != "model"}
         row, estimates[name] = comparison.over_seeds(
-            [evaluator.measure(name, run, **options) for run in runs]
+            name, runs, evaluator, options, settings.trials
         )
         rows.append(row)
     judged = [
-        {"model": first, "against": second} | verdicts.against(own, other)
+        {"model": first, "against": second}
+        | verdicts.against(own._replace(passes=other.passes), other)
         for first, second in settings.pairs
         if (own := estimates[first]) and (other := estimates[second])
     ]
-    scores = ("model", "steps", "passes", "seeds", "matched_gppl", "matched_interval", "entropy")
-    title = "gPPL at the data's entropy"
+    controls, verdict = (
+        evaluator.tuned_controls(settings.trials),
+        ("ratio", "ratio_interval", "verdict", "objections"),
+    )
+    columns = ("model", "steps", "passes", *comparison.SCORE_COLUMNS, "distinct")
     return Findings(
         "The paper's claims",
-        [*rows, *judged],
+        [*controls, *rows, *judged],
         [
-            Table(
-                "Ratios of gPPL", judged, ("model", "against", "ratio", "ratio_interval", "verdict")
-            ),
-            Table(title, rows, (*scores, "distinct")),
+            Table("Ratios of SOL", judged, ("model", "against", *verdict)),
+            Table("Scores", [*controls, *rows], columns, ("tuned",)),
         ],
-        [Plot("passes", title, rows, "passes", "matched_gppl", log="xy")],
+        [Plot("passes", "SOL by passes", rows, "passes", "sol", log="xy", marks=controls)],
         list(trained.values()),
         note="Intervals are 95% for each pair alone, over samples and training seeds.",
         summary=[_told(row) for row in judged],

@@ -78,7 +78,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
       settings: the section `study`.
 
     Returns:
-      The findings, with gPPL against the FLOPs of all the stages that lead to a model.
+      The findings, with SOL against the FLOPs of all the stages that lead to a model.
     """
     rows = []
     runs: dict[str, Run] = {}
@@ -90,14 +90,8 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
             known = {"share": share} | _cost(budget, lineage) | evaluator.held_out(lineage[-1])
             for steps in lineage[-1].metadata.eval_steps:
                 rows.append(evaluator.measure(name, lineage[-1], num_steps=steps) | known)
-    data, _, bigram, trigram = evaluator.controls
-    marks = [
-        data | {"matched_gppl": data["gppl"]},
-        *(r for r in (bigram, trigram) if r.get("matched")),
-    ]
-    matched, everything = [row for row in rows if row.get("matched")], [*evaluator.controls, *rows]
-    title = f"gPPL at the data's entropy of {data['entropy']:.2f}, by training compute"
-    plot = Plot("scaling", title, matched, "petaflops", "matched_gppl", ("model", "steps"))
+    everything, marks = [*evaluator.controls, *rows], evaluator.controls
+    plot = Plot("scaling", "SOL by training compute", rows, "petaflops", "sol", ("model", "steps"))
     after = ("petaflops", "train_seconds", *HELD_OUT_COLUMNS)
     return Findings(
         "What more compute buys",

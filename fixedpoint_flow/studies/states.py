@@ -26,7 +26,7 @@ def held_out(
       The model's ids `[B, L]`, and a function from a time t to the noised state `I_t`, `[B, L, d]`.
     """
     assert evaluator.corpus
-    ids = run.ids(evaluator.corpus.held_out_rows(count))
+    ids = run.ids(evaluator.corpus.held_out_rows(count, evaluator.settings.held_out))
     x1 = jax.device_put(run.latents(ids))
     noise = np.random.RandomState(evaluator.settings.seed).normal(size=x1.shape).astype(np.float32)
     return ids, lambda t: np.asarray(interpolate(run.model.flow.noise_scale * noise, x1, t))

@@ -118,11 +118,11 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: TeacherIterations)
                 "Online distillation",
                 online,
                 "teacher_calls",
-                "gppl",
+                "sol",
                 ("steps",),
                 log="xy",
             ),
-            Plot("time", "gPPL by training time", rows, "train_seconds", "gppl", panel="steps"),
+            Plot("time", "SOL by training time", rows, "train_seconds", "sol", panel="steps"),
         ],
         list(runs.values()),
         note=f"{ABLATION} is distilled from a teacher trained without self-conditioning. "

@@ -67,7 +67,7 @@ def _grown(run: Run, new: np.ndarray, corpus: Corpus) -> Run:
     if hasattr(model.network, "vocab_size"):
         model = model.resized(vocab_size=len(vocabulary))
     fresh = jax.jit(lambda m: m.fresh_params(jax.random.key(0), corpus.length))(model)
-    fresh |= model.params_from_counts(corpus.store.train_counts[vocabulary])
+    fresh |= model.params_from_counts(corpus.train_counts[vocabulary])
 
     def joined(old: Array, fresh: Array) -> np.ndarray:
         """Copies `old` into `fresh`. Rows after the vocabulary's, such as a mask's, stay last."""

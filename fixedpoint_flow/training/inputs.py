@@ -66,7 +66,7 @@ def first_params(
     if init:
         return init.model.params
     if parent is None:
-        return run.model.params_from_counts(corpus.store.train_counts[run.constants["vocabulary"]])
+        return run.model.params_from_counts(corpus.train_counts[run.constants["vocabulary"]])
     afresh = building.starts_afresh(stage, parent.model)
     return parent.model.kept_params(run.model) if afresh else parent.model.params
 

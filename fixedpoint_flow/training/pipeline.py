@@ -23,7 +23,15 @@ from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.spaces.base import Constants
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.tasks.corpus import Corpus
-from fixedpoint_flow.training import building, given_runs, inputs, reuse, sampler_defaults, trainer
+from fixedpoint_flow.training import (
+    building,
+    given_runs,
+    inputs,
+    reuse,
+    sampler_defaults,
+    split_rule,
+    trainer,
+)
 
 _SHARED = ("seed", "precision", "data", "compute", "eval")
 _log = logging.getLogger(__name__)
@@ -43,11 +51,16 @@ class Pipeline:
         self._obtained: dict[str, Run] = {}
 
     @functools.cached_property
+    def _given_runs(self) -> list[Run]:
+        """The runs that stages name as `run` or `init`, without their parameters."""
+        paths = filter(None, (stage.run or stage.init for stage in self.experiment.stages.values()))
+        return [storage.open_without_weights(places.locate(p), self.experiment.code) for p in paths]
+
+    @functools.cached_property
     def reading(self) -> Reading:
         """How the text is read. A run that is given brings its tokenizer, unless one is named."""
-        reading, stages = self.experiment.data.reading, self.experiment.stages.values()
-        for path in filter(None, (stage.run or stage.init for stage in stages)):
-            run = storage.open_without_weights(places.locate(path), self.experiment.code)
+        reading = self.experiment.data.reading
+        for run in self._given_runs:
             if reading.tokenizer == GPT2 and not reading.end_token and run.tokenizer_json:
                 return dataclasses.replace(reading, tokenizer=run.tokenizer)
         return reading
@@ -57,7 +70,8 @@ class Pipeline:
         """The experiment's text, which is prepared on first use."""
         data = self.experiment.data
         store = self._store or preparing.obtain(data.source, self.workdir / DATA, self.reading)
-        return Corpus(store, data.length, data.task)
+        split = split_rule.choose(data.split, store, self._given_runs, self.workdir)
+        return Corpus(store, data.length, data.task, split)
 
     def variant(self, **changes: object) -> "Pipeline":
         """Changes some settings.

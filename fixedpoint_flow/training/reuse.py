@@ -20,6 +20,7 @@ from fixedpoint_flow import __version__, configs
 from fixedpoint_flow.config import identity
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stamps import without_stamps
+from fixedpoint_flow.data import splits
 from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.networks import attention
 from fixedpoint_flow.runs import fingerprints, manifest, storage
@@ -72,7 +73,7 @@ def read(folder: Path) -> Fingerprint | None:
 def _untraced_source(run: Run) -> str:
     """Hashes the code that shapes training outside the trace: in NumPy, or on some chips only."""
     classes = (*type(run.space).__mro__[:-1], *run.task.rows.__mro__[:-1])
-    parts: tuple[type | ModuleType, ...] = (*classes, Corpus, attention, given_runs, inputs)
+    parts: tuple[type | ModuleType, ...] = (*classes, Corpus, splits, attention, given_runs, inputs)
     return fingerprints.of_package(
         only=tuple(fingerprints.name_of(inspect.getfile(p)) for p in parts)
     )

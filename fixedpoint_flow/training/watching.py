@@ -10,10 +10,12 @@ import numpy as np
 
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.data.packing import Rows
+from fixedpoint_flow.data.splits import VALIDATION
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores.judge import load_judge, suited_to
 from fixedpoint_flow.scores.scoring import Scorer
+from fixedpoint_flow.scores.sol import QUICK_SLICES
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.corpus import Corpus
@@ -21,6 +23,7 @@ from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.step import State, TrainStep
 
 HELD_OUT, TRAINED, GAP_ERROR = "held_out_loss", "train_loss", "gap_error"
+_SCORES = ("sol", "data_sol", "reverse_ppl", "data_reverse_ppl", "gppl", "entropy")
 _UPDATES_A_BATCH, _MOST_BATCHES = 120, 16
 _RISE, _GAP, _STANDARD_ERRORS = 0.03, 0.25, 4
 _log = logging.getLogger(__name__)
@@ -93,7 +96,7 @@ class Watcher:
 
     @functools.cached_property
     def _batches(self) -> dict[str, list[jax.Array]]:
-        parts = {HELD_OUT: self._corpus.held_out, TRAINED: self._corpus.train}
+        parts = {HELD_OUT: self._corpus.held_out[VALIDATION], TRAINED: self._corpus.train}
         return {name: self._fixed_batches(rows) for name, rows in parts.items()}
 
     def _losses(self, state: State) -> dict[str, float]:
@@ -113,6 +116,12 @@ class Watcher:
             GAP_ERROR: float(error)
         }
 
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        judge = load_judge(self._scoring.judge or suited_to(self._run.tokenizer))
+        scorer = Scorer(judge, self._scoring.protocol, sol_slices=QUICK_SLICES)
+        return scorer.beside(self._corpus, self._settings.scored, VALIDATION)
+
     def _samples(self, state: State) -> Json:
         shown, scored = self._settings.samples, self._settings.scored
         if not (shown or scored):
@@ -123,9 +132,8 @@ class Watcher:
             texts = run.texts(generation.generate(key, run, max(shown, scored)))
             found |= {"samples": texts[:shown]} if shown else {}
             if scored:
-                judge = load_judge(self._scoring.judge or suited_to(run.tokenizer))
-                scores = Scorer(judge, self._scoring.protocol).score(texts[:scored])
-                found |= {name: scores[name] for name in ("gppl", "entropy")}
+                scores = self._scorer.score(texts[:scored])
+                found |= {name: scores[name] for name in _SCORES if name in scores}
         except UserError as error:  # Early in training the samples may be unusable.
             _log.warning("warning: the samples cannot be watched yet: %s", error)
         return found

@@ -57,7 +57,7 @@ def test_every_script_and_a_literal_end_of_text_survive(clean):
     pieces = np.split(tokens, np.flatnonzero(tokens == clean.tokenizer.end) + 1)[:-1]
     assert clean.tokenizer.decode(pieces) == TEXTS
     assert clean.index["documents"] == len(TEXTS)
-    assert 0 < len(clean.held_out) == len(tokens) - len(clean.train)
+    assert 0 < clean.index["train_tokens"] < len(tokens)
 
 
 SAVED_FORMS = {
@@ -233,14 +233,14 @@ def test_windows_drop_no_token(sizes, length):
     tokens[np.cumsum(np.array(sizes) + 1) - 1] = 0
     rows = packing.Windows(tokens, length, 0)
     assert set(rows.read(np.arange(rows.count)).flat) - {0} == set(tokens) - {0}
-    apart = rows.read(rows.disjoint())
+    apart = rows.read(rows.spread(rows.count))
     assert len(set(apart[apart > 0])) == (apart > 0).sum()
 
 
 @pytest.mark.parametrize("kind", ["wrapped", "windows"])
 def test_no_held_out_token_is_trained_on(kind, tmp_path):
     store = stores.Store(tmp_path, {"train_tokens": 90, "end_of_text": -1}, np.arange(100))
-    corpus = Corpus(store, 6, tasks.resolve(kind))
+    corpus = Corpus(store, 6, tasks.resolve(kind), "end")
     assert corpus.train.read(np.arange(corpus.train.count)).max() < 90
     assert set(corpus.held_out_rows(9).flat) - {-1} <= set(range(90, 100))
 

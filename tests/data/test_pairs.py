@@ -36,9 +36,11 @@ def test_every_kind_of_file_gives_a_row_for_each_pair(tmp_path):
     )
     assert one.index["digest"] == other.index["digest"]
     corpus = Corpus(one, 8, tasks.resolve("pairs"))
-    rows = np.concatenate([part.read(part.disjoint()) for part in (corpus.train, corpus.held_out)])
-    assert one.tokenizer.decode(rows) == ["\n".join(pair) for pair in PAIRS]
-    assert (rows[:, 6:] == one.tokenizer.end).all() and corpus.held_out.count in (21, 22)
+    parts = corpus.train, *corpus.held_out.values()
+    rows = np.concatenate([part.read(np.arange(part.count)) for part in parts])
+    assert sorted(one.tokenizer.decode(rows)) == sorted("\n".join(pair) for pair in PAIRS)
+    assert (rows[:, 6:] == one.tokenizer.end).all()
+    assert Corpus(one, 8, tasks.resolve("pairs"), "end").held_out["test"].count in (21, 22)
     for length, packing, words in [(6, "pairs", "takes 7 tokens"), (8, "windows", "go together")]:
         with pytest.raises(ValueError, match=words):
             Corpus(one, length, tasks.resolve(packing))

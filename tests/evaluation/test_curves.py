@@ -15,8 +15,6 @@ from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.jobs.evaluate import scoring_for
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.scores import controls, curves
-from fixedpoint_flow.scores.judge import TrueChain
-from fixedpoint_flow.scores.scoring import EACH, Scorer
 from fixedpoint_flow.support.options import Range
 from fixedpoint_flow.tasks import base as tasks
 from fixedpoint_flow.tasks.corpus import Corpus
@@ -26,7 +24,7 @@ def ngrams(folder, words):
     markov.tokenizer().save(folder / "words")
     (file := folder / "a.txt").write_text(" ".join(markov.WORDS[i] for i in words))
     prepared = preparing.obtain(str(file), folder, Reading(tokenizer=str(folder / "words")))
-    return controls.NGrams(Corpus(prepared, 8, tasks.resolve("windows")))
+    return controls.NGrams(Corpus(prepared, 8, tasks.resolve("windows"), "end"))
 
 
 @pytest.mark.parametrize("temperature, share", [(1.0, 3 / 4), (0.5, 9 / 10), (1e-3, 1.0)])
@@ -34,6 +32,11 @@ def test_a_temperature_is_a_power_of_the_counts(temperature, share, tmp_path):
     rows = ngrams(tmp_path, [0, 1, 0, 1, 0, 1, 0, 2] * 500).sample(2, 4000, 0, temperature)
     assert np.mean(rows[:, 1:][rows[:, :-1] == 0] == 1) == pytest.approx(share, abs=0.01)
     assert (rows[:, 1:][rows[:, :-1] != 0] == 0).all()
+
+
+def test_a_frequency_penalty_lowers_a_logit_for_each_earlier_use(tmp_path):
+    rows = ngrams(tmp_path, [0, 1, 2, 3] * 500).sample(1, 6000, 0, frequency_penalty=math.log(3))
+    assert np.mean(rows[:, 1] == rows[:, 0]) == pytest.approx(1 / 10, abs=0.015)
 
 
 def test_only_a_trigram_remembers_two_tokens(tmp_path):
@@ -56,35 +59,9 @@ def test_a_curve_that_falls_short_gives_its_nearest_point_within_the_limits():
     assert curves.bracket(lambda value: -abs(value - 1.25), 1.0, 5.0, Range(0)) == [1.25]
 
 
-def point(random_draws, shift):
-    """Log gPPL is 2 + 5 x entropy, and each sample has its own further error."""
-    entropy = 3 + shift + 0.1 * random_draws[0]
-    nll = 2 + 5 * entropy + 0.3 * random_draws[1]
-    each = np.transpose([nll, np.ones_like(nll), entropy, np.ones_like(nll)])
-    return {"gppl": math.exp(nll.mean()), "entropy": entropy.mean(), EACH: each}
-
-
-def test_the_interval_covers_the_truth_and_cancels_the_error_in_entropy():
-    covered = []
-    for draws in np.random.RandomState(0).normal(size=(400, 2, 100)):
-        found = curves.at_data_entropy([point(draws, -0.03), point(draws, 0.03)], 3.0)
-        low, high = np.log(found["matched_interval"])
-        covered.append(low < 17 < high)
-        assert high - low == pytest.approx(2 * 1.96 * 0.3 / 10, rel=0.3)
-    assert np.mean(covered) == pytest.approx(0.95, abs=0.03)
-
-
-def test_each_samples_scores_add_up_and_keep_their_places():
-    scores = Scorer(TrueChain()).score(["ba be bi", " ", "do do"], each=True)
-    nll, tokens, entropy, filled = np.transpose(scores[EACH])
-    assert tokens.tolist() == [2, 0, 1] and filled.tolist() == [1, 0, 1]
-    assert entropy == pytest.approx([math.log(3), 0, 0])
-    assert math.exp(nll.sum() / 3) == pytest.approx(scores["gppl"])
-
-
 @pytest.mark.parametrize("reach, option", [(1.0, "noise_factor"), (0.0, "rarity")])
 def test_a_flow_takes_rarity_only_where_its_noise_falls_short(reach, option, teacher, monkeypatch):
-    def sample(self, run, sampler):
+    def sample(self, run, sampler, for_trial):
         """Each text has as many different words as the two options allow."""
         words = min(round(4 * sampler["noise_factor"] ** reach * sampler["rarity"]), 16)
         return {"texts": [" ".join(np.resize(markov.WORDS[:words], 16))] * 4, "passes": 1}

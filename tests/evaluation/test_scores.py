@@ -11,7 +11,7 @@ from conftest import cli
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov, sotu
-from fixedpoint_flow.scores import metrics
+from fixedpoint_flow.scores import curves, metrics
 from fixedpoint_flow.scores.judge import DEFAULT, load_judge
 from fixedpoint_flow.scores.oracle import Oracle, transition_distance
 from fixedpoint_flow.spaces.table import random_table
@@ -111,7 +111,7 @@ def test_the_chains_own_text_scores_its_entropy_rate(saved):
 def test_mauve_tells_real_text_from_other_text(saved):
     pytest.importorskip("mauve")
     flags = "--judge=markov", "--mauve", f"--reference={saved(walks(0, 200))}"
-    other = [" ".join(text.split()[:2] * 12) for text in walks(2, 200)]
+    other = ["ba be " * 12] * 200
     same, different = (score(f"--samples={saved(t)}", *flags) for t in (walks(1, 200), other))
     assert same["mauve"] > 0.8 > 0.3 > different["mauve"]
 
@@ -125,9 +125,9 @@ def test_statistics_have_their_closed_forms():
 
 
 def test_gppl_at_an_entropy_is_interpolated_and_never_extrapolated():
-    points = [(3.0, 100.0), (3.2, 400.0)]
-    assert metrics.at_entropy(points, 3.1) == pytest.approx((3.1, 200))
-    assert metrics.at_entropy(points, 3.5) == (3.2, 400)
+    points = [{"entropy": 3.2, "gppl": 400.0}, {"entropy": 3.0, "gppl": 100.0}]
+    assert list(curves.at_entropy(points, 3.1).values()) == pytest.approx([200, 3.1, True])
+    assert list(curves.at_entropy(points, 3.5).values()) == pytest.approx([400, 3.2, False])
 
 
 def test_the_bootstrap_interval_is_two_standard_errors_wide_on_each_side():

@@ -8,6 +8,7 @@ import pytest
 from conftest import BIGRAM, ROOT, STORED_ONLINE, STORED_TEACHER, cli, unfinish
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow.reports import sentences
 
 TOY = ROOT / "tests/methods/toy.py"
 COMPARE = "--mode=compare", "--trust_code"
@@ -42,14 +43,18 @@ def test_a_tenth_of_the_training_is_worse(swept):
     assert [row["model"] for row in controls] == ["data", "unigram", "bigram", "trigram"]
     assert (full["setting"], full["seeds"], full["verdict"]) == ("teacher.steps=100", 2, "baseline")
     assert (short["setting"], short["verdict"]) == ("teacher.steps=10", "worse")
-    assert full["entropy"] == controls[0]["entropy"] and full["passes"] == 16
-    assert full["matched_interval"][0] < full["matched_gppl"] < full["matched_interval"][1]
-    assert "teacher (teacher.steps=10) is worse in 1 step" in outcome.out
+    assert full["sol_interval"][0] < full["sol"] < full["sol_interval"][1] and full["passes"] == 16
+    assert full["data_sol"] == controls[0]["sol"] and full["held_out"] == "test"
+    assert short["tuned"]["heat"] < 1 and controls[1]["tuned"]
+    page = (outcome.folder / "report.html").read_text()
+    opening = "teacher (teacher.steps=10) is worse at 16 passes", "strongest control", "<img"
+    places = [page.index(part) for part in (*opening, "Real text", "<table")]
+    assert places == sorted(places) and opening[0] in outcome.out
     assert "scoring" not in cli(*job).err
     assert "worse" in (outcome.folder / "tables/table1.tex").read_text()
-    assert (outcome.folder / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
+    assert (outcome.folder / "figures/quality.pdf").read_bytes().startswith(b"%PDF")
     backwards = fpf.compare(
-        [swept / next(iter(row["runs"])) for row in (short, full)], trust_code=True
+        [swept / seed["run"] for row in (short, full) for seed in row["each_seed"]], trust_code=True
     )
     assert backwards.rows[-1]["verdict"] == "better" and backwards.folder.parent == swept
 
@@ -61,34 +66,58 @@ def test_in_a_workdir_the_baseline_is_the_run_nearest_to_its_preset(teacher, tmp
     edited(teacher, tmp_path, longer).rename(tmp_path / "a-longer")
     for name in (teacher.name, "data"):
         shutil.copytree(teacher.parent / name, tmp_path / name)
-    outcome = cli("--mode=compare", f"--workdir={tmp_path}", "--num_steps=1", "--num_samples=8")
+    brief = "--num_steps=1", "--num_samples=8", "--trials=0"
+    outcome = cli("--mode=compare", f"--workdir={tmp_path}", *brief)
     settings = [row["setting"] for row in rows_of(outcome)[4:]]
     assert settings == ["teacher.steps=500", "teacher.steps=800"]
 
 
 @pytest.mark.slow
 def test_seeds_of_one_setting_are_one_row_and_a_copy_is_no_seed(swept):
-    first, second = rows_of(cli(*COMPARE, f"--workdir={swept}"))[-2]["runs"]
-    outcome = cli(*COMPARE, *(f"--run={swept / name}" for name in (first, second, first)))
+    seeds = rows_of(cli(*COMPARE, f"--workdir={swept}", "--trials=0"))[-2]["each_seed"]
+    runs = (f"--run={swept / seeds[i]['run']}" for i in (0, 1, 0))
+    outcome = cli(*COMPARE, *runs, "--trials=0")
     (row,) = rows_of(outcome)[4:]
     assert row["seeds"] == 2 and "verdict" not in row and "differ only by seed" in outcome.out
 
 
 @pytest.mark.slow
-def test_a_student_is_ranked_against_its_teacher_where_their_steps_meet(online, teacher):
-    rows = rows_of(cli("--mode=compare", f"--run={teacher}", f"--run={online}", "--num_samples=64"))
-    found = {(row["model"], row["steps"]): row for row in rows}
-    assert all("ratio" in found["online", steps] for steps in (1, 2, 4))
-    assert all(found[key]["matched"] for key in [("teacher", 32), ("bigram", None)])
-    assert found["online", 4]["entropy"] == pytest.approx(found["data", None]["entropy"], abs=0.03)
+def test_a_student_is_ranked_against_its_teacher_at_equal_passes(online, teacher):
+    job = "--mode=compare", f"--run={teacher}", f"--run={online}", "--num_samples=64", "--trials=0"
+    found = {(row["model"], row["steps"]): row for row in rows_of(cli(*job))}
+    assert all(found["online", n]["baseline_passes"] == n + 1 for n in (1, 2, 4, 32))
     own = [fpf.load_run(run).manifest["train_seconds"] for run in (teacher, online)]
     assert found["online", 1]["train_seconds"] == pytest.approx(sum(own))
+
+
+@pytest.mark.slow
+def test_two_samplers_of_one_run_need_no_training(swept):
+    run = max(swept.glob("teacher-*"), key=lambda run: fpf.load_run(run).manifest["step"])
+    job = *COMPARE, f"--run={run}", "--trials=0", "--held_out=validation"
+    usual, hot = rows_of(cli(*job, "--sweep=heat=1,2"))[4:]
+    assert (hot["setting"], hot["sampler"]["heat"], hot["verdict"]) == ("heat=2.0", 2, "worse")
+    again = fpf.compare(
+        [run], samplers=[{}, {"heat": 2.0}], held_out="validation", trials=0, trust_code=True
+    )
+    assert [row["sol"] for row in again.rows[4:]] == [usual["sol"], hot["sol"]]
+    assert cli(*job, "--sweep=churn=0,1").is_refusal("--churn does not apply")
+    assert cli(*job, "--sweep=heat=1,0").is_refusal("heat")
+    assert cli(*job, "--sweep=heat=1,2", "--heat=3").is_refusal("twice")
+
+
+@pytest.mark.slow
+def test_a_sampler_with_more_passes_a_step_gets_fewer_steps(teacher):
+    job = "--mode=compare", f"--run={teacher}", "--num_samples=32", "--trials=0", "--num_steps=4"
+    rows = rows_of(cli(*job, "--sweep=max_evals=1,2,16"))[4:]
+    assert [(row["steps"], row["passes"]) for row in rows] == [(4, 5), (2, 5), (1, 17)]
+    assert rows[-1]["verdict"] != "better"
 
 
 @pytest.mark.parametrize(
     "change, cause",
     [
         (lambda m: m["data"].update(digest="other"), "different data"),
+        (lambda m: m["data"].update(split="hash"), "different data"),
         (lambda m: m["config"]["eval"].update(judge="gpt2"), "different judges"),
         (lambda m: m["config"]["eval"].update(protocol="text"), "different protocols"),
     ],
@@ -124,9 +153,9 @@ def test_the_list_tells_runs_apart(online, teacher, tmp_path):
     assert [student[0], *student[2:4], student[-1]] == [online.name, teacher.name, "done, 200", "-"]
     assert (*stopped[3:5], stopped[-1]) == ("500 of 800", "-", "teacher.steps=800")
     rows = json.loads((online / "results.json").read_text())
-    best = min(r["matched_gppl"] for r in rows if r.get("run") == teacher.name and r["matched"])
+    best = sentences.best(row for row in rows if row.get("run") == teacher.name)["sol"]
     assert (
-        taught[4].startswith(f"{best:.3g} / ") and taught[5] == "markov" and float(taught[6]) > 0.1
+        taught[4].startswith(f"{best:.3g} in ") and taught[5] == "markov" and float(taught[6]) > 0.1
     )
 
 

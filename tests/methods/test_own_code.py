@@ -31,7 +31,7 @@ def runs(folder):
 
 def test_a_model_of_tokens_learns_their_frequencies_and_samples_them(runs):
     counts, _, corpus = runs
-    frequencies = corpus.store.train_counts[counts.constants["vocabulary"]].astype(float)
+    frequencies = corpus.train_counts[counts.constants["vocabulary"]].astype(float)
     frequencies /= frequencies.sum()
     np.testing.assert_allclose(jax.nn.softmax(counts.model.params["bias"]), frequencies, atol=0.01)
     drawn = counts.ids(fpf.generate(KEY, counts, 512)).ravel()

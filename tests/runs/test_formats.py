@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT, UNMATCHED, UNWATCHED, cli, unfinish
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow.data import splits
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.runs import checkpoints
 
@@ -19,7 +20,8 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 def test_a_stored_token_store_opens():
     store = stores.open_store(STORED / "store")
     assert store.tokenizer.decode([store.tokens[:8]]) == [EXPECTED["first_words"]]
-    assert (len(store.train), len(store.held_out)) == tuple(EXPECTED["split"])
+    split = splits.at_end(store)
+    assert (len(split.train), len(split.test)) == tuple(EXPECTED["split"])
 
 
 @pytest.mark.slow

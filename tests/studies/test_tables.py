@@ -31,6 +31,17 @@ def test_latex_keeps_text_as_text():
     assert "& 1235 & 1000 to 1500 \\\\\n{[}second{]} & - & - " in text and "{lrr}" in text
 
 
+def test_warnings_reach_both_forms():
+    rows = [ROWS[1], {"model": "dull", "warnings": ["collapse: 90%", "copying: a", "copying: b"]}]
+    table = Table("", rows, ("model", "entropy"))
+    assert tables.as_csv(table).splitlines()[1:] == [
+        "[second],3.0,",
+        "dull,,collapse: 90%; copying: b",
+    ]
+    text = tables.as_latex(table)
+    assert r"dull\textsuperscript{a,b} & -" in text and r"\textsuperscript{b}copying" in text
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_latex_compiles(tmp_path):
     start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"

@@ -72,7 +72,7 @@ def sized(config, stage, workdir, *settings):
 def test_paper_trains_for_five_epochs_of_its_text(tmp_path):
     for name in ("teacher", "online"):
         stage, corpus = sized("online:paper", name, tmp_path)
-        assert stage.steps == 5 * (len(corpus.store.train) // 14) // 512 == 128
+        assert stage.steps == 5 * (len(corpus.split.train) // 14) // 512 == 128
         assert stage.ema**stage.steps < 1e-3
     assert sized("online:paper", "teacher", tmp_path, "teacher.epochs=10")[0].steps == 257
     for steps in (95_085, 200_000):

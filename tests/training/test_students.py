@@ -94,7 +94,7 @@ def test_a_job_samples_a_finished_run_with_its_own_settings(teacher):
 
 def test_a_table_decoder_starts_from_the_tokens_frequencies(tmp_path):
     stages = pipeline("teacher:smoke", tmp_path, "teacher.network.decoder=nearest")
-    stage, counts = stages.experiment.stages["teacher"], stages.corpus.store.train_counts[:-1]
+    stage, counts = stages.experiment.stages["teacher"], stages.corpus.train_counts[:-1]
     run = stages._in_folder(stages._search("teacher", None, None).planned, tmp_path / "run")
     given = inputs.first_params(stage, run, None, None, stages.corpus)
     np.testing.assert_allclose(np.exp(given["unembed_bias"]), counts / counts.sum(), atol=1e-4)

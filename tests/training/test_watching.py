@@ -39,7 +39,7 @@ def test_watching_changes_no_weight_and_no_id_and_reads_the_held_out_text(tmp_pa
     assert (plain.path.name, plain.metadata.digest) == (watched.path.name, watched.metadata.digest)
     for before, after in zip(*map(read_metrics, (plain.path, watched.path)), strict=True):
         assert before.items() <= after.items() and "held_out_loss" not in before
-    logits, rows = np.asarray(watched.model.params["bias"]), stages.corpus.held_out
+    logits, rows = np.asarray(watched.model.params["bias"]), stages.corpus.held_out["validation"]
     held_out = rows.read(np.linspace(0, rows.count - 1, 2 * 32).astype(int))
     exact = np.log(np.exp(logits).sum()) - logits[held_out].mean()
     assert after["held_out_loss"] == pytest.approx(exact, rel=1e-5)
