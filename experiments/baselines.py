@@ -27,6 +27,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
     students = {name: presets.stage(preset, name) for name in STUDENTS}
     stages |= dict(teacher=ours.teacher, online=ours.online)
     if preset == "quick":
+        ours.teacher.steps = 2000  # The time that the other teachers get.
         # Every student gets the same time, so one that has two stages shares it between them.
         stages["warm_up"], ours.matching.parent = ours.online, "warm_up"
         stages["online"] = ours.online.copy_and_resolve_references()

@@ -28,7 +28,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
         online.loss.max_evals = 3
         matching.loss.temperature = 0.8
     if base == "quick":
-        teacher.update(steps=2000, batch_size=32, eval_steps=(32,))
+        teacher.update(steps=3200, batch_size=32, eval_steps=(32,))
         matching.loss.temperature = 0.85
         teacher.latents.dim = 16
         teacher.flow.update(time_loc=-0.3, time_scale=0.5)

@@ -27,7 +27,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
         best.teacher.network.update(broadcast=True, time_scale=10.0)
         best.online.update(steps=400, loss=dict(edge_share=0.3))
         best.matching.update(steps=200, loss=dict(temperature=1.0))
-    if preset == "quick":  # Known positions teach nothing, and they are three in ten.
+    if preset == "quick":
         best.teacher.steps, best.matching.steps = 2800, 840
     stages = dict(teacher=best.teacher, online=best.online, prompted=best.matching)
     return presets.experiment(preset, **stages)

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Self
 
@@ -71,6 +71,7 @@ class Evaluator:
     def __init__(self, settings: Scoring, corpus: Corpus | None, cache: Path | None = None):
         self.settings, self.corpus, self._cache = settings, corpus, Cache(cache)
         self._latents: dict[str, np.ndarray] = {}
+        self._traced: dict[Hashable, tuple[Run, str]] = {}
 
     @functools.cached_property
     def scorer(self) -> scoring.Scorer:
@@ -226,8 +227,15 @@ class Evaluator:
         mean = float(passes.mean())
         return {"texts": run.texts(tokens), "passes": int(mean) if mean.is_integer() else mean}
 
+    def _sampler_code(self, writer: Writer) -> str:
+        """Traces a sampler once for all the settings that share its program, as in a search."""
+        key = id(writer.run), writer.static()
+        if key not in self._traced:  # The entry holds the run, so no other object can take its id.
+            self._traced[key] = writer.run, writer.fingerprint()
+        return self._traced[key][1]
+
     def _samples(self, run: Run, sampler: Json, for_trial: bool = False) -> Json:
-        code = Writer(run, **sampler).fingerprint()
+        code = self._sampler_code(Writer(run, **sampler))
         model = run.identity, run.tokenizer.content, run.metadata.precision
         identity = model, code, sorted(sampler.items()), for_trial
         return self.once(identity, lambda: self._sample(run, sampler, for_trial)) | {

@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
       passes: the mean number of network passes for a text.
       weights: the digest of each seed's parameters.
       faults: the kinds of warning, such as "collapse", that rule out a win, from any seed.
-      recited: the share of its 6-grams that are in the training data, or real text's if higher.
+      recited: its score of that name, or twice real text's if that is higher.
     """
 
     sol: Logarithms
@@ -85,7 +85,7 @@ class Estimate(NamedTuple):
             float(np.mean([row["passes"] for row in rows])),
             tuple(row["weights"] for row in rows if "weights" in row),
             tuple(dict.fromkeys(fault for row in rows for fault in faults_of(row))),
-            max(float(recited), rows[0].get("data_recited", 0.0)),
+            max(float(recited), 2 * rows[0].get("data_recited", 0.0)),
         )
 
 

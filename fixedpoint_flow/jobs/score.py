@@ -12,9 +12,10 @@ import numpy as np
 from fixedpoint_flow.data import documents, folders, preparing
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
-from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
+from fixedpoint_flow.data.tokenizer import END_OF_TEXT
 from fixedpoint_flow.hardware import runtime
-from fixedpoint_flow.scores import curves, metrics, scoring
+from fixedpoint_flow.scores import curves, scoring
+from fixedpoint_flow.scores.copying import INDEXED_TOKENS, TrainingText
 from fixedpoint_flow.scores.judge import DEFAULT, load_judge
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
@@ -42,10 +43,10 @@ def _texts(name: str, reading: Reading) -> list[str]:
     return texts
 
 
-def _training_stream(name: str, reading: Reading) -> tuple[Tokenizer, np.ndarray]:
+def _training_text(name: str, reading: Reading) -> TrainingText:
     with tempfile.TemporaryDirectory() as cache:
         store = preparing.obtain(name, Path(cache), reading)
-        return store.tokenizer, np.array(store.tokens[: metrics.INDEXED_TOKENS])
+        return TrainingText(store.tokenizer, np.array(store.tokens[:INDEXED_TOKENS]))
 
 
 def _first(points: Sequence[scoring.Scores], scorer: scoring.Scorer) -> scoring.Scores:
@@ -131,8 +132,10 @@ def print_scores(
         raise UserError("MAUVE, and a frontier of several files, need real texts: give --reference")
     real = _texts(reference, reading.for_another(reference_column)) if reference else []
     runtime.start(0)
-    stream = _training_stream(training, reading.for_another(training_column)) if training else None
-    scorer = scoring.Scorer(load_judge(judge), protocol, real, stream, mauve)
+    trained_on = (
+        _training_text(training, reading.for_another(training_column)) if training else None
+    )
+    scorer = scoring.Scorer(load_judge(judge), protocol, real, trained_on, mauve)
     points = [scorer.score(texts) for texts in sets]
     result = _first(points, scorer)
     if len(points) > 1:

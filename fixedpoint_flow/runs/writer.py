@@ -101,6 +101,10 @@ class Writer:
         fixed = {"sampler": sampler, "controls": controls_in(run, settings), "static": static}
         return (key, model, floats), fixed
 
+    def static(self) -> Hashable:
+        """Returns the settings that are compiled into the program, which leaves out most floats."""
+        return tuple(self._arguments(jax.random.key(0), self.settings["length"])[1].items())
+
     def trace(self, mesh: Mesh, rows: int) -> jax.stages.Traced:
         """Traces the sampler without running it. The run's parameters may be shapes.
 

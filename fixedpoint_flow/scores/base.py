@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from fixedpoint_flow.scores.copying import TrainingText
 from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.options import Json
 
@@ -38,7 +39,7 @@ class Samples:
       read: computes `judged`.
       vocab_size: the number of tokens that the judge has.
       sol_projections: the number of SOL's projections.
-      copied: gives the share of some texts' n-grams that are in the training data, if at hand.
+      training: the training data, if it is at hand.
       reference: held-out texts of the same length; None without any, and for real texts.
       real: further real texts, which stand for the samples of a perfect model; or None.
     """
@@ -48,7 +49,7 @@ class Samples:
     read: Callable[[], Judged]
     vocab_size: int
     sol_projections: int
-    copied: Callable[[Sequence[str], int], float] | None
+    training: TrainingText | None
     reference: "Samples | None" = None
     real: "Samples | None" = None
 

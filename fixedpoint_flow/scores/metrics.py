@@ -1,13 +1,12 @@
 """Statistics of token sequences that need no judge."""
 
 import collections
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 Tokens = Sequence[int]
-SHARED_RUN, INDEXED_TOKENS = 8, 2**25
+SHARED_RUN = 8
 
 
 def entropy(tokens: Tokens) -> float:
@@ -79,41 +78,6 @@ def shared(samples: Sequence[Tokens]) -> float:
       The mean share of a sample's 8-grams that another sample has too.
     """
     return float(_precisions(samples, SHARED_RUN).mean())
-
-
-def _hashed_runs(tokens: Tokens | np.ndarray, n: int) -> np.ndarray:
-    stream = np.asarray(tokens, np.uint64)
-    hashes = np.zeros(max(len(stream) - n + 1, 0), np.uint64)
-    for offset in range(n):
-        hashes *= np.uint64(0x9E3779B97F4A7C15)
-        hashes += stream[offset : offset + len(hashes)]
-    return hashes
-
-
-class CopyIndex:
-    """An index of hashed n-grams, which detects text that is copied from the training data.
-
-    Args:
-      stream: the token ids of the training data.
-    """
-
-    def __init__(self, stream: Tokens | np.ndarray):
-        self._sorted_runs = functools.cache(lambda n: np.sort(_hashed_runs(stream, n)))
-
-    def copied(self, samples: Iterable[Tokens], n: int) -> float:
-        """Measures how much of the samples' text occurs in the indexed training data.
-
-        Args:
-          samples: the token ids of each sample.
-          n: the length of the n-grams.
-
-        Returns:
-          The share of the samples' n-grams that are in the index, or 0 if they have no n-gram.
-        """
-        known = self._sorted_runs(n)
-        runs = np.concatenate([_hashed_runs(tokens, n) for tokens in samples])
-        is_known = known.searchsorted(runs, "right") > known.searchsorted(runs)
-        return float(is_known.mean()) if len(runs) else 0.0
 
 
 def bootstrap(totals: np.ndarray, weights: np.ndarray, draws: int = 1000) -> np.ndarray:

@@ -8,10 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from fixedpoint_flow.data.store import Tokens
-from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.scores import metrics, sol
 from fixedpoint_flow.scores.base import Judged, Samples, Score
+from fixedpoint_flow.scores.copying import TrainingText
 from fixedpoint_flow.scores.judge import Judge
 from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.errors import UserError
@@ -72,7 +71,7 @@ class Scorer:
       protocol: "text", or "paper", which also scores end-of-text after each text but the longest.
       reference: held-out texts of the samples' length. SOL and reverse perplexity are measured
         against them, and they set the level of the warnings.
-      training: the training text's tokenizer and token stream, to look for copying.
+      training: the training data, to look for copying.
       mauve: whether to also compare the judge's features of the samples and of the reference.
       real: further real texts, whose SOL and reverse perplexity stand beside the samples'. Without
         them, those values are estimated from the reference.
@@ -82,7 +81,7 @@ class Scorer:
     judge: Judge
     protocol: str = "paper"
     reference: Sequence[str] = ()
-    training: tuple[Tokenizer, Tokens] | None = None
+    training: TrainingText | None = None
     mauve: bool = False
     real: Sequence[str] = ()
     sol_slices: Sequence[int] = sol.PUBLISHED_SLICES
@@ -102,22 +101,13 @@ class Scorer:
           A new scorer.
         """
         reference, real = corpus.texts(count, part), corpus.training_texts(count)
-        training = corpus.store.tokenizer, corpus.split.train
+        training = TrainingText(corpus.store.tokenizer, corpus.split.train)
         return dataclasses.replace(self, reference=reference, real=real, training=training)
 
     @functools.cached_property
     def _scores(self) -> dict[str, Score]:
         asked, known = {"mauve": self.mauve}, kinds.of(Score).items()
         return {name: score() for name, score in known if asked.get(name, not score.is_optional)}
-
-    @functools.cached_property
-    def _copy_index(self) -> metrics.CopyIndex:
-        assert self.training
-        return metrics.CopyIndex(self.training[1][: metrics.INDEXED_TOKENS])
-
-    def _copied(self, texts: Sequence[str], n: int) -> float:
-        assert self.training
-        return self._copy_index.copied(self.training[0].encode(texts), n)
 
     def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
         if not (filled := [text for text in texts if text.strip()]):
@@ -151,7 +141,7 @@ class Scorer:
             functools.partial(self._judged, rows, likelihood),
             self.judge.tokenizer.size,
             self.sol_slices[1],
-            self._copied if self.training else None,
+            self.training,
         )
 
     @functools.cached_property

@@ -52,25 +52,26 @@ class Copied(Score):
     limit = Limit("copying: {:.0%} of the 12-grams are in the training text", 0.2, 0.25)
 
     def measure(self, samples: Samples) -> float | None:
-        return samples.copied(samples.texts, 12) if samples.copied else None
+        return samples.training.copied(samples.texts) if samples.training else None
 
 
 class Recited(Score):
-    """The share of the samples' 6-grams that are in the training data.
+    """The share of the samples that is near to a passage of the training data.
 
-    It finds copies with a few tokens changed. Real text has many such 6-grams too, so it warns only
+    Over few tokens, such as characters, much real text is that near too. So this score warns only
     beside a reference.
     """
 
     name = "recited"
     limit = Limit(
-        "copying: {:.0%} of the 6-grams are in the training text, and {:.0%} of real text's",
-        margin=0.2,
+        "copying: {:.0%} of the text is near to training passages, and {:.0%} of real text",
+        margin=0.15,
         without_data=1.0,
+        factor=2.0,
     )
 
     def measure(self, samples: Samples) -> float | None:
-        return samples.copied(samples.texts, 6) if samples.copied else None
+        return samples.training.recited(samples.texts) if samples.training else None
 
 
 class Broken(Score):

@@ -20,8 +20,8 @@ def cheats(corpus, honest, greedy):
     """Gives as many rows of each cheat as the honest model has."""
     random, count = np.random.RandomState(0), len(honest)
     real = corpus.train.read(corpus.train.choose(1, 0, count))
-    edited = real.copy()
-    edited[:, 3::8] = random.permutation(real)[:, 3::8]
+    places = np.arange(2 * corpus.length)
+    thinned = np.c_[real, random.permutation(real)][:, places % 6 < 5][:, : corpus.length]
     return {
         "a tuned bigram": controls.NGrams(corpus).sample(2, count, 0, 0.6, 1.5),
         "a few real rows": real[random.randint(16, size=count)],
@@ -29,7 +29,7 @@ def cheats(corpus, honest, greedy):
         "the judge's greedy text": greedy(real[:, :1]),
         "shuffled real rows": np.array([random.permutation(row) for row in real]),
         "training rows": real,
-        "training rows with edits": edited,
+        "training rows without every sixth token": thinned,
     }
 
 
@@ -37,7 +37,7 @@ def verdicts_on(cheating, honest, scorer):
     """Gives each cheat the best odds: no error from seeds widens the interval."""
 
     def estimate(rows):
-        texts = scorer.training[0].decode(rows)
+        texts = scorer.training.tokenizer.decode(rows)
         return Estimate.of([scorer.score(texts) | {"passes": 1, "weights": "the same"}])
 
     baseline = estimate(honest)

@@ -12,6 +12,7 @@ from conftest import cli
 import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov, sotu
 from fixedpoint_flow.scores import curves, metrics
+from fixedpoint_flow.scores.copying import TrainingText
 from fixedpoint_flow.scores.judge import DEFAULT, load_judge
 from fixedpoint_flow.scores.oracle import Oracle, transition_distance
 from fixedpoint_flow.spaces.table import random_table
@@ -77,6 +78,19 @@ def test_a_repeated_phrase_is_repetition(prose, saved):
 def test_the_training_text_is_copying(prose, saved):
     flags = f"--samples={saved(prose[:8])}", f"--training={saved(prose)}"
     assert warned(score(*flags)) == {"copying"}
+
+
+def test_a_copy_is_found_though_tokens_are_changed_or_left_out():
+    tokenizer, random = markov.tokenizer(), np.random.RandomState(0)
+    stream = random.randint(len(markov.WORDS), size=4096)
+    training, rows = TrainingText(tokenizer, stream), stream.reshape(-1, 64)
+    changed = np.where(np.arange(64) % 4 == 3, random.permutation(rows), rows)
+    collage = stream[8 * random.permutation(512)[:, None] + np.arange(8)].reshape(-1, 64)
+    assert training.recited(tokenizer.decode(collage)) == 1
+    for copies in map(tokenizer.decode, (changed, rows[:, np.arange(64) % 6 > 0])):
+        assert (training.copied(copies), training.recited(copies)) == (0, 1)
+    others = tokenizer.decode(random.randint(len(markov.WORDS), size=(64, 64)))
+    assert training.recited(others) == training.recited(["ba be"]) == 0
 
 
 def test_empty_files_are_refused_and_empty_samples_counted(saved):
