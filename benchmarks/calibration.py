@@ -51,7 +51,9 @@ def main(_: Sequence[str]) -> None:
     count = COMPARISONS.value
     runs = [_teacher(FIRST_SEED.value + i, STEPS.value) for i in range(2 * count)]
     evaluator = evaluator_for(runs, Path(WORKDIR.value), held_out="test")
-    scores = [evaluator.score("teacher", run)["sol"] for run in runs]
+    options = {"num_steps": NUM_STEPS.value or runs[0].metadata.eval_steps[-1]}
+    pooled = comparison.over_seeds("teacher", runs, evaluator, options, TRIALS.value)
+    scores = [seed["sol"] for seed in pooled.row["each_seed"]]
     print(json.dumps({"spread_of_log_sol": round(float(np.std(np.log(scores), ddof=1)), 2)}))
     for seeds in (1, 2, 3):
         random, winners = np.random.RandomState(seeds), 0

@@ -40,7 +40,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
     best, elf_star = configs.read(f"matching:{preset}"), presets.elf_star(preset)
     elf_star.sample.update(churn=0.0, random_grid=best.teacher.sample.random_grid)
     if preset == "quick":
-        best.online.steps = 1800
+        best.online.steps = 1600
         elf_star.update(steps=600, loss=dict(max_evals=8))
     stages = dict(teacher=best.teacher, elf_star=elf_star, online=best.online)
     study = ConfigDict(

@@ -35,6 +35,8 @@ _OF_THE_SCORING = (
 )
 _OF_A_SEED = (
     "run",
+    "sampler",
+    "tuned",
     "weights",
     "defaults",
     "sampler_code",
@@ -82,22 +84,26 @@ def pooled(seeds: Sequence[Result]) -> Measured:
 def over_seeds(
     name: str, runs: Sequence[Run], evaluator: Evaluator, options: Json, trials: int
 ) -> Measured:
-    """Tunes a setting's sampler on its first run, and scores every run with those values.
+    """Tunes and scores each run of a setting, and pools the results.
+
+    One search for all the seeds would be cheaper, but its luck would then pass for a difference
+    between settings.
 
     Args:
       name: the row's `model`.
       runs: a run for each training seed.
       evaluator: samples and scores the runs.
       options: the sampler's options that are fixed.
-      trials: the number of settings that the search may score.
+      trials: the number of settings that each search may score.
 
     Returns:
       The result of `pooled`.
     """
-    tuned = evaluator.tuned(runs[0], trials, **options)
-    return pooled(
-        [evaluator.score(name, run, **options, **tuned) | {"tuned": tuned} for run in runs]
-    )
+    seeds = []
+    for run in runs:
+        tuned = evaluator.tuned(run, trials, **options)
+        seeds.append(evaluator.score(name, run, **options, **tuned) | {"tuned": tuned})
+    return pooled(seeds)
 
 
 def _own_steps(group: Group) -> list[int]:
@@ -213,7 +219,7 @@ def compare(
       groups: the runs, grouped by setting. The first group is the baseline.
       evaluator: samples and scores the runs.
       num_steps: one count of steps for the baseline; None for every group's `eval_steps`.
-      trials: the number of sampler settings to try for each row, on validation data.
+      trials: the number of sampler settings to try for each run and row, on validation data.
 
     Returns:
       The table with its verdicts, the plots and the summary.
@@ -249,10 +255,9 @@ def compare(
             )
         ],
         [run for group in groups for run in group.runs],
-        note=f"Each row and each n-gram model had {trials} trials of its sampler's settings on "
-        "validation text. Intervals are 95%, over samples and, where there are several, training "
-        "seeds. The ratio is to the baseline's SOL. Training seconds include a run's teachers and "
-        "its init.",
+        note=f"Each seed of a row, and each n-gram model, had {trials} trials of its sampler's "
+        "settings on validation text. Intervals are 95%, over samples and any training seeds. The "
+        "ratio is to the baseline's SOL. Training seconds include a run's teachers and its init.",
         summary=list(_summary(groups, rows, controls)),
         featured=[own[-1] for own in tables],
     )
