@@ -17,7 +17,7 @@ BETTER, WORSE, MIXED, UNCLEAR = "better", "worse", "mixed", "not distinguishable
 ASSUMED_SPREAD = 0.3
 """The standard deviation of log SOL between seeds, where they are too few to measure it.
 
-It is about twice the spread of tuned `smoke` teachers.
+It is somewhat above the spread of tuned `smoke` teachers.
 """
 
 _RISK, _COVERAGE_SLACK, _RECITING_SLACK, _PASSES_SLACK = 0.05, 1.05, 0.05, 1.02

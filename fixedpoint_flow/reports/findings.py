@@ -7,12 +7,12 @@ from typing import NamedTuple
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores import base as scores
 from fixedpoint_flow.scores.base import Score
+from fixedpoint_flow.scores.scoring import FAULTS
 from fixedpoint_flow.support import kinds
 from fixedpoint_flow.support.options import Json
 
 Result = Json
 HELD_OUT_COLUMNS = ("decoded", "perplexity", "perplexity_bound")
-_FAULTS = ("collapse", "copying", "low entropy", "repetition")
 LABELS = {
     "gppl": "gPPL",
     "gppl_interval": "95% interval of gPPL",
@@ -267,7 +267,7 @@ def faults_of(row: Result) -> list[str]:
     Returns:
       The kinds of those warnings.
     """
-    return [kind for kind in warnings_of(row) if kind in _FAULTS]
+    return [kind for kind in warnings_of(row) if kind in FAULTS]
 
 
 def curves_of(rows: Sequence[Result]) -> list[Result]:

@@ -19,13 +19,16 @@ from fixedpoint_flow.tasks.corpus import Corpus
 
 PROTOCOLS = ("paper", "text")
 DISTANCES = ("sol", "reverse_ppl")
+FAULTS = ("collapse", "copying", "low entropy", "repetition")
+"""The kinds of warning that keep a model from being called better than another."""
+
 Scores = Json
 
 VERSION = 3
 """The value of `scoring` in each result. It rises when a score of the same samples would change."""
 
 _ENTROPY_BELOW_DATA, _ENTROPY_BELOW_PROSE = 0.2, 0.45
-_TOKENS_IN_MEMORY = 2**17
+_TOKENS_IN_MEMORY, _COST_OF_A_FAULT = 2**17, 10
 
 
 class NothingToScore(UserError):
@@ -194,9 +197,15 @@ class Scorer:
 
         Returns:
           The product of SOL and reverse perplexity, so that neither is bought with the other.
+          It is ten times as high for samples with one of the `FAULTS`, which could never win.
         """
-        samples = self._beside_real_text(self._samples(texts, likelihood=False))
-        return math.prod(self._scores[name].measure(samples) or 0.0 for name in DISTANCES)
+        plain = self._samples(texts, likelihood=False)
+        warnings = _warnings(
+            self._statistics(plain), self.data, np.array(list(map(len, plain.rows)))
+        )
+        samples = self._beside_real_text(plain)
+        product = math.prod(self._scores[name].measure(samples) or 0.0 for name in DISTANCES)
+        return product * (_COST_OF_A_FAULT if any(w.startswith(FAULTS) for w in warnings) else 1)
 
     def _statistics(self, samples: Samples) -> Scores:
         """Computes every score but the gPPL."""

@@ -136,3 +136,12 @@ def test_sol_ranks_chains_as_their_true_divergence_does():
         name for name in found if truth[name] < truth[2] and found[name]["sol"] > cold["sol"]
     ):
         assert math.log(cold["reverse_ppl"] / found[name]["reverse_ppl"]) > 0.3
+
+
+def test_a_search_is_steered_away_from_samples_that_could_not_win():
+    judge = scorer(walks(0))
+    for texts, factor in [(walks(1), 1), (walks(1, 8) * 32, 10)]:
+        found = judge.distances(texts)
+        assert judge.remoteness(texts) == pytest.approx(
+            factor * found["sol"] * found["reverse_ppl"]
+        )
