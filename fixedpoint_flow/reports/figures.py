@@ -29,7 +29,7 @@ def _name(row: Result, keys: Sequence[str]) -> str:
 def _plain_ticks(axis: Axis, values: list[float]) -> None:
     """Labels a log axis with plain numbers, between the powers of ten too if it spans few."""
     if max(values) < 100 * min(values):
-        steps = (1, 2, 5) if max(values) > 6 * min(values) else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
+        steps = (1, 2, 5) if max(values) > 12 * min(values) else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
         whole = len(set(values)) <= 8 and all(isinstance(value, int) for value in values)
         axis.set_major_locator(
             ticker.FixedLocator(sorted(set(values))) if whole else ticker.LogLocator(subs=steps)

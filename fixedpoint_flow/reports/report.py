@@ -51,7 +51,7 @@ def _quality(findings: Findings) -> Plot:
     whole = [row for row in findings.rows if "warnings" in row]
     marks = {row["model"]: row for row in whole if row["model"] in controls.NAMES}
     rows = [row | {"name": name_of(row)} for row in whole if row["model"] not in marks]
-    title = "Quality against coverage: lower left is better, and labels count passes"
+    title = "Quality against coverage, by passes (lower left is better)"
     plot = Plot(_QUALITY, title, rows, "reverse_ppl", "sol", ("point", "name"), log="xy")
     return plot._replace(marks=list(marks.values()), tag="passes")
 
