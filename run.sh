@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs fixedpoint_flow in an environment of its own, which it makes on first use.
 #
-#   ./run.sh                 the best chain, experiments/matching.py, in the quick preset
+#   ./run.sh                 the default pipeline, experiments/matching.py, in the quick preset
 #   ./run.sh FLAG...         python -m fixedpoint_flow.main FLAG...; without --config or --mode,
 #                            on the paper's method, experiments/online.py
 #   ./run.sh test [ARG...]   the tests; each ARG goes to pytest
@@ -58,7 +58,7 @@ fi
 if (($# == 0)); then
   set -- --config="$root/experiments/matching.py"
 elif [[ ! " $* " =~ \ --(config|mode)[=\ ] ]]; then
-  echo "These flags apply to experiments/online.py. For the best chain, add --config=matching." >&2
+  echo "These flags apply to experiments/online.py. For the default pipeline, add --config=matching." >&2
   set -- --config="$root/experiments/online.py" "$@"
 fi
 exec "$venv/bin/python" -m fixedpoint_flow.main "$@"

@@ -207,7 +207,7 @@ def teacher(online):
 
 @pytest.fixture(scope="session")
 def prompted(once):
-    """The folder of the best chain's last stage, trained with prompts."""
+    """The folder of the default pipeline's last stage, trained with prompts."""
     brief = as_flags("teacher.eval_steps=(1,)", "online.eval_steps=(1,)")
     job = "--config=prompted:smoke", "--config.compute.checkpoint_every=190", UNWATCHED, *brief
     return once("prompted", lambda path: cli(*job, f"--workdir={path}").folder)

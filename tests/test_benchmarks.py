@@ -58,12 +58,12 @@ def test_distillation(tmp_path):
 
 
 def test_calibration(tmp_path):
-    flags = f"--workdir={tmp_path}", "--comparisons=3", "--steps=20", "--num_steps=32"
+    flags = f"--workdir={tmp_path}", "--comparisons=3", "--steps=20", "--num_steps=32", "--trials=2"
     bigrams = "train = calibration.train; "
     bigrams += f"calibration.train = lambda _, *a, **k: train({str(BIGRAM)!r}, *a, **k)"
     spread, *alike, brief = lines("calibration", *flags, patch=bigrams)
     assert [(line["seeds"], line["comparisons"]) for line in alike] == [(1, 3), (2, 3), (3, 3)]
-    assert spread["spread_of_log_gppl"] > 0 and "32" in brief["a_tenth_of_the_updates"]
+    assert spread["spread_of_log_sol"] > 0 and "32" in brief["a_tenth_of_the_updates"]
 
 
 def test_latents(tmp_path):

@@ -111,17 +111,23 @@ def _own_steps(group: Group) -> list[int]:
     return [steps] if steps else list(group.runs[0].metadata.eval_steps)
 
 
-def _steps_within(passes: float, group: Group, evaluator: Evaluator) -> int:
-    """Finds the most steps that a group can take in some passes, or else its fewest."""
-    run = group.runs[0]
+def _steps_within(rival: Result, group: Group, evaluator: Evaluator) -> int:
+    """Finds the most steps that a group can take in a rival's passes, or else its fewest.
+
+    The rival's own count of steps comes first, since it usually takes the same passes.
+    """
+    run, passes = group.runs[0], rival["passes"]
     if group.sampler.get("num_steps") or sampler_of(run).by_token:
         return _own_steps(group)[0]
+
+    def taken(steps: int) -> float:
+        return evaluator.passes(run, **group.sampler | {"num_steps": steps})
+
+    if taken(rival["steps"]) == passes:
+        return int(rival["steps"])
     steps = max(math.floor(passes), 1)
-    while steps > 1:
-        taken = evaluator.passes(run, **group.sampler | {"num_steps": steps})
-        if taken <= passes:
-            break
-        steps = max(math.floor(steps * passes / taken), 1)
+    while steps > 1 and taken(steps) > passes:
+        steps = max(math.floor(steps * passes / taken(steps)), 1)
     return steps
 
 
@@ -144,7 +150,7 @@ def _judged(
     """Scores a group within the passes of each row of the baseline, and adds the verdicts."""
     rivals = collections.defaultdict(list)
     for rival in baseline:
-        rivals[_steps_within(rival.row["passes"], group, evaluator)].append(rival)
+        rivals[_steps_within(rival.row, group, evaluator)].append(rival)
     rows = []
     for steps in sorted({*rivals, *further_steps}):
         row, estimate = _measured(group, steps, evaluator, trials)

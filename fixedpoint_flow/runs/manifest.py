@@ -89,7 +89,8 @@ class Manifest:
         Returns:
           "hash" or "end"; None if the run was not trained on that store.
         """
-        return self.data["split"] if self.data and self.data["digest"] == digest else None
+        data = self.data or {}
+        return data["split"] if data.get("digest") == digest else None
 
     def reference(self) -> Json:
         """Returns the record by which another manifest names this run and its teachers."""

@@ -17,7 +17,7 @@ def upgraded(manifest: Json) -> Json:
     Returns:
       The same run's manifest, as this release would have written it.
     """
-    if isinstance(data := manifest.get("data"), dict):
+    if isinstance(data := manifest.get("data"), dict) and "digest" in data:
         manifest = manifest | {"data": {"split": "end"} | data}  # The only split before 0.3.0.
     config, name = manifest.get("config"), manifest.get("name")
     stage = config.get(name) if isinstance(config, dict) else None

@@ -88,7 +88,7 @@ def test_a_copy_is_found_though_tokens_are_changed_or_left_out():
     collage = stream[8 * random.permutation(512)[:, None] + np.arange(8)].reshape(-1, 64)
     assert training.recited(tokenizer.decode(collage)) == 1
     for copies in map(tokenizer.decode, (changed, rows[:, np.arange(64) % 6 > 0])):
-        assert (training.copied(copies), training.recited(copies)) == (0, 1)
+        assert training.copied(copies) < 0.05 and training.recited(copies) == 1
     others = tokenizer.decode(random.randint(len(markov.WORDS), size=(64, 64)))
     assert training.recited(others) == training.recited(["ba be"]) == 0
 

@@ -159,7 +159,7 @@ def test_evaluate_reads_another_text_with_the_runs_tokenizer(run, tmp_path):
     assert outcome.status == 0, outcome.err
     (store,) = tmp_path.glob("data/*/store.json")
     assert json.loads(store.read_text())["tokens"] == 4 * 1025
-    assert {row["scoring"] for row in json.loads((run / "results.json").read_text())} == {2}
+    assert {row["scoring"] for row in json.loads((run / "results.json").read_text())} == {3}
 
 
 @pytest.mark.slow

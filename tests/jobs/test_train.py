@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from conftest import STORED_ONLINE, STORED_RUNS, UNMATCHED, cli, finish, spawn
 
@@ -20,8 +21,12 @@ def test_the_table_has_the_controls_the_teacher_and_the_student(online):
     models = [("teacher", n) for n in (1, 2, 4, 32)] + [("online", n) for n in (1, 2, 4)]
     assert list(rows) == controls + models
     assert [rows[key]["passes"] for key in models] == [steps + 1 for _, steps in models]
+    start, steps = markov.chain()
+    of_a_unigram = np.exp(-start @ np.log(steps) @ start)
+    assert rows["unigram", None]["gppl"] == pytest.approx(of_a_unigram, rel=0.25)
     for key in [("teacher", 32), ("online", 1)]:
-        assert rows["data", None]["gppl"] < rows[key]["gppl"] < rows["unigram", None]["gppl"] / 2
+        assert rows["data", None]["gppl"] < rows[key]["gppl"] < of_a_unigram / 2
+        assert rows["data", None]["sol"] < rows[key]["sol"] < rows["unigram", None]["sol"]
         assert rows[key]["entropy"] == pytest.approx(rows["data", None]["entropy"], abs=0.3)
 
 

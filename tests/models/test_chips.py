@@ -25,7 +25,7 @@ def test_float32_products_ask_for_all_their_digits():
     def work(scorer):
         f = lambda z: model.denoise(X, 0.3, z)  # noqa: E731
         solution = fpf.fixed_point(f, X, max_evals=2, solver=fpf.anderson())
-        return solution, judge._read(scorer, (tokens, jnp.array([4])))
+        return solution, judge._read(scorer, (tokens, jnp.array([4])), likelihood=True)
 
     with chips.assume(H100):
         text = jax.jit(work).trace(scorer).lower(lowering_platforms=("cuda",)).as_text()

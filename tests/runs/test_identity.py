@@ -18,7 +18,9 @@ STORED = ROOT / "tests" / "stored"
 MATCHING = json.loads((STORED / "release_2" / "runs.json").read_text())["matching"]
 FLAGS = [f"{key}={value}" for key, value in MATCHING["overrides"].items()]
 CHANGED = {
-    "online_fast:quick": ["online_fast.loss.student_start=True", "online_fast.loss.max_evals=2"]
+    "matching:quick": ["teacher.steps=2000"],
+    "claims:quick": ["teacher.steps=2000", "online.steps=1800"],
+    "online_fast:quick": ["online_fast.loss.student_start=True", "online_fast.loss.max_evals=2"],
 }
 """The flags that CHANGELOG.md gives for each preset that has changed."""
 

@@ -110,7 +110,7 @@ def test_teacher_iterations(on_stored):
 @pytest.mark.slow
 def test_claims(smoke, teacher):
     pairs = '--config.study.pairs=(("elf_32","elf_4"),)', "--config.study.seeds=(0,1)"
-    *scores, pair = results(smoke("claims", f"--config.teacher.run={teacher}", *pairs))
+    *scores, pair = results(smoke("claims", f"--config.teacher.run={teacher}", *pairs))[4:]
     assert scores[0]["seeds"] == 1, "a given run is the same under every seed"
     assert pair["ratio"] == pytest.approx(scores[0]["sol"] / scores[1]["sol"])
     assert pair["ratio_interval"][0] < pair["ratio"] < pair["ratio_interval"][1]
