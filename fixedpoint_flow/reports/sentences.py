@@ -70,7 +70,7 @@ def of_controls(rows: Sequence[Result]) -> Iterator[str]:
       rows: the results of the controls and of the models.
 
     Yields:
-      One sentence, if there are controls.
+      One sentence, if there are controls. It is a caution if a model is clearly ahead of real text.
     """
     ngrams = [row for row in rows if row["model"] in ORDERS and row.get("sol")]
     if not ngrams:
@@ -80,6 +80,13 @@ def of_controls(rows: Sequence[Result]) -> Iterator[str]:
     text += f"has a SOL of {shown('sol', control['sol'])}"
     if faults := faults_of(control):
         text += f" (with {listed(faults)})"
+    if top and top["sol_interval"][1] < top.get("data_sol", 0):
+        yield (
+            "This ranking should not be trusted: the held-out text is so unlike the training text "
+            f"that real rows have a SOL of {shown('sol', top['data_sol'])}, and the "
+            f"{control['model']} has {shown('sol', control['sol'])}."
+        )
+        return
     if top:
         side = "lower" if control["sol"] < top["sol"] else "higher"
         text += f", which is {side} than the best model's {shown('sol', top['sol'])}"

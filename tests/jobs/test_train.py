@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from conftest import STORED_ONLINE, STORED_RUNS, UNMATCHED, cli, finish, spawn
 
+import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.training.progress import read_metrics
 
@@ -21,13 +23,27 @@ def test_the_table_has_the_controls_the_teacher_and_the_student(online):
     models = [("teacher", n) for n in (1, 2, 4, 32)] + [("online", n) for n in (1, 2, 4)]
     assert list(rows) == controls + models
     assert [rows[key]["passes"] for key in models] == [steps + 1 for _, steps in models]
-    start, steps = markov.chain()
-    of_a_unigram = np.exp(-start @ np.log(steps) @ start)
-    assert rows["unigram", None]["gppl"] == pytest.approx(of_a_unigram, rel=0.25)
     for key in [("teacher", 32), ("online", 1)]:
-        assert rows["data", None]["gppl"] < rows[key]["gppl"] < of_a_unigram / 2
-        assert rows["data", None]["sol"] < rows[key]["sol"] < rows["unigram", None]["sol"]
-        assert rows[key]["entropy"] == pytest.approx(rows["data", None]["entropy"], abs=0.3)
+        for score in ("sol", "gppl"):
+            assert rows["data", None][score] < rows[key][score] < rows["unigram", None][score]
+
+
+@pytest.mark.slow
+def test_a_teacher_and_its_student_halve_the_unigrams_perplexity(tmp_path):
+    """After the preset's 500 updates, whether they do still depends on the rows that they drew."""
+    student = fpf.train(
+        "online:smoke", {"teacher.steps": 1500, "compute.watch.times": 0}, workdir=tmp_path
+    )
+    teacher, (start, steps) = (
+        fpf.load_run(tmp_path / student.manifest["teacher"]["id"]),
+        markov.chain(),
+    )
+    real = fpf.score(student.texts(markov.chain().sample(0, 128, 16)), judge="markov")
+    for run, num_steps in [(teacher, 32), (student, 1)]:
+        texts = run.texts(fpf.generate(jax.random.key(0), run, 128, num_steps=num_steps))
+        scores = fpf.score(texts, judge="markov")
+        assert real["gppl"] < scores["gppl"] < np.exp(-start @ np.log(steps) @ start) / 2
+        assert scores["entropy"] == pytest.approx(real["entropy"], abs=0.3)
 
 
 def test_the_student_names_its_teacher_and_logs_its_loss(online, teacher):
