@@ -12,7 +12,7 @@ from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Ta
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores import controls
-from fixedpoint_flow.scores.scoring import DISTANCES, Scorer
+from fixedpoint_flow.scores.scoring import DISTANCES
 from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.tasks.prompting import Canvas
 
@@ -33,17 +33,14 @@ def _halves(corpus: Corpus, rows: np.ndarray) -> tuple[list[str], list[str]]:
     return prompts, [text.removeprefix(p) for p, text in zip(prompts, decode(rows), strict=True)]
 
 
-def _after_prompts(
-    evaluator: Evaluator, scorer: Scorer, rows: np.ndarray, is_real: bool = False
-) -> Result:
+def _after_prompts(evaluator: Evaluator, rows: np.ndarray) -> Result:
     """Scores each row's second half, after its own prompt and after another row's."""
     assert evaluator.corpus
     prompts, texts = _halves(evaluator.corpus, rows)
     others = np.roll(prompts, len(prompts) // 2).tolist()
 
     def work() -> Result:
-        own, shuffled = (scorer.continued(starts, texts) for starts in (prompts, others))
-        own |= scorer.distances(scorer.real if is_real else texts)
+        own, shuffled = (evaluator.scorer.continued(starts, texts) for starts in (prompts, others))
         return own | {f"shuffled_{key}": shuffled[key] for key in ("gppl", "gppl_interval")}
 
     return evaluator.once(("continued", prompts, texts), work)
@@ -53,7 +50,8 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
     """Scores how a run continues held-out prompts, and how it fills gaps.
 
     A prefix is the first half of a row, and a gap is its third quarter. In both cases the whole
-    second half is scored.
+    second half is scored. A gap has no SOL or reverse perplexity, since its suffix is part of the
+    reference.
 
     Args:
       name: the name of the run in the table.
@@ -72,14 +70,24 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
     scorer = dataclasses.replace(
         evaluator.scorer, reference=_halves(corpus, real)[1], real=_halves(corpus, trained_on)[1]
     )
-    found = _after_prompts(evaluator, scorer, real, is_real=True)
+
+    def distances(texts: Sequence[str]) -> Result:
+        return evaluator.once(("continuations", texts), lambda: scorer.distances(texts))
+
+    found = _after_prompts(evaluator, real) | distances(scorer.real)
     rows = [{"model": f"{controls.DATA}_prefix", "steps": None, **found}]
     for mask in (mask for mask in masks if mask in run.masks):
         for count in steps:
-            found = _after_prompts(
-                evaluator, scorer, _filled(run, evaluator, real, masks[mask], count)
+            filled = _filled(run, evaluator, real, masks[mask], count)
+            found = distances(_halves(corpus, filled)[1]) if mask == "prefix" else {}
+            rows.append(
+                {
+                    "model": f"{name}_{mask}",
+                    "steps": count,
+                    **found,
+                    **_after_prompts(evaluator, filled),
+                }
             )
-            rows.append({"model": f"{name}_{mask}", "steps": count, **found})
     scores = ("gppl", "gppl_interval", "entropy", "shuffled_gppl", "shuffled_gppl_interval")
     return Table("After held-out prompts", rows, ("model", "steps", *DISTANCES, *scores))
 

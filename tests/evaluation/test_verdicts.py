@@ -6,6 +6,7 @@ from scipy import stats
 
 from fixedpoint_flow.evaluation import verdicts
 from fixedpoint_flow.evaluation.verdicts import Estimate, Logarithms
+from fixedpoint_flow.reports import sentences
 
 EXACT = np.zeros(16)
 
@@ -67,3 +68,10 @@ def test_a_lower_sol_does_not_win_at_any_price(change, objection):
         found = verdicts.against(*pair)
         assert (found["verdict"], found["objections"]) == (verdicts.MIXED, objection)
     assert verdicts.against(estimate(4.0, **usual | change), honest)["verdict"] == verdicts.WORSE
+
+
+@pytest.mark.parametrize("real, words", [(1.0, "higher than the best"), (3.6, "not be trusted")])
+def test_a_model_that_is_ahead_of_real_text_shows_a_bad_reference(real, words):
+    known = {"steps": 4, "warnings": [], "data_sol": real, "sol_interval": [2.2, 2.9]}
+    rows = [known | {"model": "trigram", "sol": 3.7}, known | {"model": "ours", "sol": 2.5}]
+    assert words in next(sentences.of_controls(rows))
