@@ -35,6 +35,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
         yardstick.network.update(trunk)
     models = ("teacher", "matching", "autoregressive")
     study = ConfigDict(dict(name="scaling", models=models, shares=(1 / 16, 1 / 4, 1.0)))
+    study.trials = presets.chooser(preset)(0, 12, 12, 12)
     stages = dict(teacher=teacher, online=online, matching=matching, autoregressive=yardstick)
     config = presets.experiment(preset, **stages, study=study)
     if preset == "quick":

@@ -113,10 +113,11 @@ def as_flags(*settings):
 
 def spawn(*arguments, program=("-m", "fixedpoint_flow.main"), **environment):
     """Starts the command line, or another Python program, in a process of its own."""
+    paths = environment.pop("PYTHONPATH", str(ROOT)), os.environ.get("PYTHONPATH")
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -279,6 +279,21 @@ class Evaluator:
 
         return tuning.search(cost, start, moves, trials)
 
+    def measure_tuned(self, name: str, run: Run, trials: int, **options: Tree) -> Result:
+        """Tunes a run's sampler on the validation text, and then measures it.
+
+        Args:
+          name: the result's `model`.
+          run: the run.
+          trials: the most settings to score, the run's own among them.
+          **options: the sampler's options that are fixed, as for `generate`.
+
+        Returns:
+          The result of `measure`, with the options that the search chose as `tuned`.
+        """
+        tuned = self.tuned(run, trials, **options)
+        return self.measure(name, run, **options, **tuned) | {"tuned": tuned}
+
     def score(self, name: str, run: Run, **options: Tree) -> Result:
         """Samples a run and scores the samples.
 

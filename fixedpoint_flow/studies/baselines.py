@@ -64,9 +64,8 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Baselines) -> Find
         run, seconds = runs[name], history.train_seconds([runs[link] for link in lineage])
         known = evaluator.held_out(run) | {"train_seconds": seconds}
         for steps in run.metadata.eval_steps:
-            tuned = evaluator.tuned(run, settings.trials, num_steps=steps)
-            timed = {"seconds": evaluator.seconds(run, num_steps=steps), "tuned": tuned}
-            rows.append(evaluator.measure(name, run, num_steps=steps, **tuned) | known | timed)
+            row = evaluator.measure_tuned(name, run, settings.trials, num_steps=steps)
+            rows.append(row | known | {"seconds": evaluator.seconds(run, num_steps=steps)})
     everything = [*evaluator.tuned_controls(settings.trials), *rows]
     after = ("seconds", "train_seconds", *HELD_OUT_COLUMNS, "tuned")
     return Findings(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.evaluation import tuning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.presets import shared
 from fixedpoint_flow.reports.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
@@ -13,7 +14,7 @@ from fixedpoint_flow.runs import history
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.studies.study import Goal, OfModels
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.support.options import Json, Positive
+from fixedpoint_flow.support.options import Json, Positive, Whole
 from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.pipeline import Pipeline
 
@@ -28,9 +29,15 @@ def _shortened(stage: Stage, share: float) -> Json:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scaling(OfModels):
-    """The settings of the study `scaling`. Each of `shares` multiplies every stage's steps."""
+    """The settings of the study `scaling`.
+
+    Attributes:
+      shares: the budgets. Each share multiplies every stage's steps.
+      trials: the number of settings that each sampler tries on validation text.
+    """
 
     shares: tuple[Positive, ...]
+    trials: Whole = tuning.TRIALS
 
     def budgets(self, experiment: Experiment) -> list[Experiment]:
         """Scales the length of every stage by each share.
@@ -70,7 +77,7 @@ def _cost(budget: Experiment, lineage: Sequence[Run]) -> Result:
 
 
 def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findings:
-    """Trains each model at each budget, and scores it at its `eval_steps`.
+    """Trains each model at each budget, and scores it at its `eval_steps` with a tuned sampler.
 
     Args:
       pipeline: the experiment's pipeline.
@@ -89,10 +96,12 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
             runs |= {run.metadata.id: run for run in lineage}
             known = {"share": share} | _cost(budget, lineage) | evaluator.held_out(lineage[-1])
             for steps in lineage[-1].metadata.eval_steps:
-                rows.append(evaluator.measure(name, lineage[-1], num_steps=steps) | known)
-    everything, marks = [*evaluator.controls, *rows], evaluator.controls
+                row = evaluator.measure_tuned(name, lineage[-1], settings.trials, num_steps=steps)
+                rows.append(row | known)
+    marks = evaluator.tuned_controls(settings.trials)
+    everything = [*marks, *rows]
     plot = Plot("scaling", "SOL by training compute", rows, "petaflops", "sol", ("model", "steps"))
-    after = ("petaflops", "train_seconds", *HELD_OUT_COLUMNS)
+    after = ("petaflops", "train_seconds", *HELD_OUT_COLUMNS, "tuned")
     return Findings(
         "What more compute buys",
         everything,

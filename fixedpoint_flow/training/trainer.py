@@ -112,7 +112,7 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
                 step=progress.step,
                 digest=runs.digest(ema),
                 skipped_steps=progress.skipped,
-                train_seconds=round(progress.seconds, 1),
+                train_seconds=round(progress.seconds, 3),
                 watch_seconds=round(progress.watch_seconds, 1),
             )
             files.write_json(folder / manifest.FILENAME, finished.manifest)

@@ -53,7 +53,8 @@ def test_a_draft_is_rows_of_the_table_and_has_the_gradient_of_the_mean_row(model
         evidence = 0.3 / (0.7 * SIGMA) ** 2 + 0.7 * 0.3 / SIGMA
         return jax.nn.softmax(np.log(COUNTS + 1) + evidence * x @ TABLE.T) @ TABLE
 
-    np.testing.assert_allclose(tangent, jax.jvp(mean_row, (X,), (X,))[1], atol=1e-4)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(tangent, jax.jvp(mean_row, (X,), (X,))[1], atol=1e-4)
 
 
 def test_a_shortlist_changes_a_drafts_gradient_and_not_its_tokens(model):

@@ -74,6 +74,7 @@ def test_bfloat16_on_a_t4_asks_for_no_product_that_the_card_lacks():
     assert products and not any("bf16" in line for line in products)
 
 
+@pytest.mark.cpu
 def test_a_very_long_row_is_weighed_a_few_queries_at_a_time(monkeypatch):
     monkeypatch.setattr(attention, "_MOST_SCORES", 100, raising=False)
     q, k, v = np.random.RandomState(0).normal(size=(3, 1, 23, 2, 4)).astype(np.float32)

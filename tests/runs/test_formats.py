@@ -33,6 +33,7 @@ def test_a_stored_run_computes_what_it_did():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_a_stored_unfinished_run_is_found_and_resumed(tmp_path):
     folder = unfinish(shutil.copytree(STORED, tmp_path / "runs") / EXPECTED["run"])
     step = checkpoints.saved_steps(folder)[0]
