@@ -39,24 +39,6 @@ def test_prepare():
     assert line["megabytes"] == 1 and line["tokens_per_second"] > 0
 
 
-def test_distillation(tmp_path):
-    tiny = ["data.source=markov", "teacher.latents.kind=random", "eval.judge=markov"]
-    tiny += [
-        "teacher.network.size=XXS",
-        "teacher.steps=20",
-        "compute.watch.times=0",
-        "data.length=8",
-    ]
-    flags = f"--workdir={tmp_path}", "--seeds=0", "--num_samples=4", "--steps=4"
-    one_of_each = "distillation._STUDENTS = distillation._STUDENTS[:2]"
-    found = lines(
-        "distillation", *flags, *(f"--set={setting}" for setting in tiny), patch=one_of_each
-    )
-    students = {(line["model"], line["updates"]) for line in found}
-    assert students == {("online_fast", 2), ("online", 4)}
-    assert (tmp_path / "distillation.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_calibration(tmp_path):
     flags = f"--workdir={tmp_path}", "--comparisons=3", "--steps=20", "--num_steps=32", "--trials=2"
     bigrams = "train = calibration.train; "

@@ -91,7 +91,10 @@ def refinement(pipeline: Pipeline, evaluator: Evaluator, settings: Refinement) -
         "More iterations in each step",
         everything,
         [score_table("Warm starts, no damping", everything, "steps", "iterations")],
-        [Plot("gppl", "gPPL by iterations", rows, "iterations", "gppl")],
+        [
+            Plot("sol", "SOL by iterations", rows, "iterations", "sol"),
+            Plot("gppl", "gPPL by iterations", rows, "iterations", "gppl"),
+        ],
         list(runs.values()),
     )
 
@@ -137,7 +140,7 @@ def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Fi
       settings: the section `study`.
 
     Returns:
-      The findings, with gPPL against steps, entropy and time.
+      The findings, with SOL against steps and time, and gPPL against entropy as in the paper.
     """
     runs, rows, usual = _runs(pipeline, settings), [], []
     for name, run in runs.items():
@@ -154,7 +157,7 @@ def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Fi
         [*marks, *rows],
         [score_table(title, [*marks, *usual], "steps", "guidance", after=["seconds"])],
         [
-            Plot("steps", "gPPL by steps", usual, "steps", "gppl", log="xy", marks=marks),
+            Plot("steps", "SOL by steps", usual, "steps", "sol", log="xy", marks=marks),
             Plot(
                 "frontier",
                 "gPPL against entropy, as guidance varies",
@@ -163,7 +166,7 @@ def frontier(pipeline: Pipeline, evaluator: Evaluator, settings: Frontier) -> Fi
                 "gppl",
                 panel="steps",
             ),
-            Plot("seconds", "gPPL by time", usual, "seconds", "gppl", log="xy", marks=marks),
+            Plot("seconds", "SOL by time", usual, "seconds", "sol", log="xy", marks=marks),
         ],
         list(runs.values()),
     )

@@ -84,6 +84,7 @@ def test_langflow_learns_and_can_be_distilled(smoke, trained):
     assert max(best["langflow"], best["langflow_online"]) < best["unigram"]
 
 
+@pytest.mark.cpu
 def test_a_student_samples_without_its_teacher(online, tmp_path):
     run, file = shutil.copytree(online, tmp_path / "alone"), tmp_path / "samples.jsonl"
     flags = ["--mode=sample", f"--run={run}", "--num_steps=2", "--num_samples=32", "--seed=3"]
