@@ -1,6 +1,6 @@
 """How often `--mode=compare` finds a winner among runs that differ only by seed.
 
-python benchmarks/calibration.py [--workdir=runs/calibration] [--comparisons=20] [--first_seed=200]
+python benchmarks/calibration.py [--workdir=runs/calibration] [--comparisons=20] [--first_seed=300]
 
 It trains two `smoke` teachers for each comparison. With one seed a side, no run is in two
 comparisons; with more, each comparison draws from them all. Then it compares three teachers with
@@ -27,7 +27,7 @@ WORKDIR = flags.DEFINE_string("workdir", "runs/calibration", "Where the runs go.
 COMPARISONS = flags.DEFINE_integer("comparisons", 20, "For each count of seeds.", lower_bound=3)
 STEPS = flags.DEFINE_integer("steps", presets.teacher("smoke").steps, "Updates.", lower_bound=10)
 NUM_STEPS = flags.DEFINE_integer("num_steps", None, "One count of steps to compare at.", 1)
-FIRST_SEED = flags.DEFINE_integer("first_seed", 200, "Seeds below 200 served to set the rule.", 0)
+FIRST_SEED = flags.DEFINE_integer("first_seed", 300, "Seeds below 300 served to set the rule.", 0)
 TRIALS = flags.DEFINE_integer("trials", tuning.TRIALS, "Sampler settings to try.", lower_bound=0)
 
 

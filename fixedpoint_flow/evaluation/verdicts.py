@@ -14,13 +14,26 @@ from fixedpoint_flow.reports.findings import Result, faults_of
 from fixedpoint_flow.scores.distance import replicates_key, sampling_margin
 
 BETTER, WORSE, MIXED, UNCLEAR = "better", "worse", "mixed", "not distinguishable"
-ASSUMED_SPREAD = 0.3
-"""The standard deviation of log SOL between seeds, where they are too few to measure it.
 
-It is somewhat above the spread of tuned `smoke` teachers.
-"""
 
-_RISK, _COVERAGE_SLACK, _RECITING_SLACK, _PASSES_SLACK = 0.05, 1.05, 0.05, 1.02
+class Spread(NamedTuple):
+    """What is assumed about the standard deviation of a score between training seeds.
+
+    Attributes:
+      assumed: its least value where the seeds are too few to measure it.
+      least: its least value otherwise. A few seeds can agree by chance, which would else make any
+        small gap look real.
+    """
+
+    assumed: float
+    least: float
+
+
+OF_LOG_SOL = Spread(assumed=0.3, least=0.1)
+"""Tuned `smoke` teachers have a spread of 0.12 to 0.15."""
+
+RISK, PASSES_SLACK = 0.05, 1.02
+_COVERAGE_SLACK, _RECITING_SLACK = 1.05, 0.05
 
 
 class Logarithms(NamedTuple):
@@ -47,7 +60,7 @@ class Logarithms(NamedTuple):
         With one seed the interval covers the samples alone.
         """
         mean = self.seeds.mean()
-        margin = np.hypot(_seed_margin([self.seeds], _RISK), sampling_margin(self.replicates))
+        margin = np.hypot(seed_margin([self.seeds], RISK), sampling_margin(self.replicates))
         low, value, high = np.exp([mean - margin, mean, mean + margin]).tolist()
         return {name: value, f"{name}_interval": [low, high]}
 
@@ -92,14 +105,25 @@ class Estimate(NamedTuple):
         )
 
 
-def _seed_margin(groups: Sequence[np.ndarray], risk: float) -> float:
-    """Returns half the width of the interval of one group's mean, or of the difference of two."""
+def seed_margin(groups: Sequence[np.ndarray], risk: float, prior: Spread = OF_LOG_SOL) -> float:
+    """Computes half the width of an interval over training seeds.
+
+    Args:
+      groups: a score for each seed, `[seeds]`, of one setting or of two.
+      risk: the chance that the interval misses.
+      prior: bounds the spread from below, where two settings are compared.
+
+    Returns:
+      The margin of one setting's mean, or of the difference between two.
+    """
     freedom = sum(len(values) - 1 for values in groups)
     spread = np.sqrt(sum(len(values) * values.var() for values in groups) / max(freedom, 1))
-    if len(groups) > 1 and freedom < 2:
-        of_a_seed = special.ndtri(1 - risk / 2) * max(spread, ASSUMED_SPREAD)
-    else:
+    if len(groups) == 1:
         of_a_seed = special.stdtrit(freedom, 1 - risk / 2) * spread if freedom else 0.0
+    elif freedom < 2:
+        of_a_seed = special.ndtri(1 - risk / 2) * max(spread, prior.assumed)
+    else:
+        of_a_seed = special.stdtrit(freedom, 1 - risk / 2) * max(spread, prior.least)
     return float(of_a_seed * np.sqrt(sum(1 / len(values) for values in groups)))
 
 
@@ -115,7 +139,7 @@ def _objections(winner: Estimate, loser: Estimate) -> list[str]:
         **dict.fromkeys(winner.faults, True),
         "less coverage": own.seeds.mean() - other.seeds.mean()
         > max(noise, np.log(_COVERAGE_SLACK)),
-        "more passes": winner.passes > _PASSES_SLACK * loser.passes,
+        "more passes": winner.passes > PASSES_SLACK * loser.passes,
     }
     if winner.recited > loser.recited + _RECITING_SLACK:
         found["copying"] = True
@@ -137,9 +161,9 @@ def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Resul
       The `ratio` of the setting's SOL to the baseline's, its `ratio_interval`, and the `verdict`.
       A "mixed" verdict has `objections`, which apply to the side with the lower SOL.
     """
-    own, other, risk = estimate.sol, baseline.sol, _RISK / questions
+    own, other, risk = estimate.sol, baseline.sol, RISK / questions
     is_paired = estimate.weights and estimate.weights == baseline.weights
-    of_seeds = _seed_margin(
+    of_seeds = seed_margin(
         [own.seeds - other.seeds] if is_paired else [own.seeds, other.seeds], risk
     )
     margin = np.hypot(of_seeds, sampling_margin(own.replicates - other.replicates, risk))
