@@ -51,6 +51,7 @@ def main(_: Sequence[str]) -> None:
     count = COMPARISONS.value
     runs = [_teacher(FIRST_SEED.value + i, STEPS.value) for i in range(2 * count)]
     evaluator = evaluator_for(runs, Path(WORKDIR.value), held_out="test")
+    assert isinstance(evaluator, Evaluator)
     options = {"num_steps": NUM_STEPS.value or runs[0].metadata.eval_steps[-1]}
     pooled = comparison.over_seeds("teacher", runs, evaluator, options, TRIALS.value)
     scores = [seed["sol"] for seed in pooled.row["each_seed"]]

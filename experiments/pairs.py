@@ -1,4 +1,4 @@
-"""From a source to its target in one step. See docs/prompts.md.
+"""From a source to its target in one step. See docs/tasks.md.
 
 python -m fixedpoint_flow.main --config=experiments/pairs.py[:PRESET] --config.data.source=FILE
 """
@@ -19,6 +19,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
     """
     config = presets.experiment(preset, presets.teacher, presets.online)
     config.data.update(source="", column="source", target_column="target", packing="pairs")
+    config.data.split = "auto"
     config.compute.watch.samples, config.eval.judge = 0, ""
     teacher, online = config.teacher, config.online
     teacher.prompts = dict(masks=("source",), share=1.0, drop=0.1)

@@ -27,7 +27,7 @@ _HOMES = {
     "runs.run": ("Run",),
     "runs.storage": ("load_run",),
     "interop.conversion": ("import_checkpoint",),
-    "runs.generation": ("generate",),
+    "runs.generation": ("generate", "generate_texts"),
     "jobs.train": ("train",),
     "jobs.score": ("score",),
     "jobs.compare": ("compare",),

@@ -13,6 +13,7 @@ from train_only import pipeline
 from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.evaluation import held_out
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.hardware.chips import Chip
@@ -150,6 +151,8 @@ def test_contextual_latents_and_the_full_decoder_train(tmp_path):
     scoring = dataclasses.replace(stages.experiment.eval, judge=DEFAULT, num_samples=2)
     ids = run.ids(stages.corpus.held_out_rows(2))
     logits = jax.jit(type(run.model).decode)(run.model, run.latents(ids), run.usual_cond)
-    assert Evaluator(scoring, stages.corpus).decoded(run) == np.mean(logits.argmax(-1) == ids)
+    assert held_out.decoded(run, Evaluator(scoring, stages.corpus)) == np.mean(
+        logits.argmax(-1) == ids
+    )
     sample = cli("--mode=sample", f"--run={run.path}", "--num_steps=1", "--num_samples=1")
     assert len(json.loads(sample.out)["tokens"]) == 8

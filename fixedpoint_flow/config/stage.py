@@ -8,7 +8,7 @@ from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.heads import base as heads
 from fixedpoint_flow.methods import registry, two_steps
-from fixedpoint_flow.methods.base import LossFunction, Method, Sampler
+from fixedpoint_flow.methods.base import SELECTION, LossFunction, Method, Sampler
 from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.spaces import base as spaces
@@ -181,7 +181,7 @@ class Stage:
             self.parent or self.rounds == 1, "rounds must be 1 in a stage that has no parent"
         )
         if self.prompts:
-            self._require(self.method.pins, f"prompts cannot be set: {self.kind} is no flow method")
+            self._require(self.method.pins, f"prompts cannot be set: {self.kind} does not pin them")
             self._require(
                 not (self.parent and self.prompts.drop), "prompts.drop can be set only on a teacher"
             )
@@ -237,7 +237,7 @@ class Stage:
     @property
     def sample_keys(self) -> dict[str, Option]:
         """The keys that `sample` may hold."""
-        known = heads.all_controls() | self.method.sampler.options
+        known = heads.all_controls() | SELECTION | self.method.sampler.options
         return two_steps.keys_for(known | (self.sampler.options if self.sampler else {}))
 
     @property

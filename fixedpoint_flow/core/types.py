@@ -1,13 +1,13 @@
 """The types of the callables that a user supplies. Arrays are `[B, ...]` and times are `[B]`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
 Array = jax.Array
 Time = jax.Array | float
-Cond = dict[str, jax.Array] | None
+Cond = Mapping[str, jax.Array] | None
 
 Tree = Any
 """Any tree of arrays that JAX can flatten: parameters, a model, an optimiser's state."""

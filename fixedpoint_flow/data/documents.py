@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from fixedpoint_flow.data import formats, tables
+from fixedpoint_flow.data import formats, headerless, tables
 from fixedpoint_flow.data.tokenizer import GPT2, Tokenizer
 from fixedpoint_flow.support.errors import UserError, brief
 
@@ -34,20 +35,26 @@ class Reading:
     Attributes:
       column: the field of a record that holds the text, or the source of a pair.
       target_column: the field that holds the target of a pair; empty for data without pairs.
+      target_source: a text file whose lines are the targets of the source's lines, in place of the
+        two columns.
       unit: what a document is in a plain text file: a key of `UNITS`.
       separator: the text between documents, if there is any.
-      tokenizer: a tokenizer, or its name or folder.
+      tokenizer: a tokenizer, its name or folder, or a recipe for training one.
       end_token: the token that ends a document; empty for the tokenizer's own.
       columns: a `Column` that takes the place of `column`, if it is set.
+      is_held_out: whether the text is only for scoring, so that it may be short or mostly unknown
+        to the tokenizer.
     """
 
     column: str = "text"
     target_column: str = ""
+    target_source: str = ""
     unit: str = "line"
     separator: str = ""
     tokenizer: str | Tokenizer = GPT2
     end_token: str = ""
     columns: formats.Column | None = None
+    is_held_out: bool = False
 
     def __post_init__(self) -> None:
         if self.unit not in UNITS:
@@ -125,12 +132,35 @@ def of_texts(texts: Iterable[str], separator: str) -> Iterator[Part]:
         yield from split([text], separator) if separator and separator in text else [(text, True)]
 
 
-def _in_pairs(found: Iterable[formats.Record]) -> Iterator[Part]:
+def in_pairs(found: Iterable[formats.Record]) -> Iterator[Part]:
+    """Makes documents of each source and its target.
+
+    Args:
+      found: records of two texts. One whose texts are both blank is skipped.
+
+    Yields:
+      The source and then the target, without white space at their ends.
+
+    Raises:
+      UserError: if a pair has only one of its two texts.
+    """
     for where, texts in found:
         source, target = (text.strip() for text in texts)
         if bool(source) != bool(target):
             raise UserError(f"{where} has no {'target' if source else 'source'}")
         yield from [(source, True), (target, True)] * bool(source)
+
+
+def places(found: Iterable[formats.Record]) -> Iterator[str]:
+    """Finds where each example comes from.
+
+    Args:
+      found: records.
+
+    Returns:
+      The place of each record that is not blank.
+    """
+    return (where for where, texts in found if "".join(texts).strip())
 
 
 def of_records(found: Iterable[formats.Record], reading: Reading) -> Iterator[Part]:
@@ -148,7 +178,7 @@ def of_records(found: Iterable[formats.Record], reading: Reading) -> Iterator[Pa
       UserError: during iteration, if a pair has only one of its two texts.
     """
     if reading.target_column:
-        return _in_pairs(found)
+        return in_pairs(found)
     return of_texts((record.texts[0] for record in found), reading.separator)
 
 
@@ -161,16 +191,17 @@ def _holds(path: Path, mark: str) -> bool:
     return False
 
 
-def is_plain(path: Path) -> bool:
+def is_plain(path: Path, column: formats.Column) -> bool:
     """Tells whether a file is read as plain text, and not as records.
 
     Args:
       path: the file, of which only the name matters.
+      column: the first column that is asked for. A number asks for a table, whatever the suffix.
 
     Returns:
-      True if `RECORDS` has no reader for the file's suffix.
+      True if no reader of records applies.
     """
-    return formats.suffix(path) not in RECORDS
+    return formats.suffix(path) not in RECORDS and column.position is None
 
 
 @contextlib.contextmanager
@@ -195,8 +226,72 @@ def records(paths: Iterable[Path], columns: Sequence[formats.Column]) -> Iterato
       UserError: if a file is unreadable or malformed, or lacks a column.
     """
     for path in paths:
+        read = RECORDS.get(formats.suffix(path), tables.read)
+        if read is tables.read and by_position(columns):
+            read = headerless.read
         with _reading(path):
-            yield from RECORDS[formats.suffix(path)](path, columns)
+            yield from read(path, columns)
+
+
+def by_position(columns: Sequence[formats.Column]) -> bool:
+    """Tells whether a table is read without a header.
+
+    Args:
+      columns: the columns to read.
+
+    Returns:
+      True if all that are required are named by numbers.
+    """
+    return all(column.optional or column.position is not None for column in columns)
+
+
+def _lines(path: Path) -> Iterator[formats.Record]:
+    with _reading(path):
+        for number, line in enumerate(formats.lines(path), 1):
+            yield formats.Record(f"{path}, line {number}", [line])
+
+
+def parallel(sources: Path, targets: Path) -> Iterator[formats.Record]:
+    """Streams the pairs of two text files, in which a target is on the line of its source.
+
+    Args:
+      sources: the file of the sources.
+      targets: the file of the targets.
+
+    Yields:
+      A record of two texts for each line.
+
+    Raises:
+      UserError: if the files differ in length, but for blank lines at their ends.
+    """
+    counts = [
+        max((n for n, line in enumerate(_lines(path), 1) if line.texts[0].strip()), default=0)
+        for path in (sources, targets)
+    ]
+    if counts[0] != counts[1]:
+        raise UserError(
+            f"{sources} has {counts[0]:,} lines and {targets} has {counts[1]:,}, so they do not "
+            "line up"
+        )
+    for source, target in itertools.islice(zip(_lines(sources), _lines(targets)), counts[0]):  # noqa: B905
+        yield source._replace(texts=source.texts + target.texts)
+
+
+def places_in(paths: Iterable[Path], reading: Reading) -> Iterator[str]:
+    """Finds where each example of some files comes from.
+
+    Args:
+      paths: the files, in order.
+      reading: how the source becomes tokens.
+
+    Yields:
+      The file and line of each example, for as long as an example is a line or a record.
+    """
+    for path in paths:
+        is_text = is_plain(path, reading.field)
+        if reading.separator or (is_text and reading.unit != "line"):
+            return
+        yield from places(_lines(path) if is_text else records([path], reading.fields))
 
 
 def _require_prose(path: Path, column: formats.Column) -> None:
@@ -237,7 +332,7 @@ def read(paths: Iterable[Path], reading: Reading) -> Iterator[Part]:
       UserError: if a file is unreadable or malformed.
     """
     for path in paths:
-        if is_plain(path):
+        if is_plain(path, reading.field):
             yield from _of_text(path, reading)
         else:
             yield from of_records(records([path], reading.fields), reading)

@@ -35,7 +35,7 @@ def _reads(file: Path, columns: Sequence[formats.Column]) -> bool:
     columns is not.
     """
     try:
-        if formats.suffix(file) in tables.SUFFIXES:
+        if formats.suffix(file) in tables.SUFFIXES and not documents.by_position(columns):
             tables.header(file, columns)
         elif formats.suffix(file) not in _USUAL:
             next(formats.blocks(file))

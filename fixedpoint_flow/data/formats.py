@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
+from fixedpoint_flow.data import nested
 from fixedpoint_flow.support.errors import UserError, brief
 
 MAX_RECORD = 2**24
@@ -36,6 +38,16 @@ class Column(NamedTuple):
     names: tuple[str, ...] = ("text",)
     or_only: bool = False
     optional: bool = False
+
+    @property
+    def position(self) -> int | None:
+        """The column's place from 0, if it is named by a number."""
+        return int(self.names[0]) if self.names[0].isdecimal() else None
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether the name may stand for a field inside another, or for an item of a list."""
+        return "." in self.names[0] or self.position is not None
 
     def find(self, fields: Iterable[str]) -> str | None:
         """Finds the column among some field names. An exact spelling wins over another case.
@@ -73,7 +85,7 @@ class Column(NamedTuple):
         texts = [name for name, value in record.items() if isinstance(value, str | bytes)]
         if self.or_only and len(texts) == 1:
             return texts[0]
-        raise self.missing(record, where)
+        raise self.missing(nested.flattened(record), where)
 
     def missing(self, fields: Iterable[str], where: str) -> MissingColumn:
         """Builds the error for a record or header in which the column is absent or ambiguous.
@@ -145,8 +157,8 @@ def of_objects(
     its text. A field that had to be guessed must be the same in all later dicts.
 
     Args:
-      objects: each value after its place, such as "a.jsonl, line 3". A value that is not a dict is
-        itself the text of the first column.
+      objects: each value after its place, such as "a.jsonl, line 3". A plain string is itself the
+        text of the first column.
       columns: the columns to read.
 
     Yields:
@@ -155,13 +167,16 @@ def of_objects(
     Raises:
       UserError: if a dict lacks a column, or a value is not text.
     """
+    is_nested = any(column.is_nested for column in columns)
     for where, value in objects:
+        if is_nested and isinstance(value, dict | list):
+            value = nested.flattened(value)
         if not isinstance(value, dict):
             yield Record(where, [as_text(value, where), *[""] * len(columns[1:])])
             continue
         names = _picked(value, columns, where)
         columns = [_narrowed(columns[0], value, names[0] or ""), *columns[1:]]
-        yield Record(where, [as_text(name and value[name], where) for name in names])
+        yield Record(where, [as_text(name and value[name], where, name) for name in names])
 
 
 def too_long(where: str) -> UserError:
@@ -176,12 +191,13 @@ def too_long(where: str) -> UserError:
     return UserError(f"{where} is longer than the limit of {MAX_RECORD:,} characters")
 
 
-def as_text(value: object, where: str) -> str:
+def as_text(value: object, where: str, field: str | None = None) -> str:
     """Checks that a field's value is text.
 
     Args:
       value: a string, UTF-8 bytes, or None for an empty text.
       where: the record's place, for the error message.
+      field: the field's name, for the error message.
 
     Returns:
       The text, with Unix line ends.
@@ -193,6 +209,12 @@ def as_text(value: object, where: str) -> str:
         value = value.decode("utf-8-sig", "surrogateescape")
     if value is None:
         return ""
+    if value and isinstance(value, dict | list):
+        inside = ", ".join(nested.flattened({field: value} if field else value))[:200]
+        kind = "a list" if isinstance(value, list) else "an object"
+        raise UserError(
+            f"{where} holds {kind}, not text; name one of these as the column: {inside}"
+        )
     if not isinstance(value, str):
         raise UserError(f"{where} holds a value of type {type(value).__name__}, not text")
     if len(value) > MAX_RECORD:
@@ -321,6 +343,16 @@ def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
             ) from error
 
 
+def _is_one_array(path: Path) -> bool:
+    """Tells a single array from JSON lines, each of which may be a list too."""
+    first, _, rest = next(blocks(path)).lstrip().partition("\n")
+    if first.startswith("[") and rest.strip():
+        with contextlib.suppress(ValueError):
+            json.loads(first)
+            return False
+    return first.startswith("[")
+
+
 def read_json(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     """Streams the records of a JSON file.
 
@@ -331,8 +363,7 @@ def read_json(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     Returns:
       An iterator with a record for each value, as `of_objects` makes them.
     """
-    is_array = next(blocks(path)).lstrip().startswith("[")
-    return of_objects(_json_array(path) if is_array else _json_lines(path), columns)
+    return of_objects(_json_array(path) if _is_one_array(path) else _json_lines(path), columns)
 
 
 def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
@@ -355,12 +386,20 @@ def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
         with _open(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             fields = {f.name: "" if "string" in str(f.type) else None for f in table.schema_arrow}
-            names = _picked(fields, columns, str(path))
-            batches = table.iter_batches(256, columns=list(filter(None, names)))
+            if is_nested := any(column.is_nested for column in columns):
+                paths = [f"{column.names[0].lower()}." for column in columns]
+                loaded = [f for f in fields if any(p.startswith(f"{f.lower()}.") for p in paths)]
+            else:
+                names = _picked(fields, columns, str(path))
+                loaded = list(filter(None, names))
+            batches = table.iter_batches(256, columns=loaded or None)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            for number, row in enumerate(rows, 1):
-                where = f"{path}, row {number}"
-                yield Record(where, [as_text(row.get(name), where) for name in names])
+            placed = ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            if is_nested:
+                yield from of_objects(placed, columns)
+                return
+            for where, row in placed:
+                yield Record(where, [as_text(row.get(name), where, name) for name in names])
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {path} as parquet: {brief(error)}") from error
 

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 from fixedpoint_flow.data import store as stores
-from fixedpoint_flow.support.errors import UserError
 
 _DRAWS_A_WINDOW = 32
 
@@ -21,10 +20,12 @@ class Rows:
     Attributes:
       count: the number of rows.
       has_end: whether a row can hold end-of-text.
+      has_given: whether each row comes with its own known positions, which `given` reads.
     """
 
     count: int
     has_end = True
+    has_given = False
 
     def __init__(self, tokens: stores.Tokens, length: int, end: int):
         """Takes the stream `[N]`, the length L of a row, and the token that ends a document."""
@@ -43,6 +44,17 @@ class Rows:
 
         Returns:
           Their tokens, `[*indices.shape, L]`.
+        """
+        raise NotImplementedError
+
+    def given(self, indices: np.ndarray) -> np.ndarray:
+        """Reads the known positions of some rows, if `has_given`.
+
+        Args:
+          indices: the rows' numbers, in any shape.
+
+        Returns:
+          A boolean mask `[*indices.shape, L]`.
         """
         raise NotImplementedError
 
@@ -139,18 +151,42 @@ class Windows(Rows):
         return np.sort(kept)
 
 
-class Pairs(Rows):
-    """A row for each pair: its source, end-of-text, its target, and end-of-text from there on."""
+class Padded(Rows):
+    """A row for each document, which end-of-text fills. No document may be longer than a row."""
+
+    documents_a_row = 1
 
     def __init__(self, tokens: stores.Tokens, length: int, end: int):
         super().__init__(tokens, length, end)
-        self._stops = stores.places_of(end, tokens)[1::2]
-        self._starts, self.count = np.append(0, self._stops + 1)[:-1], len(self._stops)
-        if (longest := (self._stops - self._starts + 1).max(initial=0)) > length:
-            raise UserError(
-                f"a pair takes {longest} tokens with its two ends; raise data.length from {length}"
-            )
+        self._ends = stores.places_of(end, tokens).reshape(-1, self.documents_a_row)
+        self._starts, self.count = np.append(0, self._ends[:, -1] + 1)[:-1], len(self._ends)
+
+    def _padded(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        places = np.minimum(starts[..., None] + np.arange(self._length), ends[..., None])
+        return np.asarray(self._tokens[places], np.int32)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        places = self._starts[indices, None] + np.arange(self._length)
-        return np.asarray(self._tokens[np.minimum(places, self._stops[indices, None])], np.int32)
+        return self._padded(self._starts[indices], self._ends[indices, -1])
+
+
+class Pairs(Padded):
+    """A row for each pair: its source, end-of-text, its target, and end-of-text from there on."""
+
+    documents_a_row = 2
+
+
+class Targets(Pairs):
+    """A row for the target of each pair. It is known wherever the source has the same token."""
+
+    has_given = True
+
+    def __init__(self, tokens: stores.Tokens, length: int, end: int):
+        super().__init__(tokens, length, end)
+        self.has_end = bool((np.diff(self._ends) <= length).any())
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        return self._padded(self._ends[indices, 0] + 1, self._ends[indices, 1])
+
+    def given(self, indices: np.ndarray) -> np.ndarray:
+        sources = self._padded(self._starts[indices], self._ends[indices, 0])
+        return np.asarray(sources == self.read(indices))

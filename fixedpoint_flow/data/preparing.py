@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import json
 import logging
 import os
 import shutil
@@ -18,9 +19,10 @@ from tqdm import tqdm
 from fixedpoint_flow.data import sources, streaming
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Part, Reading
+from fixedpoint_flow.data.generated import Generator
 from fixedpoint_flow.data.store import HELD_OUT_DOCUMENTS, HELD_OUT_SHARE, TOKENS, Store
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
-from fixedpoint_flow.support import files, options
+from fixedpoint_flow.support import files, hub, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 
@@ -53,11 +55,22 @@ def _counting(parts: Iterable[Part], marks: dict[str, int]) -> Iterator[Part]:
         yield part
 
 
+def _keeping_pairs(parts: Iterator[Part], path: Path) -> Iterator[Part]:
+    """Passes pairs on, and writes them as they are, since a tokenizer may not give them back."""
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for source, target in zip(parts, parts, strict=True):
+            print(json.dumps([source[0], target[0]], ensure_ascii=False), file=file)
+            yield from (source, target)
+
+
 def _write_tokens(source: sources.Source, partial: Path, dtype: str) -> Json:
     """Writes or resumes `tokens.bin`, and returns the counts of documents and of end marks."""
     tokenizer, size = source.tokenizer(), np.dtype(dtype).itemsize
     marks = dict.fromkeys(sorted({END_OF_TEXT, tokenizer.end_token}), 0)
-    batches = streaming.batches(_counting(source.documents(), marks), tokenizer)
+    parts = _counting(source.documents(), marks)
+    if source.has_pairs:
+        parts = _keeping_pairs(parts, partial / stores.TEXTS)
+    batches = streaming.batches(parts, tokenizer)
     done = _saved(partial) or _Progress(source.name)
     text, path = hashlib.sha256(tokenizer.content.encode()), partial / TOKENS
     if done.batches:
@@ -68,6 +81,7 @@ def _write_tokens(source: sources.Source, partial: Path, dtype: str) -> Json:
         if text.hexdigest() != done.text or not has_tokens:
             _log.warning("the text or its tokenizer has changed, so tokenising starts again")
             (partial / PROGRESS).unlink()
+            del parts, batches  # Closes the file of pairs.
             return _write_tokens(source, partial, dtype)
     bar = tqdm(
         desc="tokenising",
@@ -99,7 +113,7 @@ def _split_point(total: int, last_ends: np.ndarray, has_pairs: bool) -> int:
 
     The last 100,000 documents or the last tenth of the tokens are held out, whichever is less.
     """
-    cut = total - int(HELD_OUT_SHARE * total)
+    cut = total - max(int(HELD_OUT_SHARE * total), 1)
     if len(last_ends) > HELD_OUT_DOCUMENTS:
         cut = max(cut, int(last_ends[0]))
     if has_pairs:
@@ -128,12 +142,12 @@ def _index(source: sources.Source, partial: Path, dtype: str, counts: Json) -> J
     unknown -= is_end_unknown * counts["documents"]
     if total == 0:
         raise UserError(f"{source.name} is empty: it holds no text")
-    if total < _FEWEST_TOKENS:
+    if total < (2 if source.is_held_out else _FEWEST_TOKENS):
         raise UserError(
             f"{source.name} is too short to split into training and held-out text: "
             f"{total} tokens, and at least {_FEWEST_TOKENS} are needed"
         )
-    if unknown > total / 2 or (unknown and is_end_unknown):
+    if (unknown > total / 2 and not source.is_held_out) or (unknown and is_end_unknown):
         raise UserError(
             f"{unknown:,} of the {total:,} tokens of {source.name} are outside its "
             "tokenizer's vocabulary; choose another tokenizer"
@@ -149,8 +163,7 @@ def _index(source: sources.Source, partial: Path, dtype: str, counts: Json) -> J
         "end_token": tokenizer.end_token,
         "unknown": unknown,
         "digest": digest,
-        **({"pairs": True} if source.has_pairs else {}),
-    }
+    } | ({"pairs": True, "texts": hub.sha256(partial / stores.TEXTS)} if source.has_pairs else {})
 
 
 @contextlib.contextmanager
@@ -223,7 +236,7 @@ def _clear_abandoned(cache: Path, name: str, place: Path) -> None:
             shutil.rmtree(partial)
 
 
-def obtain(name: str, cache: Path, reading: Reading) -> Store:
+def obtain(name: str | Generator, cache: Path, reading: Reading) -> Store:
     """Opens the token store for a source, and first prepares the store if there is none.
 
     Args:
@@ -241,5 +254,5 @@ def obtain(name: str, cache: Path, reading: Reading) -> Store:
         source = sources.fetched(name, reading)
         if store := stores.find(name, cache, reading):
             return store
-        _clear_abandoned(cache, name, place := stores.place(source, cache))
+        _clear_abandoned(cache, source.name, place := stores.place(source, cache))
         return prepare(source, place)

@@ -9,9 +9,20 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from fixedpoint_flow.data import documents, folders, formats, markov, sotu, tables
+from fixedpoint_flow.data import (
+    documents,
+    folders,
+    formats,
+    generated,
+    markov,
+    sotu,
+    tables,
+    trained_tokenizers,
+)
 from fixedpoint_flow.data.documents import Part, Reading
+from fixedpoint_flow.data.generated import Generator
 from fixedpoint_flow.data.tokenizer import Tokenizer
+from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError, brief
 from fixedpoint_flow.support.options import Json
 
@@ -23,6 +34,8 @@ _SOTU: dict[str, Callable[[], Iterable[str]]] = {
 _COLUMNS = {"column", "target_column"}
 _TABLE_RULES = 2
 """The version of the rules for reading tables. Increase it to retire their cached stores."""
+
+_trained: dict[str, Tokenizer] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +52,9 @@ class Source:
         afterwards.
       is_remote: whether the corpus is named as a data set that may need a download.
       has_pairs: whether the documents alternate between a source and its target.
+      places: gives the file and line of each example, where it has any.
+      recipe: how the tokenizer is trained on the corpus; empty for a tokenizer that exists.
+      is_held_out: as in `Reading`.
     """
 
     name: str
@@ -49,6 +65,9 @@ class Source:
     fetch: Callable[[], None] = lambda: None
     is_remote: bool = False
     has_pairs: bool = False
+    places: Callable[[], Iterable[str]] = tuple
+    recipe: tuple[str, ...] = ()
+    is_held_out: bool = False
 
     def refuse_unused(self, chosen: Iterable[str], prefix: str) -> None:
         """Refuses a setting that would have no effect on this corpus.
@@ -65,8 +84,8 @@ class Source:
                 raise UserError(f"{prefix}{name} would have no effect on {self.name}. Leave it out")
 
 
-def _file_stamps(files: Iterable[Path]) -> list[object]:
-    stats = ((file, file.stat()) for file in files)
+def _file_stamps(paths: Iterable[Path]) -> list[object]:
+    stats = ((file, file.stat()) for file in paths)
     return [(str(f.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats]
 
 
@@ -149,14 +168,16 @@ def tokenizer_of(reading: Reading) -> Tokenizer:
         return reading.tokenizer
     if reading.tokenizer == markov.NAME:
         return markov.tokenizer()
+    if trained_tokenizers.is_recipe(reading.tokenizer):
+        raise UserError(f"{reading.tokenizer} is trained on a text, so it cannot be named here")
     return Tokenizer.load(reading.tokenizer, reading.end_token)
 
 
-def resolve(name: str, reading: Reading) -> Source:
+def resolve(name: str | Generator, reading: Reading) -> Source:
     """Finds a corpus without tokenising or downloading it.
 
     Args:
-      name: a file, folder, glob or data set, as `data.source` names it.
+      name: a file, folder, glob, data set or function, as `data.source` names it.
       reading: how the source becomes tokens.
 
     Returns:
@@ -165,18 +186,23 @@ def resolve(name: str, reading: Reading) -> Source:
     Raises:
       UserError: if no file matches, or pairs are asked of a source without two columns.
     """
+    if not isinstance(name, str):
+        return _generated(name, reading)
+    if reading.target_source:
+        return _parallel(name, reading)
     found = _resolve(name, reading)
     if reading.target_column and (
         "target_column" not in found.reads
         or reading.column.lower() == reading.target_column.lower()
     ):
         raise UserError(
-            f"pairs need two columns: {name} must be a table, JSON, parquet or a data set"
+            f"pairs need two columns: {name} must be a table, JSON, parquet or a data set. Number "
+            "the columns of a table with no header from 0, or give a file as target_source"
         )
     return found
 
 
-def fetched(name: str, reading: Reading) -> Source:
+def fetched(name: str | Generator, reading: Reading) -> Source:
     """Finds a corpus, and downloads and prepares it if it is a missing `tfds:` data set.
 
     Args:
@@ -190,28 +216,82 @@ def fetched(name: str, reading: Reading) -> Source:
     return resolve(name, reading)
 
 
+def _source(
+    name: str,
+    stamp: object,
+    read: Callable[[], Iterator[Part]],
+    reads: set[str],
+    reading: Reading,
+    has_pairs: bool,
+) -> Source:
+    """Completes a source with its tokenizer, and with the settings that its tokens depend on."""
+    stamps = [stamp, reading.columns or reading.column, reading.unit]
+    if has_pairs:
+        stamps.append({"target": reading.target_column, "texts": True})
+    elif reading.separator:
+        stamps.append(reading.separator)
+    is_trained = trained_tokenizers.is_recipe(reading.tokenizer)
+    recipe = (str(reading.tokenizer), reading.end_token) if is_trained else ()
+
+    @functools.cache
+    def tokenizer() -> Tokenizer:
+        if not recipe:
+            return tokenizer_of(reading)
+        if (key := files.fingerprint([stamps, recipe])) not in _trained:
+            texts = functools.partial(_texts, read)
+            _trained[key] = trained_tokenizers.train(recipe[0], texts, reading.end_token)
+        return _trained[key]
+
+    reads = reads | {"tokenizer", "end_token"} | (set() if has_pairs else {"separator"})
+    known = Source(name, stamps, read, tokenizer, reads, has_pairs=has_pairs, recipe=recipe)
+    return dataclasses.replace(known, is_held_out=reading.is_held_out)
+
+
+def _texts(read: Callable[[], Iterator[Part]]) -> Iterator[str]:
+    return (text for text, _ in read())
+
+
+def _generated(generator: Generator, reading: Reading) -> Source:
+    found = generated.collect(generator)
+
+    def read() -> Iterator[Part]:
+        if found.has_pairs:
+            return documents.in_pairs(found.records)
+        return documents.of_texts((record.texts[0] for record in found.records), reading.separator)
+
+    source = _source(
+        generated.name_of(generator), found.digest, read, set(), reading, found.has_pairs
+    )
+    return dataclasses.replace(source, places=lambda: documents.places(found.records))
+
+
+def _parallel(name: str, reading: Reading) -> Source:
+    paths = [Path(file).expanduser() for file in (name, reading.target_source)]
+    for path in paths:
+        if not (path.is_file() and documents.is_plain(path, formats.Column())):
+            raise UserError(f"parallel files are two text files, and {path} is not one")
+    if paths[0].samefile(paths[1]):
+        raise UserError(f"{name} is given as both the sources and the targets")
+    pairs = functools.partial(documents.parallel, *paths)
+    stamp, reads = _file_stamps(paths), {"target_source"}
+    source = _source(name, stamp, lambda: documents.in_pairs(pairs()), reads, reading, True)
+    return dataclasses.replace(source, places=lambda: documents.places(pairs()))
+
+
 def _resolve(name: str, reading: Reading) -> Source:
     def source(stamp: object, read: Callable[[], Iterator[Part]], reads: set[str]) -> Source:
-        stamps = [stamp, reading.columns or reading.column, reading.unit]
-        if reading.target_column:
-            stamps.append({"target": reading.target_column})
-        elif reading.separator:
-            stamps.append(reading.separator)
-        reads = (
-            reads | {"tokenizer", "end_token"} | (set() if reading.target_column else {"separator"})
-        )
-        tokenizer = functools.cache(lambda: tokenizer_of(reading))
-        return Source(name, stamps, read, tokenizer, reads, has_pairs=bool(reading.target_column))
+        return _source(name, stamp, read, reads, reading, bool(reading.target_column))
 
     def of_texts(stamp: object, texts: Callable[[], Iterable[str]]) -> Source:
         return source(stamp, lambda: documents.of_texts(texts(), reading.separator), set())
 
     def data_set(records: Callable[[str], Iterable[Json]], path: str, folder: Path) -> Source:
-        def read() -> Iterator[Part]:
-            numbered = _numbered(lambda: records(path), name)
-            return documents.of_records(formats.of_objects(numbered, reading.fields), reading)
+        def rows() -> Iterator[formats.Record]:
+            return formats.of_objects(_numbered(lambda: records(path), name), reading.fields)
 
-        return source([name, _local_stamp(folder)], read, _COLUMNS)
+        stamp = [name, _local_stamp(folder)]
+        found = source(stamp, lambda: documents.of_records(rows(), reading), _COLUMNS)
+        return dataclasses.replace(found, places=lambda: documents.places(rows()))
 
     if not name:
         raise UserError("name the text to train on: --config.data.source=PATH_OR_NAME")
@@ -220,6 +300,7 @@ def _resolve(name: str, reading: Reading) -> Source:
         return dataclasses.replace(
             walks,
             tokenizer=markov.tokenizer,
+            recipe=(),
             reads={"tokenizer"} if reading.tokenizer == name else set(),
         )
     if name in _SOTU:
@@ -239,9 +320,10 @@ def _resolve(name: str, reading: Reading) -> Source:
         folders.report(name, chosen, skipped)
         return documents.read(chosen, reading)
 
-    plain = [documents.is_plain(file) for file in chosen]
+    plain = [documents.is_plain(file, reading.field) for file in chosen]
     reads = {"unit"} if all(plain) else {"unit", "column"} if any(plain) else _COLUMNS
     stamp = _file_stamps(chosen)
     if reading.target_column or any(formats.suffix(file) in tables.SUFFIXES for file in chosen):
         stamp.append(_TABLE_RULES)
-    return source(stamp, read, reads)
+    places = functools.partial(documents.places_in, chosen, reading)
+    return dataclasses.replace(source(stamp, read, reads), places=places)

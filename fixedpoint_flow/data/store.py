@@ -12,13 +12,14 @@ import numpy as np
 
 from fixedpoint_flow.data import sources
 from fixedpoint_flow.data.documents import Reading
+from fixedpoint_flow.data.generated import Generator
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, FILENAME, Tokenizer
 from fixedpoint_flow.support import files, hub
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 
 FORMAT = 1
-INDEX, TOKENS = "store.json", "tokens.bin"
+INDEX, TOKENS, TEXTS = "store.json", "tokens.bin", "texts.jsonl"
 HELD_OUT_DOCUMENTS, HELD_OUT_SHARE = 100_000, 0.1
 _FIELDS = {"source", "tokens", "train_tokens", "dtype", "end_of_text", "digest"}
 _log = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ class Store:
     path: Path
     index: Json
     tokens: np.ndarray
+
+    @property
+    def has_pairs(self) -> bool:
+        """Returns whether sources and targets take turns."""
+        return bool(self.index.get("pairs"))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -171,10 +177,12 @@ def place(source: sources.Source, cache: Path) -> Path:
     Returns:
       The store's folder, which need not exist.
     """
-    return cache / files.fingerprint([FORMAT, source.stamp, source.tokenizer().content])
+    return cache / files.fingerprint(
+        [FORMAT, source.stamp, source.recipe or source.tokenizer().content]
+    )
 
 
-def at(name: str) -> Store | None:
+def at(name: str | Generator) -> Store | None:
     """Opens a token store if a name is the folder of one.
 
     Args:
@@ -183,25 +191,39 @@ def at(name: str) -> Store | None:
     Returns:
       The open store, or None.
     """
+    if not isinstance(name, str):
+        return None
     path = Path(name).expanduser()
     return open_store(path) if name and (path / INDEX).is_file() else None
 
 
-def digest_at(path: Path) -> str | None:
-    """Reads the digest that a store records for its tokens, without checking the tokens.
+def index_at(path: Path) -> Json:
+    """Reads what a store records about itself, without checking its tokens.
 
     Args:
       path: the store's folder.
 
     Returns:
-      The digest, or None if no readable store is there.
+      The content of `store.json`; empty if no readable store is there.
     """
     with contextlib.suppress(OSError, UserError):
-        return files.read_json(path / INDEX).get("digest")
-    return None
+        return files.read_json(path / INDEX)
+    return {}
 
 
-def find(name: str, cache: Path, reading: Reading) -> Store | None:
+def content(index: Json) -> str | None:
+    """Identifies the text of a store, also where a tokenizer gives two texts the same tokens.
+
+    Args:
+      index: the content of `store.json`.
+
+    Returns:
+      The digest of its pairs as they were written, or else of its tokens.
+    """
+    return index.get("texts") or index.get("digest")
+
+
+def find(name: str | Generator, cache: Path, reading: Reading) -> Store | None:
     """Opens the token store for a source, without preparing one.
 
     Args:
@@ -216,6 +238,6 @@ def find(name: str, cache: Path, reading: Reading) -> Store | None:
         return store
     source = sources.resolve(name, reading)
     store = at(str(place(source, cache)))
-    if store and store.tokenizer.content == source.tokenizer().content:
+    if store and (source.recipe or store.tokenizer.content == source.tokenizer().content):
         return with_warnings(store)
     return None

@@ -138,6 +138,18 @@ class Tokenizer:
         """
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def cut(self, text: str) -> list[tuple[int, str]]:
+        """Tokenises one text, and keeps what each token stands for.
+
+        Args:
+          text: the text.
+
+        Returns:
+          Each token, with its stretch of the text.
+        """
+        found = self._backend.encode(text, add_special_tokens=False)
+        return [(i, text[a:b]) for i, (a, b) in zip(found.ids, found.offsets, strict=True)]
+
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Finds the text that each token adds when it follows another token.
 

@@ -31,6 +31,11 @@ class Vocabulary:
         """A speller that writes any text with these tokens alone."""
         return Speller(self.tokenizer, self.tokens)
 
+    @functools.cached_property
+    def id_of(self) -> dict[int, int]:
+        """The model's id of each token that it knows."""
+        return {token: i for i, token in enumerate(self.tokens.tolist())}
+
     @property
     def end(self) -> int:
         """The model's id of end-of-text."""

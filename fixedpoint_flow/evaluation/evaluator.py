@@ -17,15 +17,14 @@ from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.splits import VALIDATION
 from fixedpoint_flow.evaluation import tuning
 from fixedpoint_flow.evaluation.cache import Cache, Found
+from fixedpoint_flow.methods.base import BY_SCORE
 from fixedpoint_flow.reports import privacy, stored_scores
 from fixedpoint_flow.reports.findings import Result, describe, spell
-from fixedpoint_flow.runs import fingerprints, generation, perplexity
+from fixedpoint_flow.runs import fingerprints, generation
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.sampler_settings import (
-    as_recorded,
     diversities_of,
-    sampler_of,
     sampler_options,
     sampler_settings,
 )
@@ -33,7 +32,6 @@ from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores import controls, curves, scoring, sol
 from fixedpoint_flow.scores.judge import load_judge, suited_to
 from fixedpoint_flow.support import files
-from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json, NonNegative, Option, Positive, Range, defaults
 from fixedpoint_flow.tasks.corpus import Corpus
 
@@ -49,6 +47,7 @@ _TRAINS_OR_SAMPLES = (
     "presets/",
     "training/",
 )
+_NOT_THE_JUDGES = ("match_entropy", "scores", "rank_by", "language", "use_judge")
 _FEWEST_TRIAL_SAMPLES = 8
 _NGRAM_OPTIONS = {
     "temperature": Option(Positive, 1.0),
@@ -57,8 +56,15 @@ _NGRAM_OPTIONS = {
 _log = logging.getLogger(__name__)
 
 
-def _with_code(run: Run) -> list[object]:
-    """Returns the run's identity, with hashes of all the code that may call its network."""
+def with_code(run: Run) -> list[object]:
+    """Identifies a run for the cache of scores.
+
+    Args:
+      run: the run.
+
+    Returns:
+      Its identity, with hashes of all the code that may call its network.
+    """
     return [run.identity, Writer(run).fingerprint(), fingerprints.of_package()]
 
 
@@ -118,12 +124,8 @@ class Evaluator:
         }
 
     def fetched(self) -> Self:
-        """Fetches the judge, so that no download can fail later, and returns this evaluator.
-
-        A task with targets, such as pairs, needs no judge.
-        """
-        if not (self.corpus and self.corpus.task.has_targets):
-            _ = self._content
+        """Fetches the judge, so that no download can fail later, and returns this evaluator."""
+        _ = self._content
         return self
 
     def once(self, identity: object, work: Callable[[], Found]) -> Found:
@@ -137,8 +139,8 @@ class Evaluator:
         Returns:
           The result of `work`.
         """
-        settings = dataclasses.asdict(self.settings) | {"judge": self.scorer.judge.name}
-        del settings["match_entropy"]
+        settings = {k: v for k, v in vars(self.settings).items() if k not in _NOT_THE_JUDGES}
+        settings["judge"] = self.scorer.judge.name
         context = [scoring.VERSION, settings, self._content]
         return self._cache.once(files.fingerprint([context, repr(identity)]), work)
 
@@ -238,9 +240,9 @@ class Evaluator:
         code = self._sampler_code(Writer(run, **sampler))
         model = run.identity, run.tokenizer.content, run.metadata.precision
         identity = model, code, sorted(sampler.items()), for_trial
-        return self.once(identity, lambda: self._sample(run, sampler, for_trial)) | {
-            "sampler_code": code
-        }
+        work = functools.partial(self._sample, run, sampler, for_trial)
+        is_cached = sampler["choose_by"] != BY_SCORE  # Nothing tracks the user's function.
+        return (self.once(identity, work) if is_cached else work()) | {"sampler_code": code}
 
     def passes(self, run: Run, **options: Tree) -> float:
         """Counts the network passes that a run takes for a text, decoding included.
@@ -266,18 +268,12 @@ class Evaluator:
           The further options that did best; empty if the run's own did.
         """
         start = self._sampler(run, options)
-        moves = tuning.moves_for(sampler_options(run), start, options, sampler_of(run).diversity)
 
         def cost(changes: Json) -> float:
             _log.info("tuning %s with %s", run.metadata.name, spell(options | changes))
-            try:
-                return self._remoteness(
-                    self._samples(run, start | changes, for_trial=True)["texts"]
-                )
-            except UserError:  # Such a setting breaks the sampler, so it loses.
-                return math.inf
+            return self._remoteness(self._samples(run, start | changes, for_trial=True)["texts"])
 
-        return tuning.search(cost, start, moves, trials)
+        return tuning.for_run(run, cost, trials, options)
 
     def measure_tuned(self, name: str, run: Run, trials: int, **options: Tree) -> Result:
         """Tunes a run's sampler on the validation text, and then measures it.
@@ -307,22 +303,8 @@ class Evaluator:
         """
         sampler = self._sampler(run, options)
         samples = self._samples(run, sampler)
-        plain = as_recorded(sampler)
-        row = {
-            **{k: v for k, v in plain.items() if k not in ("num_steps", "max_evals", "solver")},
-            "model": name,
-            "steps": sampler["num_steps"],
-            "iterations": sampler.get("max_evals", 1),
-            "passes": samples["passes"],
-            "sampler": plain,
-            "sampler_code": samples["sampler_code"],
-            "run": run.metadata.id,
-            "weights": run.metadata.digest,
-        }
-        usual = self._sampler(run, {"num_steps": sampler["num_steps"]})
-        if sampler == usual and not run.own_sampler:
-            row["defaults"] = stored_scores.defaults_key(run.metadata)
-        return self._scored(row, samples["texts"])
+        row = stored_scores.of_sampler(name, Writer(run, **sampler), samples["sampler_code"])
+        return self._scored(row | {"passes": samples["passes"]}, samples["texts"])
 
     def seconds(self, run: Run, **options: Tree) -> float:
         """Times a run's sampler on these devices, with decoding and without compilation.
@@ -343,60 +325,20 @@ class Evaluator:
             return float((time.perf_counter() - start) / self.settings.num_samples)
 
         hardware = jax.devices()[0].device_kind, jax.device_count()
-        return float(self.once((hardware, _with_code(run), sorted(sampler.items())), work))
+        return float(self.once((hardware, with_code(run), sorted(sampler.items())), work))
 
-    def decoded(self, run: Run) -> float:
-        """Measures how well a run decodes the clean latents of held-out text.
-
-        Args:
-          run: the run.
-
-        Returns:
-          The share of tokens that the run reads back correctly.
-        """
-        rows = self.held_out_rows()
-
-        def work() -> float:
-            ids, space = run.ids(rows), repr([run.metadata.latents, runs.digest(run.constants)])
-            if space not in self._latents:  # A lineage shares one encoder, which is slow to load.
-                self._latents = {space: run.latents(ids)}
-            return float(np.mean(run.read(self._latents[space]) == ids))
-
-        return float(self.once(("decoded", _with_code(run)), work))
-
-    def is_read_by(self, run: Run) -> bool:
-        """Tells whether a run can read the held-out rows.
+    def latents(self, run: Run) -> np.ndarray:
+        """Encodes the held-out rows, once for a lineage, since its encoder is slow to load.
 
         Args:
-          run: the run.
+          run: a run that can read them.
 
         Returns:
-          True if there is a corpus, and those rows have no token outside the run's vocabulary.
+          Their clean latents, `[N, L, d]`.
         """
-        return bool(
-            self.corpus and np.isin(self.held_out_rows(), run.constants["vocabulary"]).all()
-        )
-
-    def held_out(self, run: Run) -> Result:
-        """Scores a run on held-out text.
-
-        Args:
-          run: the run.
-
-        Returns:
-          `decoded` for a run on contextual latents, or else the perplexity if its method has a
-          likelihood. It is empty if neither applies, or the run cannot read the text.
-        """
-        if not (self.corpus and self.is_read_by(run)):
-            return {}
-        if run.space.reads_context:
-            return {"decoded": self.decoded(run)}
-        if not (run.method and run.method.likelihood):
-            return {}
-        key, rows = jax.random.key(self.settings.seed), self.held_out_rows()
-        return self.once(
-            ("perplexity", _with_code(run)), lambda: perplexity.perplexity(key, run, rows)
-        )
+        if (space := repr([run.metadata.latents, runs.digest(run.constants)])) not in self._latents:
+            self._latents = {space: run.latents(run.ids(self.held_out_rows()))}
+        return self._latents[space]
 
     def on_frontier(self, frontier: list[Result]) -> Result:
         """Reads the gPPL at the data's entropy off a frontier.

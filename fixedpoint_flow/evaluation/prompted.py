@@ -1,22 +1,19 @@
 """Scores of what a run writes when it is given a part of each held-out row."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from fixedpoint_flow.evaluation.evaluator import Evaluator
-from fixedpoint_flow.reports import sentences
-from fixedpoint_flow.reports.findings import Findings, Passage, Plot, Result, Table, describe, label
+from fixedpoint_flow.reports.findings import Result, Table
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.scores import controls
 from fixedpoint_flow.scores.scoring import DISTANCES
 from fixedpoint_flow.tasks.corpus import Corpus
 from fixedpoint_flow.tasks.prompting import Canvas
-
-_SHOWN = 3
 
 
 def _filled(
@@ -90,44 +87,3 @@ def continuations(name: str, run: Run, evaluator: Evaluator, steps: Sequence[int
             )
     scores = ("gppl", "gppl_interval", "entropy", "shuffled_gppl", "shuffled_gppl_interval")
     return Table("After held-out prompts", rows, ("model", "steps", *DISTANCES, *scores))
-
-
-def of_targets(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
-    """Scores the targets that runs write for the held-out sources.
-
-    Args:
-      runs: the runs by name. The last is the goal, whose samples are shown.
-      evaluator: gives the held-out pairs and the `eval` settings.
-      num_steps: one count of steps for the goal; None for its `eval_steps`.
-
-    Returns:
-      The task's scores for each run and count of steps.
-    """
-    assert evaluator.corpus
-    task, tokenizer, goal = evaluator.corpus.task, evaluator.corpus.store.tokenizer, list(runs)[-1]
-    real = evaluator.held_out_rows()
-    known = task.source_mask(real)
-    sources = tokenizer.decode(np.where(known, real, tokenizer.end))
-    targets = tokenizer.decode(np.where(known, tokenizer.end, real))
-    rows: list[Result] = []
-    for name, run in runs.items():
-        for steps in [num_steps] if num_steps and name == goal else run.metadata.eval_steps:
-            tokens = _filled(run, evaluator, real, known, steps)
-            texts = tokenizer.decode(np.where(known, tokenizer.end, tokens))
-            scores = task.score(texts, targets)
-            rows.append({"model": name, "steps": steps, **scores, "texts": texts})
-    fewest = next(row for row in rows if row["model"] == goal)
-    shown = list(zip(sources, fewest["texts"], strict=True))[:_SHOWN]
-    columns, first = ("model", "steps", *scores), next(iter(scores))
-    return Findings(
-        runs[goal].metadata.id,
-        rows,
-        [Table(f"On {len(real)} held-out pairs, in percent", rows, columns)],
-        [Plot(first, f"The {label(first)} score by steps", rows, "steps", first, log="x")],
-        list(runs.values()),
-        passages=[Passage(describe(fewest), [(f"{a} ", False), (b, True)]) for a, b in shown],
-        summary=[
-            f"{describe(fewest)}: the {label(first)} score is {fewest[first]:.1f}%.",
-            *sentences.of_training(runs.values()),
-        ],
-    )

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from fixedpoint_flow.evaluation import prompted
+from fixedpoint_flow.config.experiment import Scoring
+from fixedpoint_flow.evaluation import held_out, prompted, task_summary
 from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.evaluation.task_evaluator import TaskEvaluator
 from fixedpoint_flow.reports import privacy, sentences
 from fixedpoint_flow.reports.findings import (
     HELD_OUT_COLUMNS,
@@ -17,7 +20,10 @@ from fixedpoint_flow.reports.findings import (
 from fixedpoint_flow.reports.stored_scores import text_key
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.sampler_settings import sampler_options
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.base import Task
+from fixedpoint_flow.tasks.exam import Exam
 
 
 def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
@@ -30,25 +36,72 @@ def _for_students(teacher: Run, runs: Iterable[Run]) -> dict[str, Json]:
     return {name: ways for name, ways in asked.items() if teacher.sampler and ways.keys() <= known}
 
 
+class Evaluators(NamedTuple):
+    """The one or two ways in which an experiment is scored: by its task, and by a judge."""
+
+    of_task: TaskEvaluator | None
+    of_judge: Evaluator | None
+
+    @classmethod
+    def of(
+        cls, settings: Scoring, task: Task, exam: Exam | None, cache: Path | None = None
+    ) -> Self:
+        """Makes the evaluators that some settings ask for.
+
+        Args:
+          settings: the section `eval`.
+          task: the task.
+          exam: the held-out text; None if it is not at hand, which only a judge can do without.
+          cache: the folder that keeps a judge's scores.
+
+        Returns:
+          The evaluators.
+        """
+        uses_judge, of_task = settings.uses_judge(task), None
+        if settings.scores or not uses_judge:
+            if exam is None:
+                raise UserError("the run's text is not at hand; name the text to score by --source")
+            of_task = TaskEvaluator(settings, exam)
+        return cls(
+            of_task,
+            Evaluator(settings, exam.corpus if exam else None, cache) if uses_judge else None,
+        )
+
+
 def summarise(
-    runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None = None
+    runs: Mapping[str, Run], evaluators: Evaluators, num_steps: int | None = None
 ) -> Findings:
     """Scores the controls, and each run at its `eval_steps`.
 
     Args:
       runs: the runs by name. The last is the goal, whose samples are shown.
-      evaluator: samples and scores the runs.
+      evaluators: sample and score the runs.
       num_steps: one count of steps for the goal, in place of its `eval_steps`.
 
     Returns:
-      The experiment's findings.
+      The experiment's findings, with the task's scores before a judge's.
     """
+    own = evaluators.of_task and task_summary.summarise(runs, evaluators.of_task, num_steps)
+    judged = evaluators.of_judge and _judged(runs, evaluators.of_judge, num_steps)
+    if own and judged:
+        own.rows, own.tables = own.rows + judged.rows, own.tables + judged.tables
+        own.plots, own.summary = (
+            own.plots + judged.plots,
+            [*dict.fromkeys(own.summary + judged.summary)],
+        )
+    findings = own or judged
+    assert findings
+    return findings
+
+
+def _judged(runs: Mapping[str, Run], evaluator: Evaluator, num_steps: int | None) -> Findings:
     goal, rows = list(runs)[-1], []
-    if evaluator.corpus and evaluator.corpus.task.has_targets:
-        return prompted.of_targets(runs, evaluator, num_steps)
     for name, run in runs.items():
         steps = [num_steps] if num_steps and name == goal else run.metadata.eval_steps
-        rows += [evaluator.measure(name, run, num_steps=n) | evaluator.held_out(run) for n in steps]
+        rows += [
+            evaluator.measure(name, run, num_steps=n) | held_out.scores(run, evaluator)
+            for n in steps
+        ]
         for suffix, options in _for_students(run, runs.values()).items():
             rows.append(evaluator.measure(f"{name}_{suffix}", run, **options))
     shown = [row for row in rows if row["model"] == goal]
@@ -65,7 +118,8 @@ def summarise(
     if (data := runs[goal].metadata.data) and rows[-1].get("text") not in (None, text_key(data)):
         title += f", beside {rows[-1]['source']}, which is not the training text"
     tables = [score_table(title, everything, "steps", after=HELD_OUT_COLUMNS)]
-    if runs[goal].metadata.prompts and evaluator.is_read_by(runs[goal]):
+    is_free_text = not runs[goal].task.has_examples
+    if is_free_text and runs[goal].metadata.prompts and held_out.is_read_by(runs[goal], evaluator):
         counts = sorted({shown[0]["steps"], shown[-1]["steps"]})
         tables.append(prompted.continuations(goal, runs[goal], evaluator, counts))
     return Findings(

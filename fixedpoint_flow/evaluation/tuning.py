@@ -5,6 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from fixedpoint_flow.heads.base import PROMPT_GUIDANCE
+from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.runs.sampler_settings import sampler_of, sampler_options, sampler_settings
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json, Option, Range
 
 TRIALS = 12
@@ -116,3 +119,29 @@ def search(
                     best = moved
         size /= 2 if best == before else 1
     return changes(best)
+
+
+def for_run(run: Run, cost: Callable[[Values], float], trials: int, fixed: Json) -> Values:
+    """Searches over the settings of a run's sampler.
+
+    Args:
+      run: the run.
+      cost: scores some changes to the settings. A change for which it raises a `UserError` loses.
+      trials: the most calls of `cost`.
+      fixed: the options that the user has chosen.
+
+    Returns:
+      The changes with the lowest cost; empty if the run's own settings have it.
+    """
+
+    def cost_if_it_works(changes: Values) -> float:
+        try:
+            return cost(changes)
+        except UserError:
+            if not changes:
+                raise
+            return math.inf
+
+    start = sampler_settings(run, **fixed)
+    moves = moves_for(sampler_options(run), start, fixed, sampler_of(run).diversity)
+    return search(cost_if_it_works, start, moves, trials)

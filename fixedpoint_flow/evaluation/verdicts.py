@@ -146,6 +146,24 @@ def _objections(winner: Estimate, loser: Estimate) -> list[str]:
     return [objection for objection, holds in found.items() if holds]
 
 
+def decided(lead: float, margin: float, objections: Sequence[str]) -> Result:
+    """Names a verdict.
+
+    Args:
+      lead: how far the setting is ahead of the baseline, which is negative if it is behind.
+      margin: half the width of the interval of `lead`.
+      objections: what keeps the side that is ahead from being called better.
+
+    Returns:
+      The `verdict`, with the `objections` if it is "mixed".
+    """
+    if abs(lead) <= margin:
+        return {"verdict": UNCLEAR}
+    if objections:
+        return {"verdict": MIXED, "objections": ", ".join(objections)}
+    return {"verdict": BETTER if lead > 0 else WORSE}
+
+
 def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Result:
     """Compares a setting with a baseline.
 
@@ -170,8 +188,5 @@ def against(estimate: Estimate, baseline: Estimate, questions: int = 1) -> Resul
     gap = own.seeds.mean() - other.seeds.mean()
     low, ratio, high = np.exp([gap - margin, gap, gap + margin]).tolist()
     found = {"ratio": ratio, "ratio_interval": [low, high]}
-    if abs(gap) <= margin:
-        return found | {"verdict": UNCLEAR}
-    if objections := _objections(*((estimate, baseline) if gap < 0 else (baseline, estimate))):
-        return found | {"verdict": MIXED, "objections": ", ".join(objections)}
-    return found | {"verdict": BETTER if gap < 0 else WORSE}
+    sides = (estimate, baseline) if gap < 0 else (baseline, estimate)
+    return found | decided(-gap, margin, _objections(*sides))

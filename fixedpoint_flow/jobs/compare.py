@@ -10,8 +10,9 @@ from pathlib import Path
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.data.splits import TEST
-from fixedpoint_flow.evaluation import comparison, groups, tuning
+from fixedpoint_flow.evaluation import comparison, groups, task_comparison, tuning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.evaluation.task_evaluator import TaskEvaluator
 from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.jobs import evaluate
 from fixedpoint_flow.jobs.sampler_flags import parse_sampler_flags
@@ -76,17 +77,15 @@ def _require_same(
 
 
 def _text_of(run: Run) -> object:
+    """Returns what two runs must share. Their rows may differ if they write the same targets."""
     data = run.metadata.data or {}
-    return (
-        *map(data.get, ("digest", "packing", "split")),
-        run.metadata.length,
-        run.tokenizer.digest(),
-    )
+    rows = () if run.task.has_targets else (data.get("packing"), run.metadata.length)
+    return (*map(data.get, ("digest", "split", "files")), *rows, run.tokenizer.digest())
 
 
 def evaluator_for(
     found: Sequence[Run], workdir: Path, source: str = "", **given: object
-) -> Evaluator:
+) -> Evaluator | TaskEvaluator:
     """Builds an evaluator that scores several runs alike.
 
     Args:
@@ -96,37 +95,38 @@ def evaluator_for(
       **given: settings of `eval`. None keeps the first run's value.
 
     Returns:
-      The evaluator.
+      The evaluator of the task's own scores if it has any, and otherwise a judge's.
 
     Raises:
       UserError: if the runs cannot be ranked together, or their text is not at hand.
     """
-    _require_same(
-        found,
-        "data (text, tokenizer, length, packing or split)",
-        _text_of,
-        "name those of one by --run",
-    )
-    if found[0].task.has_targets:
-        raise UserError("runs on pairs cannot be ranked by a judge; score each by --mode=evaluate")
-    for name in ("judge", "protocol"):
+    what = "data (text, tokenizer, length, packing, split or held-out files)"
+    _require_same(found, what, _text_of, "name those of one by --run")
+    first, task = found[0], found[0].task
+    settings = evaluate.scoring_for(first, **given)
+    if settings.scores and any(given.get(name) for name in ("judge", "protocol")):
+        raise UserError("these runs are ranked by eval.scores, so a judge would have no effect")
+    is_judged = settings.uses_judge(task) and not settings.scores
+    for name in ("judge", "protocol") if is_judged else ():
 
         def setting(run: Run, name: str = name) -> object:
             return getattr(evaluate.scoring_for(run, **given), name)
 
         _require_same(found, f"{name}s", setting, f"score them all by one with --{name}")
-    settings = evaluate.scoring_for(found[0], mauve=False, match_entropy=False, **given)
+    settings = dataclasses.replace(settings, mauve=False, match_entropy=False, use_judge=is_judged)
     if given.get("num_samples") is None and settings.num_samples < _USUAL_SAMPLES:
         settings = dataclasses.replace(settings, num_samples=_USUAL_SAMPLES)
     if settings.num_samples < _FEWEST_SAMPLES:
         raise UserError(f"an interval needs a num_samples of at least {_FEWEST_SAMPLES}")
-    generation.require_few_enough(settings.num_samples, found[0].metadata.length)
-    texts = (evaluate.corpus_for(run, source, workdir) for run in found)
-    if (corpus := next(filter(None, texts), None)) is None:
+    generation.require_few_enough(settings.num_samples, first.metadata.length)
+    exams = (evaluate.exam_for(run, source, workdir, settings.held_out) for run in found)
+    if (exam := next(filter(None, exams), None)) is None or (is_judged and not exam.corpus):
         raise UserError(
             "a comparison needs the runs' text, which is not at hand; name it with --source"
         )
-    return Evaluator(settings, corpus, workdir / workdirs.SCORES)
+    if is_judged:
+        return Evaluator(settings, exam.corpus, workdir / workdirs.SCORES)
+    return TaskEvaluator(settings, exam)
 
 
 def _open(run: Run | Place, offered: Offered, trust_code: bool) -> Run:
@@ -157,6 +157,8 @@ def compare(
     seed: int | None = None,
     judge: str | None = None,
     protocol: str | None = None,
+    rank_by: str | None = None,
+    language: str | None = None,
     held_out: str = TEST,
     trials: int = tuning.TRIALS,
     samplers: Sequence[Mapping[str, object]] = (),
@@ -164,7 +166,7 @@ def compare(
     config: str = "",
     trust_code: bool = False,
 ) -> Comparison:
-    """Compares each setting with the first by SOL, at equal passes, and writes one report.
+    """Compares each setting with the first at equal passes, by SOL or by its task's own score.
 
     Args:
       runs: `Run`s or their folders. By default, all that the workdir has finished.
@@ -174,10 +176,12 @@ def compare(
       seed: the seed of the samples. By default the first run's `eval.seed`.
       judge: the language model that scores them. By default the runs' `eval.judge`.
       protocol: "paper" or "text". By default the runs' `eval.protocol`.
+      rank_by: on a task with its own scores, the one that decides.
+      language: the language of the targets, for BLEU.
       held_out: the text that decides: "test", or "validation" while you are still tuning.
       trials: how many sampler settings each model tries on validation text; 0 for its own alone.
       samplers: options of `generate`. Every run is sampled with each set, as a setting of its own.
-      source: the text, where the runs' token store is not at hand.
+      source: the text, where the runs' token store is not at hand; or a file of test examples.
       config: the experiment file with a user's code, as for `load_run`.
       trust_code: run each run's own copy of such code, where `config` does not have it.
 
@@ -208,11 +212,15 @@ def compare(
         root = found[0].path.absolute().parent
     files.require_writable(root / workdirs.SCORES)
     given = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
+    given |= dict(rank_by=rank_by, language=language)
     evaluator = evaluator_for(found, root, source, held_out=held_out, **given)
     settings = [g.sampled_with(s, chosen) for g in groups.by_setting(found) for s in chosen]
-    findings = comparison.compare(settings, evaluator, num_steps, trials)
+    if isinstance(evaluator, TaskEvaluator):
+        findings = task_comparison.compare(settings, evaluator, num_steps, trials)
+    else:
+        findings = comparison.compare(settings, evaluator, num_steps, trials)
     findings.summary += sentences.of_training(findings.runs)
-    asked = [dataclasses.asdict(evaluator.settings), num_steps, source, trials, as_json(chosen)]
+    asked = [as_json(vars(evaluator.settings)), num_steps, source, trials, as_json(chosen)]
     models = [[run.identity, as_json(run.own_sampler)] for run in found]
     folder = root / f"compare-{files.fingerprint([asked, models])}"
     report.write(findings, folder)
@@ -227,6 +235,8 @@ def print_comparison(
     seed: int | None = None,
     judge: str | None = None,
     protocol: str | None = None,
+    rank_by: str | None = None,
+    language: str | None = None,
     held_out: str = TEST,
     trials: int = tuning.TRIALS,
     sweep: Sequence[str] = (),
@@ -245,10 +255,12 @@ def print_comparison(
       seed: the seed of the samples.
       judge: the language model that scores the samples.
       protocol: how gPPL is scored: "paper" or "text".
+      rank_by: on a task with its own scores, the one that decides.
+      language: the language of the targets, for BLEU.
       held_out: the text that decides: "test" or "validation".
       trials: how many sampler settings each model tries on validation text.
       sweep: axes of the form `OPTION=A,B,C`, whose points are the samplers to compare.
-      source: the text, where the runs' token store is not at hand.
+      source: the text, where the runs' token store is not at hand; or a file of test examples.
       config: the experiment file that has a run's own code.
       trust_code: whether to run the copy of its code that a run keeps.
       sampler_flags: the unparsed flags that fix options of every run's sampler.
@@ -262,6 +274,7 @@ def print_comparison(
     samplers = [parse_sampler_flags(found[0], flags) for flags in spelled] if found else []
     given: Json = dict(num_samples=num_samples, seed=seed, judge=judge, protocol=protocol)
     given |= dict(num_steps=num_steps, held_out=held_out, trials=trials, samplers=samplers)
+    given |= dict(rank_by=rank_by, language=language)
     print(compare(found, workdir=workdir or ("" if run else "runs"), source=source, **given))
 
 

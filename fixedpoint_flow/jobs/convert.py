@@ -19,6 +19,7 @@ def prepare(
     tokenizer: str = GPT2,
     end_token: str = "",
     target_column: str = "",
+    target_source: str = "",
 ) -> None:
     """Tokenises text into a new store, and prints the store's index.
 
@@ -28,9 +29,10 @@ def prepare(
       column: the field that holds the text.
       unit: what a document of a text file is: line, paragraph or file.
       separator: the text between documents.
-      tokenizer: a Hub model, a folder, or "characters".
+      tokenizer: a Hub model, a folder, "characters", `bpe:COUNT` or `regex:PATTERN`.
       end_token: the token that ends a document, if not the tokenizer's own.
       target_column: for pairs, the field that holds the target.
+      target_source: for pairs in parallel files, the file of the targets.
     """
     files.require_vacant(Path(output))
     reading = Reading(
@@ -40,10 +42,10 @@ def prepare(
         tokenizer=tokenizer,
         end_token=end_token,
         target_column=target_column,
+        target_source=target_source,
     )
-    chosen = [
-        name for name in ("column", "unit") if getattr(reading, name) != getattr(Reading, name)
-    ]
+    names = ("column", "unit", *(("target_column", "separator") if target_source else ()))
+    chosen = [name for name in names if getattr(reading, name) != getattr(Reading, name)]
     sources.resolve(source, reading).refuse_unused(chosen, "--")
     print(json.dumps(preparing.prepare(sources.fetched(source, reading), Path(output)).index))
 

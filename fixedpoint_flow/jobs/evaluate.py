@@ -1,15 +1,18 @@
 """`--mode=evaluate`: score a stored run again, beside its teachers and the controls."""
 
+import functools
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from fixedpoint_flow import presets
 from fixedpoint_flow.config.experiment import Data, Scoring
-from fixedpoint_flow.data import preparing
+from fixedpoint_flow.data import preparing, sources, splits
+from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
+from fixedpoint_flow.data.store import Store
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.evaluation import summary
-from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.reports import report
 from fixedpoint_flow.runs import history, manifest, places, storage
@@ -21,45 +24,68 @@ from fixedpoint_flow.scores.judge import suited_to
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.tasks.corpus import Corpus
+from fixedpoint_flow.tasks.corpus import Corpus, require_form
+from fixedpoint_flow.tasks.exam import Exam
 
 _log = logging.getLogger(__name__)
 
 
-def corpus_for(run: Run, source: str, workdir: Path, **given: str) -> Corpus | None:
-    """Finds the text to score a run beside.
+def _prepared(run: Run, source: str, workdir: Path, given: Mapping[str, str]) -> Store:
+    """Prepares a text in a run's tokenizer. What `given` does not say is read as the run's was."""
+    trained, has_targets = (
+        options.record(Data, stored_config(run.metadata)["data"]),
+        run.task.has_targets,
+    )
+    reading = Reading(
+        column=trained.column if trained.target_column or not has_targets else "source",
+        target_column=given.get("target_column") or trained.target_column or "target" * has_targets,
+        target_source=given.get("target_source", ""),
+        unit=given.get("unit") or trained.unit,
+        separator=given.get("separator") or trained.separator,
+        tokenizer=run.tokenizer if run.has_tokenizer else GPT2,
+        is_held_out=run.task.has_examples,
+    ).for_another(given.get("column", ""))
+    source = source or str(trained.source)
+    if has_targets and not stores.at(source):
+        sources.resolve(source, reading).refuse_unused(filter(given.get, given), "--")
+    store = preparing.obtain(source, workdir / workdirs.DATA, reading)
+    if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
+        raise UserError(f"{run.path} and {source} use different tokenizers")
+    return store
+
+
+def exam_for(run: Run, source: str, workdir: Path, part: str, **given: str) -> Exam | None:
+    """Finds the text to score a run on.
 
     Args:
       run: a stored run.
-      source: another text, which is read as the run's own was; empty for the run's own.
+      source: another text; empty for the run's own. Examples are scored whole, unless they are the
+        training data. Free text is split as the run's own was.
       workdir: where a text is prepared.
-      **given: a `column`, `unit` or `separator` to read the text by.
+      part: the held-out part that is scored, "validation" or "test".
+      **given: a `column`, `target_column`, `target_source`, `unit` or `separator` to read it by.
 
     Returns:
-      The corpus; None if the run's own text is not at hand.
+      The exam; None if the run's own text is not at hand.
 
     Raises:
       UserError: if the text and the run have different tokenizers.
     """
     assert run.path
+    known, task = run.metadata, run.task
+    rows = functools.partial(Corpus, length=known.length, task=task, drop_long=True)
     if not (source or places.is_pretrained(run.path)):
-        return workdirs.corpus_of(run.path, run.metadata)
-    trained = options.record(Data, stored_config(run.metadata)["data"])
-    source = source or trained.source
-    reading = Reading(
-        column=trained.column,
-        target_column=trained.target_column,
-        unit=given.get("unit") or trained.unit,
-        separator=given.get("separator") or trained.separator,
-        tokenizer=run.tokenizer if run.has_tokenizer else GPT2,
-    )
-    store = preparing.obtain(
-        source, workdir / workdirs.DATA, reading.for_another(given.get("column", ""))
-    )
-    if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
-        raise UserError(f"{run.path} and {source} use different tokenizers")
-    split = run.metadata.split_of(store.index["digest"]) or trained.split
-    return Corpus(store, run.metadata.length, run.task, split)
+        own = workdirs.corpus_of(run.path, known)
+        return Exam.of(own) if own else None
+    store = _prepared(run, source, workdir, given)
+    if split := known.split_of(store.index["digest"]):
+        return Exam.of(rows(store, split=split, files=workdirs.files_of(run.path, known)))
+    if not task.has_examples:
+        return Exam.of(rows(store, split=stored_config(known)["data"].get("split", splits.AUTO)))
+    require_form(store, task)
+    if (own := workdirs.corpus_of(run.path, known)) is None:
+        return Exam(task, None, {part: store})
+    return Exam.of(rows(own.store, split=own.split.name, files=own.files | {part: store}))
 
 
 def stored_config(known: manifest.Manifest) -> Json:
@@ -82,13 +108,27 @@ def scoring_for(run: Run, **given: object) -> Scoring:
       **given: settings that replace the run's own, unless they are None.
 
     Returns:
-      The settings, with a judge named.
+      The settings, with a judge named. Naming a judge in `given` asks for one.
+
+    Raises:
+      UserError: if the run was scored by a user's function that is not at hand, or one of `given`
+        would have no effect.
     """
-    settings = stored_config(run.metadata)["eval"].copy()
-    settings |= {name: value for name, value in given.items() if value is not None}
-    return options.record(
+    if (stamp := run.metadata.scores) and not run.scores:
+        raise UserError(
+            f"{run.metadata.id} is scored by its author's function {stamp.rpartition('@')[0]}; "
+            "name the experiment file as --config, or give --trust_code"
+        )
+    chosen = {name: value for name, value in given.items() if value is not None}
+    settings = stored_config(run.metadata)["eval"] | chosen | {"scores": run.scores}
+    settings |= {"use_judge": True} if "judge" in chosen else {}
+    found = options.record(
         Scoring, settings | {"judge": settings["judge"] or suited_to(run.tokenizer)}
     )
+    for name in chosen:
+        if reason := found.unused_by(run.task).get(name):
+            raise UserError(f"--{name} would have no effect: {reason}. Leave it out")
+    return found
 
 
 def evaluate(
@@ -102,8 +142,12 @@ def evaluate(
     protocol: str | None = None,
     mauve: bool | None = None,
     held_out: str | None = None,
+    rank_by: str | None = None,
+    language: str | None = None,
     source: str = "",
     column: str = "",
+    target_column: str = "",
+    target_source: str = "",
     unit: str = "",
     separator: str = "",
     workdir: str = "runs",
@@ -121,14 +165,20 @@ def evaluate(
       protocol: how gPPL is scored: "paper" or "text".
       mauve: whether to compute MAUVE too.
       held_out: the part of the text to compare with: "validation" or "test".
+      rank_by: the one of a task's scores to lead with.
+      language: the language of the targets, for BLEU.
       source: a text to score beside, in place of the run's own.
       column: the field that holds the text.
+      target_column: for pairs, the field that holds the target.
+      target_source: for pairs in parallel files, the file of the targets.
       unit: what a document of a text file is: line, paragraph or file.
       separator: the text between documents.
       workdir: takes prepared text, and a report that cannot go in the run's folder.
     """
-    if not source and (column or unit or separator):
-        raise UserError("--column, --unit and --separator say how to read --source; give that too")
+    reading = dict(column=column, target_column=target_column, target_source=target_source)
+    reading |= dict(unit=unit, separator=separator)
+    if not source and (named := next(filter(reading.get, reading), "")):
+        raise UserError(f"--{named} says how to read --source; give that too")
     folder = places.locate(run)
     runtime.start(stored_config(manifest.read(folder))["compute"]["cpu_devices"])
     offered = Offered.in_file(config)
@@ -146,11 +196,16 @@ def evaluate(
         protocol=protocol,
         mauve=mauve,
         held_out=held_out,
+        rank_by=rank_by,
+        language=language,
     )
-    corpus = corpus_for(goal, source, Path(workdir), column=column, unit=unit, separator=separator)
-    if corpus is None:
+    exam = exam_for(goal, source, Path(workdir), settings.held_out, **reading)
+    if num_samples and exam and exam.task.has_targets and settings.held_out in exam.files:
+        raise UserError("--num_samples would have no effect: your own file is scored whole")
+    evaluators = summary.Evaluators.of(settings, goal.task, exam)
+    if exam is None:
         _log.warning("no controls: the run's text is not at hand; name it with --source")
-    findings = summary.summarise(runs, Evaluator(settings, corpus), num_steps)
+    findings = summary.summarise(runs, evaluators, num_steps)
     report.write(findings, written := report.folder_for(goal, Path(workdir)))
     if written != folder:
         _log.info("the report is in %s", written)

@@ -10,7 +10,9 @@ import jax
 from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.data import generated
 from fixedpoint_flow.data import store as stores
+from fixedpoint_flow.evaluation.summary import Evaluators
 from fixedpoint_flow.hardware import cards, chips, devices, roofline
 from fixedpoint_flow.jobs import preflight
 from fixedpoint_flow.models.base import count_params
@@ -19,6 +21,7 @@ from fixedpoint_flow.runs.workdir import DATA
 from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.exam import Exam
 from fixedpoint_flow.training import building, cost, fitting, rehearsal
 from fixedpoint_flow.training.pipeline import Pipeline
 from fixedpoint_flow.training.step import share_devices
@@ -161,15 +164,19 @@ def plan(pipeline: Pipeline, where: Machine, scratch: Path) -> Iterator[str]:
         yield "nothing to train"
         return
     source, workdir = pipeline.experiment.data.source, pipeline.workdir
-    prepared = stores.find(source, workdir / DATA, pipeline.reading)
-    if store := prepared or preflight.trial_store(pipeline, scratch):
-        preflight.check_text(Pipeline(pipeline.experiment, workdir, store))
+    prepared, name = (
+        stores.find(source, workdir / DATA, pipeline.reading),
+        generated.name_of(source),
+    )
+    if store := prepared or preflight.trial_store(pipeline, scratch / "store"):
+        preflight.check_text(trial := Pipeline(pipeline.experiment, workdir, store, scratch))
+        Evaluators.of(pipeline.experiment.eval, trial.corpus.task, Exam.of(trial.corpus))
         state = "prepared" if prepared else "to prepare"
-        yield f"data: {source}, {state}, {len(store.tokens):,} tokens"
+        yield f"data: {name}, {state}, {len(store.tokens):,} tokens"
     else:
-        yield f"data: {source}, to prepare; until then sizes assume the whole vocabulary"
+        yield f"data: {name}, to prepare; until then sizes assume the whole vocabulary"
     for experiment, name in catalogue.needs(pipeline.experiment):
-        variant = Pipeline(experiment, workdir, store)
+        variant = Pipeline(experiment, workdir, store, scratch)
         if store and (run := variant.finished(name)):
             yield f"{name}: done, {run.path}"
         elif given := experiment.stages[name].run:

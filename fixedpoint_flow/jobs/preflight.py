@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from fixedpoint_flow.data import preparing, sources
+from fixedpoint_flow.data import preparing, sources, trained_tokenizers
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Part, Reading
 from fixedpoint_flow.data.tokenizer import Tokenizer
@@ -18,6 +18,7 @@ from fixedpoint_flow.training import dashboards, effects, rehearsal
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _TRIED_CHARACTERS = 2**24
+_OF_THE_SOURCE_ALONE = {"tokenizer", "end_token", "target_source"}
 
 
 def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
@@ -32,24 +33,32 @@ def tokenizer_of(pipeline: Pipeline) -> Tokenizer:
     name = pipeline.experiment.data.source
     if store := stores.at(name):
         return store.tokenizer
-    return sources.resolve(name, pipeline.reading).tokenizer()
+    source = sources.resolve(name, pipeline.reading)
+    store = stores.at(str(stores.place(source, pipeline.workdir / DATA))) if source.recipe else None
+    return store.tokenizer if store else source.tokenizer()
 
 
 def _refuse_unused_reading(pipeline: Pipeline) -> None:
-    name, flagged = pipeline.experiment.data.source, pipeline.experiment.flagged
+    """Refuses a flag that says how to read text, if no source or held-out file needs it."""
+    data, flagged = pipeline.experiment.data, pipeline.experiment.flagged
     reading = [key for key in options.of(Reading) if f"data.{key}" in flagged]
-    if (store := stores.at(name)) is None:
-        sources.resolve(name, pipeline.reading).refuse_unused(reading, "data.")
+    for part, name in data.files.items():
+        if not stores.at(name):
+            reads = sources.resolve(name, data.reading_of(part, data.tokenizer)).reads
+            reading = [key for key in reading if key not in reads - _OF_THE_SOURCE_ALONE]
+    if (store := stores.at(data.source)) is None:
+        sources.resolve(data.source, pipeline.reading).refuse_unused(reading, "data.")
         return
     if (
         "tokenizer" in reading
+        and not trained_tokenizers.is_recipe(data.tokenizer)
         and store.tokenizer.digest() == sources.tokenizer_of(pipeline.reading).digest()
     ):
         reading.remove("tokenizer")
     if reading:
         raise UserError(
-            f"data.{reading[0]} would have no effect: {name} is already tokenised. Give it to "
-            "--mode=prepare"
+            f"data.{reading[0]} would have no effect: {data.source} is already tokenised. Give it "
+            "to --mode=prepare"
         )
 
 
@@ -77,7 +86,7 @@ def check_settings(pipeline: Pipeline) -> None:
     if whole.order:
         _refuse_unused_reading(pipeline)
         effects.refuse_unused(whole, whole.needed)
-    if whole.eval.judge:
+    if whole.eval.judge and whole.eval.uses_judge(whole.data.task):
         scoring.Scorer(judge.open_judge(whole.eval.judge), mauve=whole.eval.mauve)
 
 
@@ -96,7 +105,7 @@ def check_text(pipeline: Pipeline) -> None:
         rehearsal.rehearse(experiment, name, pipeline.vocab_size(name))
     settings = pipeline.experiment.eval
     name = settings.judge or judge.suited_to(corpus.store.tokenizer)
-    if name == judge.TrueChain.name and not corpus.task.has_targets:
+    if name == judge.TrueChain.name and settings.uses_judge(corpus.task):
         scoring.Scorer(judge.TrueChain()).score(corpus.texts(settings.num_samples))
 
 
@@ -117,8 +126,9 @@ def trial_store(pipeline: Pipeline, scratch: Path) -> stores.Store | None:
     def start() -> Iterator[Part]:
         nonlocal is_whole
         size = 0
-        for text, ends in source.documents():
-            is_whole = (size := size + len(text)) < _TRIED_CHARACTERS
+        for number, (text, ends) in enumerate(source.documents()):
+            awaits_target = source.has_pairs and number % 2 == 0
+            is_whole = (size := size + len(text)) < _TRIED_CHARACTERS or awaits_target
             yield text, ends or not is_whole
             if not is_whole:
                 return

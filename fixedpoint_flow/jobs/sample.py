@@ -1,27 +1,22 @@
 """`--mode=sample`: texts from a run, as JSON lines or lines of text."""
 
 import json
-import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from fixedpoint_flow.data import documents, formats
-from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.hardware import runtime
 from fixedpoint_flow.jobs.sampler_flags import parse_sampler_flags, sampler_help
-from fixedpoint_flow.runs import generation
+from fixedpoint_flow.runs import generation, records
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.storage import load_run
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-
-_log = logging.getLogger(__name__)
 
 
 class _Request(NamedTuple):
@@ -38,7 +33,7 @@ def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Reque
         formats.Column((column,)) if column else usual,
         formats.Column(("suffix",), optional=True),
     )
-    if not documents.is_plain(file):
+    if not documents.is_plain(file, columns[0]):
         found = [_Request(*record.texts) for record in documents.records([file], columns)]
     elif column:
         raise UserError(f"--column would have no effect: {file} is read as one prompt a line")
@@ -50,23 +45,6 @@ def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Reque
     if suffix and any(request.suffix for request in found):
         raise UserError(f"{file} has suffixes of its own, so leave --suffix out")
     return [request._replace(suffix=request.suffix or suffix) for request in found]
-
-
-def _records(run: Run, tokens: np.ndarray, requests: Sequence[_Request]) -> Iterator[Json]:
-    """Yields each sample's record, with its prompt and suffix as typed and not as tokenised."""
-    broken, prompting = 0, run.prompting
-    is_prompted = any(request.prompt or request.suffix for request in requests)
-    for row, request in zip(tokens, requests, strict=True):
-        written = prompting.written(row, *request)
-        record: Json = {"text": request.prompt + prompting.separator + written + request.suffix}
-        if is_prompted:
-            record |= {"prompt": request.prompt, "written": written}
-        if lost := prompting.ends(*request).lost:
-            record["unread"] = lost
-        broken += BROKEN in written
-        yield record | {"tokens": row.tolist()}
-    if broken:
-        _log.warning("%d of the samples have broken bytes, which show as U+FFFD", broken)
 
 
 def _line(record: Json, text_only: bool) -> str:
@@ -138,8 +116,9 @@ def sample(
     options.check("the count of samples", count * len(requests), options.Samples)
     requests = [request for request in requests for _ in range(count)]
     given["prompt"], given["suffix"] = zip(*requests, strict=True)
-    tokens = generation.generate(key, loaded, len(requests), batch_size=batch_size, **given)
-    lines = (_line(record, text_only) for record in _records(loaded, tokens, requests))
+    samples = generation.generate_texts(key, loaded, len(requests), batch_size=batch_size, **given)
+    records.warn_of_broken_bytes(samples)
+    lines = (_line(record, text_only) for record in samples)
     if output:
         files.write_text(Path(output).resolve(), lines)
     else:

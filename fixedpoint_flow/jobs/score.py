@@ -36,7 +36,9 @@ def _texts(name: str, reading: Reading) -> list[str]:
         for text in documents.whole(documents.read([file], reading), name):
             parts = _MARKS.split(text)
             between += len(parts) > 1 and sum(map(bool, parts)) != 1
-            texts.append(_unmarked(text).rstrip(None if documents.is_plain(file) else ""))
+            texts.append(
+                _unmarked(text).rstrip(None if documents.is_plain(file, reading.field) else "")
+            )
     if not any(text.strip() for text in texts):
         raise UserError(f"there is nothing to score: {name} is empty, or all its samples are")
     stores.warn_of_marks(name, between, END_OF_TEXT)

@@ -13,7 +13,7 @@ from fixedpoint_flow.config import overrides as settings
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.evaluation import summary
-from fixedpoint_flow.evaluation.evaluator import Evaluator
+from fixedpoint_flow.evaluation.summary import Evaluators
 from fixedpoint_flow.hardware import cards, cluster, runtime
 from fixedpoint_flow.jobs import planning, preflight
 from fixedpoint_flow.reports import report
@@ -24,7 +24,8 @@ from fixedpoint_flow.runs.workdir import SCORES
 from fixedpoint_flow.studies import catalogue
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.training import sampler_defaults
+from fixedpoint_flow.tasks.exam import Exam
+from fixedpoint_flow.training import job_settings
 from fixedpoint_flow.training.pipeline import Pipeline
 
 _log = logging.getLogger(__name__)
@@ -41,26 +42,28 @@ def _experiment(
     return Experiment.parse(given, origin, config if isinstance(config, str) else "")
 
 
-def _evaluator(pipeline: Pipeline) -> Evaluator:
-    """Checks the text and fetches the judge, so that nothing is missing after the training."""
-    corpus = None
-    if pipeline.experiment.order:
+def _evaluators(pipeline: Pipeline) -> Evaluators:
+    """Checks the text and the scores, so that nothing is missing after the training."""
+    experiment, exam = pipeline.experiment, None
+    if experiment.order:
         preflight.check_text(pipeline)
-        corpus = pipeline.corpus
-    return Evaluator(pipeline.experiment.eval, corpus, pipeline.workdir / SCORES).fetched()
+        exam = Exam.of(pipeline.corpus)
+    found = Evaluators.of(experiment.eval, experiment.data.task, exam, pipeline.workdir / SCORES)
+    return found._replace(of_judge=found.of_judge and found.of_judge.fetched())
 
 
-def _carry_out(pipeline: Pipeline, evaluator: Evaluator) -> tuple[Findings, Path]:
+def _carry_out(pipeline: Pipeline, evaluators: Evaluators) -> tuple[Findings, Path]:
     experiment = pipeline.experiment
     if experiment.study:
-        findings = catalogue.carry_out(pipeline, evaluator)
+        assert evaluators.of_judge
+        findings = catalogue.carry_out(pipeline, evaluators.of_judge)
         identity = [as_json(experiment.given), [run.metadata.digest for run in findings.runs]]
         folder = pipeline.workdir / f"{experiment.study['name']}-{files.fingerprint(identity)}"
     else:
         runs = {name: pipeline.run(name) for name in experiment.needed}
-        findings, goal = summary.summarise(runs, evaluator), runs[experiment.order[-1]]
+        findings, goal = summary.summarise(runs, evaluators), runs[experiment.order[-1]]
         if not (experiment.stages[experiment.order[-1]].run or goal.own_sampler):
-            sampler_defaults.store(goal, experiment.origin)
+            job_settings.store_sampler(goal, experiment.origin)
         folder = report.folder_for(goal, pipeline.workdir)
     report.write(findings, folder)
     return findings, folder
@@ -115,11 +118,11 @@ def train_and_score(
             if point:
                 print(spell(point))
             with tempfile.TemporaryDirectory() as scratch:
-                for line in planning.plan(pipeline, machine, Path(scratch, "store")):
+                for line in planning.plan(pipeline, machine, Path(scratch)):
                     print(line, flush=True)
         return
 
-    evaluators, outcomes = [_evaluator(pipeline) for pipeline in pipelines], []
+    evaluators, outcomes = [_evaluators(pipeline) for pipeline in pipelines], []
     for point, pipeline, evaluator in zip(points, pipelines, evaluators, strict=True):
         if point:
             _log.info("sweep: %s", spell(point))

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.types import Array, Cond, Tree
@@ -12,9 +12,16 @@ from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
-from fixedpoint_flow.support.options import Json, Option
+from fixedpoint_flow.support.options import Count, Json, OneOf, Option
 
 CLOCKS = ("progress", "round_index")
+BY_SCORE = "score"
+SELECTION = {
+    "best_of": Option(Count | None, None),
+    "choose_by": Option(Annotated[str, OneOf(("confidence", BY_SCORE))] | None, None),
+}
+"""The options that every sampler takes, by which it keeps the best of several samples."""
+
 _TAKEN = ("run", "config", "mode", "seed", "output", "num_samples", "batch_size", "length", "key")
 _OF_PROMPTS = ("prompt", "prompts", "suffix", "prompt_guidance")
 
@@ -58,6 +65,8 @@ class Sampler:
         the head has a rarity or a temperature.
       by_token: whether it takes one step for each token, so `num_steps` is always the length.
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
+      confidence: `confidence(key, model, batch, cond)` rates finished texts in one pass, for
+        `best_of`. A model of latents needs none: it is rated by how well it denoises them.
     """
 
     sample: SampleFunction
@@ -65,13 +74,14 @@ class Sampler:
     diversity: str = ""
     by_token: bool = False
     masks: tuple[str, ...] = ()
+    confidence: Callable[[Array, Tree, Batch, Cond], Array] | None = None
 
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:
             raise UserError(
                 "a sampler must have the form sample(key, model, length, cond, *, num_steps, ...)"
             )
-        if taken := [name for name in self.options if name in _TAKEN + _OF_PROMPTS]:
+        if taken := [name for name in self.options if name in (*_TAKEN, *_OF_PROMPTS, *SELECTION)]:
             raise UserError(f"a sampler's option cannot be named {taken[0]}, a reserved flag")
         floats = [name for name, o in self.options.items() if isinstance(o.default, float)]
         if self.diversity and self.diversity not in floats:

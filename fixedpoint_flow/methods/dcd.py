@@ -37,8 +37,9 @@ def dcd_objective(
       The loss and its metrics.
     """
     key, dropout_key = jax.random.split(key)
-    networks = functools.partial(student.classify, key=dropout_key), teacher.classify
-    return dcd_loss(key, *networks, Uniform(student.size), batch, step=2.0**round_index / grid)
+    own = functools.partial(student.classify, key=dropout_key, prompt=batch)
+    taught = functools.partial(teacher.classify, prompt=batch)
+    return dcd_loss(key, own, taught, Uniform(student.size), batch, step=2.0**round_index / grid)
 
 
 DCD = Method(
@@ -48,5 +49,6 @@ DCD = Method(
     adapt=as_student_of(DIT),
     parents=("duo", "dcd"),
     passes=lambda objective, loss: 4.0,
+    pins=True,
     recipe="dcd",
 )

@@ -1,7 +1,6 @@
 """Discrete flow maps (arXiv:2604.09784): a one-hot flow, then its jumps by PSD or by ESD."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +56,8 @@ def dfm_psd_objective(
     return one_hot.dfm_jump_loss(
         key,
         student.as_network(dropout_key),
-        functools.partial(one_hot.semigroup, student.frozen().as_network()),
+        student.frozen().as_network(),
+        one_hot.semigroup,
         lambda s, t: student.log_scale(s, jnp.zeros_like(t)),
         batch,
         quantile=student.quantile,
@@ -79,10 +79,9 @@ def dfm_esd_objective(key: Array, student: OneHotModel, teacher: OneHotModel, ba
       The loss and its metrics.
     """
     key, dropout_key = jax.random.split(key)
-    target = functools.partial(one_hot.eulerian, student.frozen().as_network())
-    network = student.as_network(dropout_key)
+    networks = student.as_network(dropout_key), student.frozen().as_network()
     return one_hot.dfm_jump_loss(
-        key, network, target, student.log_scale, batch, quantile=student.quantile
+        key, *networks, one_hot.eulerian, student.log_scale, batch, quantile=student.quantile
     )
 
 
@@ -92,6 +91,7 @@ DFM = Method(
     sampler=ONE_HOT_SAMPLER,
     family=ONE_HOT,
     passes=lambda objective, loss: 3.0,
+    pins=True,
     recipe="dfm",
 )
 DFM_ESD = Method(
@@ -101,6 +101,7 @@ DFM_ESD = Method(
     adapt=as_student_of(ONE_HOT, jumps=True, weighted=True),
     parents=("dfm", "flm", "dfm_psd", "dfm_esd"),
     passes=lambda objective, loss: 4.5,
+    pins=True,
     recipe="dfm_esd",
 )
 DFM_PSD = dataclasses.replace(

@@ -74,6 +74,7 @@ MDLM_DI4C = Method(
     parents=("mdlm", "sdtt", "mdlm_di4c"),
     fewest_rows=1,
     passes=lambda objective, loss: 4.0 * loss["latents"] + 1,
+    pins=True,
     recipe="mdlm_di4c",
 )
 DUO_DI4C = dataclasses.replace(

@@ -12,14 +12,21 @@ from fixedpoint_flow.core.readout import Readout, argmax
 from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
+from fixedpoint_flow.methods import confidence
 from fixedpoint_flow.methods.base import Sampler
 from fixedpoint_flow.models.dit import DiTModel, OneHotModel, for_text
 from fixedpoint_flow.support.options import Positive, Share
 
 
-def _predict(model: DiTModel, cond: Cond) -> Callable[[Array, Array, Array], Readout]:
+def _predict(
+    model: DiTModel, cond: Cond, prompt: Cond = None
+) -> Callable[[Array, Array, Array], Readout]:
     """Returns a sampler's `predict(key, y, c)`, which draws a mixture's latent at every call."""
-    return lambda key, y, c: for_text(model.classify(y, c, jax.random.uniform(key, c.shape)), cond)
+
+    def predict(key: Array, y: Array, c: Array) -> Readout:
+        return for_text(model.classify(y, c, jax.random.uniform(key, c.shape), prompt=prompt), cond)
+
+    return predict
 
 
 def _from_noise(key: Array, process: Process, length: int) -> tuple[Array, Array]:
@@ -42,7 +49,7 @@ def _uniform(
     greedy_tail: bool = False,
 ) -> Sample:
     key, start = _from_noise(key, process := Uniform(model.size), length)
-    predict = _predict(model, cond)
+    predict = _predict(model, cond, prompt=cond)
     return sample_discrete(key, predict, process, start, num_steps, greedy_tail=greedy_tail)
 
 
@@ -61,11 +68,11 @@ def _one_hot(
         time_grid(num_steps, model.quantile),
     )
     last = sample_one_hot(
-        *model.as_network(), noise, grid, renoise=renoise, noise_factor=noise_factor
+        *model.as_network().given(cond), noise, grid, renoise=renoise, noise_factor=noise_factor
     )
     return Sample(argmax(for_text(last)), jnp.full(1, num_steps))
 
 
-MASKED_SAMPLER = Sampler(_masked, masks=("prefix", "gap"))
-UNIFORM_SAMPLER = Sampler(_uniform)
-ONE_HOT_SAMPLER = Sampler(_one_hot, diversity="noise_factor")
+MASKED_SAMPLER = Sampler(_masked, masks=("prefix", "gap"), confidence=confidence.of_masked)
+UNIFORM_SAMPLER = Sampler(_uniform, confidence=confidence.of_uniform)
+ONE_HOT_SAMPLER = Sampler(_one_hot, diversity="noise_factor", confidence=confidence.of_one_hot)

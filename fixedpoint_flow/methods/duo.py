@@ -39,7 +39,7 @@ def duo_objective(
       The loss and its metrics.
     """
     key, dropout_key = jax.random.split(key)
-    classify = functools.partial(student.classify, key=dropout_key)
+    classify = functools.partial(student.classify, key=dropout_key, prompt=batch)
     eased = progress < curriculum_share if curriculum_share else None
     return duo_loss(
         key, classify, student.embedding, batch, curriculum=eased, temperature=temperature
@@ -61,6 +61,7 @@ DUO = Method(
     family=DIT,
     likelihood=Likelihood(_bound, is_bound=True),
     passes=lambda objective, loss: 3.0,
+    pins=True,
     recipe="duo",
     unused_options=_unused_options,
 )

@@ -32,5 +32,6 @@ FLM = Method(
     sampler=ONE_HOT_SAMPLER,
     family=ONE_HOT,
     passes=lambda objective, loss: 3.0,
+    pins=True,
     recipe="flm",
 )

@@ -56,5 +56,6 @@ FMLM = Method(
     adapt=as_student_of(ONE_HOT, jumps=True),
     parents=("flm", "dfm", "fmlm"),
     passes=lambda objective, loss: 5.0 - loss["diagonal_share"],
+    pins=True,
     recipe="fmlm",
 )

@@ -41,5 +41,6 @@ MDLM = Method(
     family=DIT,
     likelihood=Likelihood(_bound, is_bound=True),
     passes=lambda objective, loss: 3.0,
+    pins=True,
     recipe="mdlm",
 )

@@ -52,5 +52,6 @@ SDTT = Method(
     adapt=as_student_of(DIT),
     parents=("mdlm", "sdtt"),
     passes=lambda objective, loss: 5.0,
+    pins=True,
     recipe="sdtt",
 )

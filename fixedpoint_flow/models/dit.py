@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow.core import gaussian_view
+from fixedpoint_flow.core import gaussian_view, pinning
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
@@ -34,7 +34,7 @@ def for_text(logits: Readout, cond: Cond = None) -> Readout:
       The logits `[B, L, V]`, under which the last id is never drawn.
     """
     logits = logits._replace(bias=jnp.asarray(logits.bias).at[-1].set(_NEVER))
-    if not cond:
+    if not cond or "temperature" not in cond:
         return logits
     temperature = cond["temperature"][0]
     features = (logits.features / temperature).astype(logits.features.dtype)
@@ -58,8 +58,25 @@ class DiTModel(TokenModel):
         """The embedding table E, `[V, width]`, in the precision that the network computes in."""
         return jnp.asarray(self.params["embedding"], self.dtype)
 
+    def _with_prompt(self, state: Array, prompt: Cond) -> Array:
+        """Writes a prompt's tokens into a state, each with the extra id's embedding added.
+
+        Without that mark, a known token could not be told from one that noise has put there.
+        """
+        if not prompt or (known := pinning.known_in(prompt)) is None:
+            return state
+        table = jnp.asarray(self.params["embedding"])
+        marked = table[prompt[pinning.PROMPT]] + table[-1]
+        return pinning.where_known(known, marked, table[state] if state.ndim == 2 else state)
+
     def classify(
-        self, state: Array, c: Time, latent: Array | None = None, *, key: Array | None = None
+        self,
+        state: Array,
+        c: Time,
+        latent: Array | None = None,
+        *,
+        key: Array | None = None,
+        prompt: Cond = None,
     ) -> Readout:
         """Computes the logits of all V ids, in one pass.
 
@@ -68,11 +85,14 @@ class DiTModel(TokenModel):
           c: the noise level that the network is conditioned on, a number or `[B]`.
           latent: the latent of a mixture, `[B]`. Other networks ignore it.
           key: the random key of dropout, or None for no dropout.
+          prompt: a batch or a `cond`. Its known tokens take the place of the state's.
 
         Returns:
           The logits `[B, L, V]`, in factored form.
         """
-        return self._apply(state, row_times(c, state), latent=latent, key=key)
+        return self._apply(
+            self._with_prompt(state, prompt), row_times(c, state), latent=latent, key=key
+        )
 
     def classify_text(
         self, state: Array, c: Time, latent: Array | None = None, *, key: Array | None = None
@@ -164,7 +184,9 @@ class OneHotModel(DiTModel):
         t = gaussian_view.time_at(tau, self.size)
         return t + _EVEN_SHARE * (tau - t) if self.network.plain_time else t
 
-    def classify_jump(self, x: Array, s: Array, t: Array, *, key: Array | None = None) -> Readout:
+    def classify_jump(
+        self, x: Array, s: Array, t: Array, *, key: Array | None = None, prompt: Cond = None
+    ) -> Readout:
         """Computes the logits of the two-time denoiser δ, in one pass.
 
         Args:
@@ -172,13 +194,14 @@ class OneHotModel(DiTModel):
           s: its time, `[B]`.
           t: the end of the jump `[B]`, which a network that is not a flow map ignores.
           key: the random key of dropout, or None for no dropout.
+          prompt: a batch or a `cond`. Its known tokens take the place of the state's.
 
         Returns:
           The logits `[B, L, V]`, in factored form.
         """
         if not self.network.plain_time:
             s, t = (gaussian_view.clock(time, self.size) for time in (s, t))
-        return self._apply(x, s, end=t, key=key)
+        return self._apply(self._with_prompt(x, prompt), s, end=t, key=key)
 
     def as_network(self, key: Array | None = None) -> Network:
         """Wraps the model in the form that the one-hot losses and sampler take.

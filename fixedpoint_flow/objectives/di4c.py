@@ -1,5 +1,6 @@
 """Di4C: distilling discrete diffusion into a mixture, whose latent ties the positions together."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlogy
 
+from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.discrete import Masking, Process
 from fixedpoint_flow.core.readout import Readout, categorical, in_chunks
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.support.options import Count, Share
 
@@ -33,6 +35,12 @@ class Networks(NamedTuple):
     target: Mixture
     teacher: Mixture
     teacher_is_mixture: bool
+
+    def given(self, prompt: Cond) -> "Networks":
+        """Binds one row's prompt, which each network must then take as the keyword `prompt`."""
+        networks: tuple[Callable[..., Readout], ...] = self[:3]
+        student, target, teacher = (functools.partial(n, prompt=prompt) for n in networks)
+        return Networks(student, target, teacher, self.teacher_is_mixture)
 
 
 class Draw(NamedTuple):
@@ -124,6 +132,7 @@ def terms(
     found: Targets,
     drawn: Array,
     threshold: float,
+    known: Array | None = None,
 ) -> dict[str, Array]:
     """Computes the three terms of `di4c_loss` for one row and given random draws.
 
@@ -135,6 +144,7 @@ def terms(
       found: the row's targets, from `targets`.
       drawn: one text sampled from each of the target network's M predictions, `[M, L]`.
       threshold: the noise level below which the `distil` term replaces the `consistency` term.
+      known: a boolean mask `[L]` of the positions that a prompt gives, which count in no term.
 
     Returns:
       The scalars `data`, `distil` and `consistency`, each summed over the positions.
@@ -156,7 +166,7 @@ def terms(
     by_latent = own.features, found.teacher.features, found.student.features, found.later, asked
     inputs = (a.swapaxes(0, 1)[None] for a in by_latent)
     results = in_chunks(at_position, 2 * len(drawn) * size, *inputs)
-    is_clean = process.is_clean(draw.y)
+    is_clean = process.is_clean(draw.y) if known is None else known | process.is_clean(draw.y)
     *divergences, picked = (jnp.where(is_clean, 0, a[0].T).T for a in results)
     to_teacher, each_to_teacher, to_target = (a.sum() for a in divergences)
     lost, is_low = correlation(picked), draw.n < threshold
@@ -187,7 +197,7 @@ def di4c_loss(
       key: a JAX random key.
       networks: the student, its target network and the teacher.
       process: the forward process that corrupts the tokens.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt.
       latents: the number of latents M that each row draws.
       grid: the number of noise levels, which are the multiples of `1 / grid`.
       threshold: the noise level below which the `distil` term replaces the `consistency` term.
@@ -196,20 +206,24 @@ def di4c_loss(
       The scalar loss, and its terms as the metrics `data`, `distil` and `consistency`.
     """
 
-    def one_row(key: Array, tokens: Array) -> dict[str, Array]:
-        keys = jax.random.split(key, 5)
+    def one_row(key: Array, tokens: Array, prompt: Cond) -> dict[str, Array]:
+        keys, known = jax.random.split(key, 5), pinning.known_in(prompt)
+        prompt = jax.tree.map(lambda a: a[None], prompt)
+        # Only uniform noise can pass for a known token, so only its networks get the prompt.
+        own = networks.given(prompt) if prompt and not isinstance(process, Masking) else networks
         coin, u = jax.random.uniform(keys[0], (2,))
         n = jnp.where(coin < _LOW_SHARE, threshold * u, threshold + (1 - threshold) * u)
         n = jnp.maximum(jnp.ceil(n * grid), 1) / grid
         # The released code rounds the level up once more before it masks.
         masked_at = n + isinstance(process, Masking) / grid
-        y = process.corrupt(keys[1], tokens[None], masked_at[None])[0]
+        y = pinning.pin(process.corrupt(keys[1], tokens[None], masked_at[None]), prompt)[0]
         draw = Draw(n, y, *jax.random.uniform(keys[2], (4, latents)))
-        found = targets(keys[3], networks, process, draw, grid)
+        found = targets(keys[3], own, process, draw, grid)
         drawn = categorical(keys[4], found.student)
         drawn = jnp.where(process.is_clean(found.later), found.later, drawn)
-        return terms(networks.student, process, tokens, draw, found, drawn, threshold)
+        return terms(own.student, process, tokens, draw, found, drawn, threshold, known)
 
-    tokens = batch["tokens"]
-    parts = jax.tree.map(jnp.mean, jax.vmap(one_row)(jax.random.split(key, len(tokens)), tokens))
+    tokens, prompts = batch["tokens"], pinning.with_prompt(None, batch)
+    each = jax.vmap(one_row)(jax.random.split(key, len(tokens)), tokens, prompts)
+    parts = jax.tree.map(jnp.mean, each)
     return parts["data"] + parts["distil"] + parts["consistency"], parts

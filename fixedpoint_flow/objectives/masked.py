@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.discrete import LAST_LEVEL, Classify, Masking
+from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import Readout, cross_entropy, divergence
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.objectives import rows
@@ -19,16 +20,15 @@ def mdlm_loss(key: Array, classify: Classify, process: Masking, batch: rows.Batc
       key: a JAX random key.
       classify: the network in training, `classify(y, c)`.
       process: the masking process.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt, which is never masked.
 
     Returns:
       The scalar loss, and an empty dict of metrics.
     """
     tokens, (level_key, noise_key) = batch["tokens"], jax.random.split(key)
     n = rows.draw_noise_levels(level_key, len(tokens))
-    return mdlm_terms(
-        classify, process, tokens, process.corrupt(noise_key, tokens, n), n
-    ).mean(), {}
+    y = pin(process.corrupt(noise_key, tokens, n), batch)
+    return mdlm_terms(classify, process, tokens, y, n).mean(), {}
 
 
 def mdlm_terms(classify: Classify, process: Masking, tokens: Array, y: Array, n: Array) -> Array:
@@ -65,7 +65,7 @@ def sdtt_loss(
       student: the network in training, `student(y, c)`.
       teacher: the network to distil, `teacher(y, c)`.
       process: the masking process.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt, which is never masked.
       step: the size of the teacher's step in noise level, a scalar.
       true_level: whether the teacher's step starts at the level of its tokens, and not at
         `released_level`.
@@ -76,7 +76,7 @@ def sdtt_loss(
     tokens, (level_key, noise_key, step_key) = batch["tokens"], jax.random.split(key, 3)
     spread = (jax.random.uniform(level_key) + jnp.arange(len(tokens)) / len(tokens)) % 1
     n = LAST_LEVEL + (1 - LAST_LEVEL) * spread
-    y = process.corrupt(noise_key, tokens, n)
+    y = pin(process.corrupt(noise_key, tokens, n), batch)
     start = n if true_level else released_level(n, step)
     target, _ = sdtt_target(step_key, teacher, process, y, start, step)
     return masked_divergence(student(y, process.scalar(n)), target, process, y), {}

@@ -1,5 +1,6 @@
 """The losses of flows on one-hot tokens: FLM, its flow map FMLM, and discrete flow maps (DFM)."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from jax.scipy.special import xlogy
 
 from fixedpoint_flow.core.flow import per_position, two_jumps, velocity
 from fixedpoint_flow.core.one_hot import ClassifyJump, embed_state
+from fixedpoint_flow.core.pinning import known_in, scored, with_prompt
 from fixedpoint_flow.core.readout import Readout, cross_entropy, mean_row, reduce_logits
 from fixedpoint_flow.core.times import stratified
-from fixedpoint_flow.core.types import Array, Quantile, Tree
+from fixedpoint_flow.core.types import Array, Cond, Quantile, Tree
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.objectives.flow_map import draw_levels
 
@@ -29,6 +31,12 @@ class Network(NamedTuple):
 
     classify: ClassifyJump
     table: Array
+
+    def given(self, prompt: Cond) -> "Network":
+        """Binds the prompt of a batch or a `cond`, which `classify` then takes as `prompt=`."""
+        if known_in(prompt) is None:
+            return self
+        return self._replace(classify=functools.partial(self.classify, prompt=prompt))  # type: ignore[call-arg]
 
 
 class Target(NamedTuple):
@@ -143,14 +151,15 @@ def flm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quant
     Args:
       key: a JAX random key.
       network: the network in training.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt.
       quantile: the quantile function of the training times.
 
     Returns:
       The scalar loss, and an empty dict of metrics.
     """
     tokens = batch["tokens"]
-    return cross_entropy(_diagonal(key, network, tokens, quantile), tokens).mean(), {}
+    logits = _diagonal(key, network.given(batch), tokens, quantile)
+    return scored(cross_entropy(logits, tokens), batch).mean(), {}
 
 
 def fmlm_terms(
@@ -161,6 +170,7 @@ def fmlm_terms(
     noise: Array,
     times: Array,
     diagonal: int,
+    prompt: Cond = None,
 ) -> Array:
     """Computes `fmlm_loss` at each position, for given random draws.
 
@@ -172,25 +182,26 @@ def fmlm_terms(
       noise: a random key for each position, `[B, L]`, or standard normal numbers `[B, L, V]`.
       times: the times s, u and t of each row, `[3, B]`.
       diagonal: the number of leading rows that have s = t.
+      prompt: the rows' prompt, if they have one.
 
     Returns:
       The losses, `[B, L]`.
     """
     s, u, t = times
     x = embed_state(noise, student.table, tokens, s)
-    logits = student.classify(x, s, t)
-    on, off = rows.split_rows((logits.features, noise, tokens, x, s, u, t), diagonal)
+    logits = student.given(prompt).classify(x, s, t)
+    on, off = rows.split_rows((logits.features, noise, tokens, x, s, u, t, prompt), diagonal)
     parts = []
     if diagonal > 0:
-        features, noise, tokens, _, s, _, _ = on
-        taught = teacher.classify(embed_state(noise, teacher.table, tokens, s), s, s)
+        features, noise, tokens, _, s, _, _, own = on
+        taught = teacher.given(own).classify(embed_state(noise, teacher.table, tokens, s), s, s)
         wanted = Target(lambda f: jnp.exp(taught.log_probs(f)), (taught.features,))
         parts.append(_cross_entropy(logits._replace(features=features), wanted))
     if diagonal < len(x):
-        features, _, _, x, s, u, t = off
-        wanted = semigroup(target, jax.lax.stop_gradient(x), s, u, t)
+        features, _, _, x, s, u, t, own = off
+        wanted = semigroup(target.given(own), jax.lax.stop_gradient(x), s, u, t)
         parts.append(_cross_entropy(logits._replace(features=features), wanted))
-    return jnp.concatenate(parts)
+    return scored(jnp.concatenate(parts), prompt)
 
 
 def fmlm_loss(
@@ -215,7 +226,7 @@ def fmlm_loss(
       student: the flow map in training.
       target: the student without dropout.
       teacher: the FLM to distil.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt.
       quantile: the quantile function of the training times.
       diagonal_share: the share of rows with s = t.
       full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
@@ -228,7 +239,8 @@ def fmlm_loss(
     diagonal = rows.count_rows(diagonal_share, len(tokens))
     times = quantile(draw_levels(time_key, len(tokens), diagonal, full_jump_share, edge_share))
     noise = jax.random.split(noise_key, tokens.shape)
-    return fmlm_terms(student, target, teacher, tokens, noise, times, diagonal).mean(), {}
+    prompt = with_prompt(None, batch)
+    return fmlm_terms(student, target, teacher, tokens, noise, times, diagonal, prompt).mean(), {}
 
 
 def dfm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quantile) -> rows.Loss:
@@ -237,7 +249,7 @@ def dfm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quant
     Args:
       key: a JAX random key.
       network: the network in training.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt.
       quantile: the quantile function of the training times.
 
     Returns:
@@ -245,14 +257,15 @@ def dfm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quant
     """
     tokens = batch["tokens"]
     wanted = Target(lambda k: jax.nn.one_hot(k, len(network.table)), (tokens,))
-    logits = _diagonal(key, network, tokens, quantile)
-    return weighted_divergence(logits, wanted, _DATA_FLOOR).mean(), {}
+    logits = _diagonal(key, network.given(batch), tokens, quantile)
+    return scored(weighted_divergence(logits, wanted, _DATA_FLOOR), batch).mean(), {}
 
 
 def dfm_jump_loss(
     key: Array,
     student: Network,
-    make_target: Callable[[Array, Array, Array, Array], Target],
+    target: Network,
+    make_target: Callable[[Network, Array, Array, Array, Array], Target],
     log_scale: Callable[[Array, Array], Array],
     batch: rows.Batch,
     *,
@@ -269,10 +282,10 @@ def dfm_jump_loss(
     Args:
       key: a JAX random key.
       student: the flow map in training.
-      make_target: `make_target(x, s, u, t)`, which is `semigroup` for PSD or `eulerian` for ESD,
-        with its network bound.
+      target: the student without dropout.
+      make_target: `semigroup` for PSD, or `eulerian` for ESD.
       log_scale: `log_scale(s, t)`, the learned ω of each row.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`, and any prompt.
       quantile: the quantile function of the training times.
       diagonal_share: the share of rows with s = t.
       full_jump_share: the probability that a row off the diagonal jumps from 0 to 1.
@@ -286,8 +299,9 @@ def dfm_jump_loss(
     tokens = off["tokens"]
     s, u, t = quantile(draw_levels(keys[0], len(tokens), 0, full_jump_share, edge_share))
     x = embed_state(jax.random.split(keys[1], tokens.shape), student.table, tokens, s)
-    wanted = make_target(jax.lax.stop_gradient(x), s, u, t)
-    each = weighted_divergence(student.classify(x, s, t), wanted, _JUMP_FLOOR).mean(axis=1)
+    wanted = make_target(target.given(off), jax.lax.stop_gradient(x), s, u, t)
+    logits = student.given(off).classify(x, s, t)
+    each = scored(weighted_divergence(logits, wanted, _JUMP_FLOOR), off).mean(axis=1)
     omega = log_scale(s, t)
     jumps = (jnp.exp(-omega) * each + omega).mean()
     diagonal, _ = dfm_loss(keys[2], student, on, quantile=quantile)

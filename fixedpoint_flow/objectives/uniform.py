@@ -9,6 +9,7 @@ from fixedpoint_flow.core import gaussian_view
 from fixedpoint_flow.core.discrete import NOISE_RATE, Classify, Uniform, keep
 from fixedpoint_flow.core.flow import per_position
 from fixedpoint_flow.core.gaussian_view import PAPER_SIZE, Level, Race
+from fixedpoint_flow.core.pinning import scored
 from fixedpoint_flow.core.precision import dot_to_float32
 from fixedpoint_flow.core.readout import argmax, divergence, in_chunks, reduce_logits
 from fixedpoint_flow.core.types import Array
@@ -120,7 +121,7 @@ def duo_loss(
       key: a JAX random key.
       classify: the network in training, `classify(state, c)`, which reads embedded tokens.
       table: the network's embedding table, `[V, width]`.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`. Any known positions are not scored.
       curriculum: a boolean scalar. If it is true the input is `soft`; if false or None, `hard`.
       temperature: the temperature of the curriculum's softmax.
 
@@ -138,7 +139,7 @@ def duo_loss(
         return soft(jax.random.split(noise_key, tokens.shape), table, tokens, level, temperature)
 
     noisy = plain() if curriculum is None else jax.lax.cond(curriculum, eased, plain)
-    return duo_terms(classify, tokens, noisy).mean(), {}
+    return scored(duo_terms(classify, tokens, noisy), batch).mean(), {}
 
 
 def dcd_levels(
@@ -202,7 +203,7 @@ def dcd_loss(
       student: the network in training, `student(y, c)`.
       teacher: the network to distil, `teacher(y, c)`.
       process: the uniform process.
-      batch: holds the clean `tokens`, `[B, L]`.
+      batch: holds the clean `tokens` `[B, L]`. Any known positions are not scored.
       step: the difference in noise level between the student and the teacher, a scalar.
 
     Returns:
@@ -211,4 +212,4 @@ def dcd_loss(
     tokens, (level_key, noise_key) = batch["tokens"], jax.random.split(key)
     levels = dcd_levels(rows.draw_noise_levels(level_key, len(tokens)), step, process.size)
     race = Race.draw(noise_key, tokens, process.size)
-    return dcd_terms(student, teacher, tokens, race, levels).mean(), {}
+    return scored(dcd_terms(student, teacher, tokens, race, levels), batch).mean(), {}

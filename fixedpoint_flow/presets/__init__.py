@@ -8,8 +8,8 @@ Each built-in method has a function here, named after its kind: `presets.online(
 `presets.stage(preset, "online", ...)`.
 
 `shared.py` has the values that all stages share, `flows.py` has those of the flow methods, and
-`baselines.py` has those of the baselines. An experiment file may then change them, as
-`experiments/matching.py` does.
+`baselines.py` has those of the baselines. `tasks.py` fits them to a task of one's own.
+An experiment file may then change them, as `experiments/matching.py` does.
 """
 
 import functools
@@ -20,9 +20,20 @@ from ml_collections import ConfigDict
 from fixedpoint_flow.presets import shared
 from fixedpoint_flow.presets.shared import PRESETS, choose, chooser
 from fixedpoint_flow.presets.stages import RECIPES, changed, stage
+from fixedpoint_flow.presets.tasks import task
 from fixedpoint_flow.support.errors import UserError
 
-__all__ = ["PRESETS", "changed", "choose", "chooser", "experiment", "stage", "study", *RECIPES]
+__all__ = [
+    "PRESETS",
+    "changed",
+    "choose",
+    "chooser",
+    "experiment",
+    "stage",
+    "study",
+    "task",
+    *RECIPES,
+]
 
 Builder = Callable[[str], ConfigDict]
 

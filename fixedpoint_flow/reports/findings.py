@@ -23,6 +23,9 @@ LABELS = {
     "matched_gppl": "gPPL at data entropy",
     **{name: score.label for name, score in kinds.of(Score).items() if score.label},
     "bleu": "BLEU",
+    "chrf": "chrF",
+    "bleu_signature": "signature of BLEU",
+    "chrf_signature": "signature of chrF",
     **{f"rouge{n}": f"ROUGE-{n}" for n in "12L"},
     "shuffled_gppl": "after shuffled prompts",
     "shuffled_gppl_interval": "its interval",
@@ -31,7 +34,6 @@ LABELS = {
     "to_bayes": "to Bayes",
     "seconds": "seconds a sample",
     "published_gppl": "published gPPL",
-    "ratio_interval": "interval of ratio",
     "train_seconds": "training seconds",
     "petaflops": "training petaFLOPs",
 }
@@ -46,6 +48,8 @@ def label(key: str) -> str:
     Returns:
       The heading of its column, or the label of its axis.
     """
+    if key.endswith("_interval") and key not in LABELS:
+        return f"interval of {label(key.removesuffix('_interval'))}"
     return LABELS.get(key, key if "." in key else key.replace("_", " "))
 
 
@@ -171,6 +175,7 @@ class Findings:
       note: how to read the tables.
       summary: what was found, in sentences. The first two open the report.
       featured: the rows whose samples stand beside real text.
+      outputs: the lines of further text files, by their names.
     """
 
     title: str
@@ -182,6 +187,7 @@ class Findings:
     passages: list[Passage] = dataclasses.field(default_factory=list)
     summary: list[str] = dataclasses.field(default_factory=list)
     featured: list[Result] = dataclasses.field(default_factory=list)
+    outputs: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def warnings(self) -> list[str]:
         """Returns the rows' warnings. Rows of one name give each kind of warning once."""

@@ -10,7 +10,7 @@ from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.presets import shared
 from fixedpoint_flow.reports import privacy, sentences, stored_scores
-from fixedpoint_flow.reports.findings import Result, Table, shown, spell
+from fixedpoint_flow.reports.findings import Result, Table, label, shown, spell
 from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.runs.manifest import Manifest
@@ -19,13 +19,14 @@ from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.progress import read_metrics
 
-_BEST = "best SOL"
+_BEST, _BEST_OF_TASK = "best SOL", "best score"
 _COLUMNS = (
     "run",
     "experiment",
     "parent",
     "progress",
     _BEST,
+    _BEST_OF_TASK,
     "judge",
     "MB",
     "differs from the preset",
@@ -93,8 +94,11 @@ def _line(folder: Path, scores: list[Result]) -> Result:
         line["experiment"] = f"{(manifest.experiment or manifest.name).partition(':')[0]}:{preset}"
         line[_COLUMNS[-1]] = spell(changed) or "-"
     if top := sentences.best(_under_own_judge(manifest, stored_scores.of_run(manifest, scores))):
-        line[_BEST] = f"{shown('sol', top['sol'])} in {sentences.steps_of([top])}"
-        line["judge"] = top["judge"]
+        name, steps = top.get("ranked_by"), sentences.steps_of([top])
+        if name:
+            line[_BEST_OF_TASK] = f"{label(name)} {shown(name, top[name])} in {steps}"
+        else:
+            line |= {_BEST: f"{shown('sol', top['sol'])} in {steps}", "judge": top["judge"]}
     return line
 
 

@@ -1,7 +1,10 @@
 """Findings on disk: results.json, samples.jsonl, tables, figures and report.html."""
 
 import base64
+import itertools
 import json
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -15,16 +18,15 @@ from fixedpoint_flow.runs import places
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores import controls
 from fixedpoint_flow.scores.distance import replicates_key
-from fixedpoint_flow.scores.scoring import DISTANCES
 from fixedpoint_flow.support import files
 from fixedpoint_flow.training import watching
 from fixedpoint_flow.training.progress import read_metrics
 
 SAMPLES, REPORT, FIGURES, TABLES = "samples.jsonl", "report.html", "figures", "tables"
-_QUALITY = "quality"
+OUTPUTS, _QUALITY, _SCORE = "outputs", "quality", "score"
 _SHOWN_SAMPLES, _SAMPLES_BESIDE, _MOST_FEATURED = 4, 2, 3
 _WATCHED = {watching.TRAINED: "training text", watching.HELD_OUT: "held-out text"}
-_NOT_STORED = ("texts", *map(replicates_key, DISTANCES))
+_NOT_STORED = ("texts", "prompts")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
 )
@@ -70,7 +72,19 @@ def _beside(findings: Findings) -> list[tuple[str, list[str]]]:
     models = (row for row in findings.rows if row["model"] not in controls.NAMES)
     featured = findings.featured[-_MOST_FEATURED:] or [sentences.best(models) or {}]
     columns = [("Real text", real), *((describe(row), row) for row in featured if row)]
-    return [(name, row["texts"][:_SAMPLES_BESIDE]) for name, row in columns if "texts" in row]
+    return [(name, _shown(row)[:_SAMPLES_BESIDE]) for name, row in columns if "texts" in row]
+
+
+def _samples(number: int, row: Result) -> Iterator[Result]:
+    for place, text in enumerate(row["texts"]):
+        prompt = {"prompt": row["prompts"][place]} if "prompts" in row else {}
+        yield {"row": number, "model": row["model"], "steps": row["steps"], **prompt, "text": text}
+
+
+def _shown(row: Result) -> list[str]:
+    """Returns a row's first samples, each on a line after any prompt."""
+    first = itertools.islice(_samples(0, row), _SHOWN_SAMPLES)
+    return [f"{own['prompt']}\n{own['text']}" if "prompt" in own else own["text"] for own in first]
 
 
 def folder_for(run: Run, workdir: Path) -> Path:
@@ -100,7 +114,14 @@ def results(findings: Findings) -> list[Result]:
     Returns:
       The rows, without the samples and the jackknife's replicates.
     """
-    return [{k: v for k, v in row.items() if k not in _NOT_STORED} for row in findings.rows]
+    return [
+        {
+            k: v
+            for k, v in row.items()
+            if k not in _NOT_STORED and not k.endswith(replicates_key(""))
+        }
+        for row in findings.rows
+    ]
 
 
 def write(findings: Findings, folder: Path) -> None:
@@ -123,20 +144,19 @@ def write(findings: Findings, folder: Path) -> None:
         files.write_text(folder / TABLES / f"table{number}.csv", tables.as_csv(table))
         files.write_text(folder / TABLES / f"table{number}.tex", tables.as_latex(table))
     sampled = [(i, row) for i, row in enumerate(findings.rows) if "texts" in row]
-    lines = (
-        json.dumps({"row": i, "model": row["model"], "steps": row["steps"], "text": text}) + "\n"
-        for i, row in sampled
-        for text in row["texts"]
-    )
     if sampled:
-        files.write_text(folder / SAMPLES, "".join(lines))
+        lines = (json.dumps(record) + "\n" for i, row in sampled for record in _samples(i, row))
+        files.write_text(folder / SAMPLES, lines)
+    shutil.rmtree(folder / OUTPUTS, ignore_errors=True)
+    for name, texts in findings.outputs.items():
+        files.write_text(folder / OUTPUTS / name, (f"{text}\n" for text in texts))
     page = _TEMPLATES.get_template("report.html.jinja").render(
         findings=findings,
         judged=next((row for row in findings.rows if "judge" in row), None),
-        opening_image=images.pop(_QUALITY, None),
+        opening_image=images.pop(_QUALITY, None) or images.pop(_SCORE, None),
         images=images.values(),
         beside=_beside(findings),
-        samples=[(_caption(row), row["texts"][:_SHOWN_SAMPLES]) for _, row in sampled],
+        samples=[(_caption(row), _shown(row)) for _, row in sampled],
         published=published.TABLES,
     )
     files.write_text(folder / REPORT, page)

@@ -35,30 +35,44 @@ def steps_of(rows: Sequence[Result]) -> str:
 
 
 def best(rows: Iterable[Result]) -> Result | None:
-    """Chooses the result that is nearest to real text.
+    """Chooses the best result, among those that neither collapse nor copy.
 
     Args:
       rows: the results.
 
     Returns:
-      The one with the lowest SOL, among those that neither collapse nor copy; or None.
+      The one with the highest score of its task, or else with the lowest SOL; or None.
     """
-    sound = [row for row in rows if row.get("sol") and not faults_of(row)]
-    return min(sound, key=lambda row: row["sol"], default=None)
+    sound = [row for row in rows if not faults_of(row)]
+    if ranked := [row for row in sound if row.get("ranked_by")]:
+        return max(ranked, key=lambda row: row[row["ranked_by"]])
+    return min((row for row in sound if row.get("sol")), key=lambda row: row["sol"], default=None)
+
+
+def lead(row: Result) -> float:
+    """Measures how far a judged result is ahead of its baseline.
+
+    Args:
+      row: a result with a `ratio` of SOLs, or a `difference` of a task's score.
+
+    Returns:
+      A number that is positive if it is ahead, and grows with its lead.
+    """
+    return float(1 - row["ratio"] if "ratio" in row else row["difference"])
 
 
 def verdict(row: Result) -> str:
     """Words the verdict of a comparison.
 
     Args:
-      row: a result with a `verdict` and a `ratio`.
+      row: a judged result.
 
     Returns:
       Words that can follow "is". A mixed verdict comes with its objections.
     """
     if "objections" not in row:
         return str(row["verdict"])
-    if row["ratio"] < 1:
+    if lead(row) > 0:
         return f"not better, because of {row['objections']},"
     return f"not found worse, because of the baseline's {row['objections']},"
 
@@ -94,8 +108,9 @@ def of_controls(rows: Sequence[Result]) -> Iterator[str]:
 
 
 def _models(rows: Sequence[Result]) -> list[Result]:
-    """Keeps the results of models that wrote whole texts."""
-    return [row for row in rows if row["model"] not in NAMES and "warnings" in row]
+    """Keeps the results of models whose whole texts a judge has scored."""
+    whole = (row for row in rows if "warnings" in row and "ranked_by" not in row)
+    return [row for row in whole if row["model"] not in NAMES]
 
 
 def of_scores(rows: Sequence[Result]) -> Iterator[str]:

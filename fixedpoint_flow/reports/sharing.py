@@ -12,7 +12,7 @@ import numpy as np
 
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.reports import privacy, stored_scores
-from fixedpoint_flow.reports.findings import Result, score_table, spell
+from fixedpoint_flow.reports.findings import Result, Table, score_table, spell
 from fixedpoint_flow.runs import checkpoints, generation, own_source, storage
 from fixedpoint_flow.runs import run as runs
 from fixedpoint_flow.runs.run import Run
@@ -60,6 +60,13 @@ def _public(run: Run) -> Run:
     return run.amended(**fields)
 
 
+def _table(rows: list[Result]) -> Table:
+    if judged := [row for row in rows if "judge" in row]:
+        return score_table("", judged, "steps")
+    scores = [key for row in rows[-1:] for key in row if f"{key}_interval" in row]
+    return Table("", rows, ("model", "steps", "passes", *scores, "unique", "novel"))
+
+
 def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
     known = run.metadata
     machine = known.hardware and "{devices} x {device}, {cores} cores".format(**known.hardware)
@@ -85,8 +92,8 @@ def _card(run: Run, rows: list[Result], samples: list[str]) -> str:
         weights=f"{count_params(run.model.params):,}",
         vocabulary=f"{len(run.constants['vocabulary']):,}",
         facts=facts,
-        rows=[row for row in rows if "judge" in row],
-        cells=score_table("", rows, "steps").cells(),
+        rows=[row for row in rows if "judge" in row] or rows,
+        cells=_table(rows).cells(),
         sampler=run.sampler and spell(as_recorded(sampler_settings(run))),
         samples=samples,
     )

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fixedpoint_flow.reports.findings import Result
 from fixedpoint_flow.runs.manifest import Manifest
+from fixedpoint_flow.runs.sampler_settings import as_recorded, sampler_settings
+from fixedpoint_flow.runs.writer import Writer
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.options import Json
 
@@ -20,11 +22,11 @@ def text_key(identity: Json) -> str:
       identity: a corpus's identity, or the `data` of a manifest.
 
     Returns:
-      The result's `text`: a hash of the tokens' digest, the length, the packing and the split.
+      The result's `text`: a hash of the tokens' digest, the length, the packing, the split and
+      any held-out files.
     """
-    return files.fingerprint(
-        [identity.get(name) for name in ("digest", "length", "packing", "split")]
-    )
+    rows = [identity.get(name) for name in ("digest", "length", "packing", "split")]
+    return files.fingerprint([*rows, *filter(None, [identity.get("files")])])
 
 
 def defaults_key(manifest: Manifest) -> str:
@@ -38,6 +40,33 @@ def defaults_key(manifest: Manifest) -> str:
     """
     chosen = {name: value for name, value in manifest.sample.items() if value is not None}
     return files.fingerprint([chosen, manifest.precision])
+
+
+def of_sampler(name: str, writer: Writer, code: str) -> Result:
+    """Starts a result with all that identifies its samples.
+
+    Args:
+      name: the result's `model`.
+      writer: the run and its sampler's settings.
+      code: the fingerprint of the sampler's program.
+
+    Returns:
+      The row, which has no scores yet.
+    """
+    run, sampler, plain = writer.run, writer.settings, as_recorded(writer.settings)
+    row = {
+        **{k: v for k, v in plain.items() if k not in ("num_steps", "max_evals", "solver")},
+        "model": name,
+        "steps": sampler["num_steps"],
+        "iterations": sampler.get("max_evals", 1),
+        "sampler": plain,
+        "sampler_code": code,
+        "run": run.metadata.id,
+        "weights": run.metadata.digest,
+    }
+    usual = sampler_settings(run, num_steps=sampler["num_steps"], length=sampler["length"])
+    is_usual = sampler == usual and not run.own_sampler
+    return row | ({"defaults": defaults_key(run.metadata)} if is_usual else {})
 
 
 def read(folder: Path) -> list[Result]:

@@ -15,6 +15,7 @@ from fixedpoint_flow.models.base import Family
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.base import ScoreFunction
 
 _log = logging.getLogger(__name__)
 
@@ -106,6 +107,21 @@ class Offered:
         if name not in registry.FAMILIES:
             raise UserError(f"this release has no family of networks named {name}; upgrade")
         return registry.FAMILIES[name]
+
+    def scores_of(self, manifest: Manifest) -> ScoreFunction | None:
+        """Finds the user's function `eval.scores`.
+
+        Args:
+          manifest: the run's manifest.
+
+        Returns:
+          The function of the offered experiment; or else the one among `values` that the run was
+          last scored by; or None.
+        """
+        name = manifest.scores.rpartition("@")[0]
+        stored = (v for v in self.values if name and getattr(v, "__qualname__", "") == name)
+        found = self.settings.get("eval", {}).get("scores") or next(stored, None)
+        return cast(ScoreFunction | None, found)
 
     def warn_of_edits(self, manifest: Manifest) -> None:
         """Warns where the offered code differs from the source that trained a run.

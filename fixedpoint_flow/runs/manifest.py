@@ -11,6 +11,7 @@ from fixedpoint_flow.runs import migrations
 from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Count, Json, Whole
+from fixedpoint_flow.tasks import base as tasks
 
 FORMAT, FILENAME = 1, "manifest.json"
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
@@ -76,9 +77,15 @@ class Manifest:
         return {k: v for k, v in fields.items() if v is not None or k in _WRITTEN_WHEN_NULL}
 
     @property
-    def packing(self) -> str:
-        """The run's `data.packing`, which is the paper's "wrapped" if the manifest has none."""
-        return str((self.data or {}).get("packing", "wrapped"))
+    def task(self) -> tasks.Task:
+        """The task that the run was trained on, which is the paper's if the manifest names none."""
+        packing = (self.data or {}).get("packing", "wrapped")
+        return tasks.resolve(packing, (self.config or {}).get("data"))
+
+    @property
+    def scores(self) -> str:
+        """The stamp of the user's function `eval.scores`; empty if there was none."""
+        return (self.config or {}).get("eval", {}).get("scores") or ""
 
     def split_of(self, digest: str) -> str | None:
         """Tells how a text was split when this run was trained.
@@ -87,7 +94,7 @@ class Manifest:
           digest: the digest of a token store.
 
         Returns:
-          "hash" or "end"; None if the run was not trained on that store.
+          "hash", "end" or "none"; None if the run was not trained on that store.
         """
         data = self.data or {}
         return data["split"] if data.get("digest") == digest else None

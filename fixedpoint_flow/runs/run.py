@@ -25,8 +25,7 @@ from fixedpoint_flow.spaces import base as spaces
 from fixedpoint_flow.spaces.base import Constants, Encoder, Space
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.tasks import base as tasks
-from fixedpoint_flow.tasks.base import Task
+from fixedpoint_flow.tasks.base import ScoreFunction, Task
 from fixedpoint_flow.tasks.prompting import Prompting
 
 
@@ -53,6 +52,7 @@ class Run:
       tokenizer_json: the tokenizer's definition; empty if unknown.
       path: the run's folder; None until it is stored.
       own_sampler: a sampler in place of the method's, from `with_sampler`.
+      scores: the user's function `eval.scores`, if it is at hand.
     """
 
     model: Model
@@ -62,6 +62,7 @@ class Run:
     tokenizer_json: str = ""
     path: Path | None = None
     own_sampler: Sampler | None = None
+    scores: ScoreFunction | None = None
 
     def __repr__(self) -> str:
         known = self.metadata
@@ -88,7 +89,7 @@ class Run:
     @functools.cached_property
     def task(self) -> Task:
         """The task that the run was trained on."""
-        return tasks.resolve(self.metadata.packing)
+        return self.metadata.task
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -130,7 +131,10 @@ class Run:
     def masks(self) -> tuple[str, ...]:
         """The names of the prompts that the run follows, by its training or by its sampler."""
         trained = (self.metadata.prompts or {}).get("masks", ())
-        return (*trained, *self.sampler.masks) if self.sampler else ()
+        own = [*trained, *self.sampler.masks] if self.sampler else []
+        for mask, further in self.task.implied.items():
+            own += [further] * (mask in own)
+        return tuple(dict.fromkeys(own))
 
     @property
     def identity(self) -> list[object]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fixedpoint_flow.heads.base import PROMPT_GUIDANCE
 from fixedpoint_flow.methods import two_steps
-from fixedpoint_flow.methods.base import Sampler
+from fixedpoint_flow.methods.base import BY_SCORE, SELECTION, Sampler
 from fixedpoint_flow.models.absent import needs
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import options
@@ -50,12 +50,12 @@ def sampler_options(run: Run) -> dict[str, Option]:
       run: the run.
 
     Returns:
-      The `length`, the controls of its head and the keywords of its sampler, by name.
+      The `length`, the controls of its head, the keywords of its sampler and `SELECTION`, by name.
     """
     known = {"length": Option(Count), **run.model.head.sampling_controls, **sampler_of(run).options}
     if not run.model.has_random_grid:
         known.pop("random_grid", None)
-    return known | _teacher_controls(run)
+    return known | _teacher_controls(run) | SELECTION
 
 
 def as_plain(value: object, option: Option) -> object:
@@ -73,6 +73,18 @@ def as_plain(value: object, option: Option) -> object:
     if option.type is float and isinstance(value, int):
         return float(value)
     return tuple(value) if isinstance(value, list) else value
+
+
+def _check_selection(run: Run, settings: Json) -> None:
+    if settings["choose_by"] and not settings["best_of"]:
+        raise UserError("choose_by would have no effect without best_of; give that too")
+    if settings["choose_by"] == BY_SCORE:
+        if run.scores is None:
+            raise UserError(
+                "choose_by=score needs eval.scores; name the file that has it as --config"
+            )
+    elif settings["best_of"] and not (sampler_of(run).confidence or run.model.has_latents):
+        raise UserError("this run's Sampler has no confidence, so best_of needs choose_by=score")
 
 
 def sampler_settings(run: Run, **given: object) -> Json:
@@ -95,6 +107,7 @@ def sampler_settings(run: Run, **given: object) -> Json:
     settings = two_steps.resolved(options.defaults(known) | two_steps.overlaid(stored, given))
     settings = {name: as_plain(settings[name], known[name]) for name in known if name in settings}
     options.check_all("", settings, known)
+    _check_selection(run, settings)
     if sampler_of(run).by_token:
         if settings["num_steps"] not in (settings["length"], run.metadata.length):
             raise UserError("this run writes a token a step, so give length and not num_steps")

@@ -82,8 +82,8 @@ def open_without_weights(folder: Path, offered: Offered = Offered()) -> Run:
     family = offered.family_of(manifest)
     network = (manifest.code or {}) if family.model is AbsentModel else manifest.network
     model = family.build(network, manifest.flow, constants.get("table"))
-    method = offered.method_of(manifest)
-    return Run(model, manifest.to_json(), constants, method, definition, folder)
+    method, scores = offered.method_of(manifest), offered.scores_of(manifest)
+    return Run(model, manifest.to_json(), constants, method, definition, folder, scores=scores)
 
 
 def open_run(folder: Path, offered: Offered = Offered()) -> Run:
@@ -121,8 +121,8 @@ def open_for_sampling(folder: Path, offered: Offered, trust_code: bool) -> Run:
     Returns:
       The run.
     """
-    with_copy = offered
-    if trust_code and open_without_weights(folder, offered).sampler is None:
+    with_copy, bare = offered, trust_code and open_without_weights(folder, offered)
+    if bare and (bare.sampler is None or (bare.metadata.scores and not bare.scores)):
         with_copy = dataclasses.replace(offered, values=own_source.execute(folder))
     run = open_run(folder, with_copy)
     if run.sampler is None and (trust_code or offered.config):

@@ -10,7 +10,6 @@ from fixedpoint_flow.runs import manifest as manifests
 from fixedpoint_flow.runs.manifest import Manifest
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.tasks import base as tasks
 from fixedpoint_flow.tasks.corpus import Corpus
 
 DATA, SCORES = "data", "scores"
@@ -39,6 +38,35 @@ def find(workdir: Path) -> list[Path]:
     )
 
 
+def _store_of(folder: Path, manifest: Manifest, digest: str, usual: Path) -> stores.Store | None:
+    """Finds a store by its content, with the run's tokenizer, at `usual` or in the workdir."""
+    for path in (usual, *sorted((folder.resolve().parent / DATA).glob("*"))):
+        if digest in ((index := stores.index_at(path)).get("digest"), stores.content(index)):
+            store, own = stores.open_store(path), Tokenizer.load(folder, manifest.end_token or "")
+            if store.tokenizer.digest() == own.digest():
+                return store
+    return None
+
+
+def files_of(folder: Path, manifest: Manifest) -> dict[str, stores.Store] | None:
+    """Opens the user's own validation and test files that a run was last scored on.
+
+    Args:
+      folder: the run's folder.
+      manifest: the run's manifest.
+
+    Returns:
+      The store of each by its part; None if one of them is not at hand.
+    """
+    named, found = (manifest.config or {}).get("data", {}), {}
+    for part, digest in (manifest.data or {}).get("files", {}).items():
+        if (store := _store_of(folder, manifest, digest, Path(named.get(part, "")))) is None:
+            _log.warning("the %s text of %s is not in its workdir", part, manifest.id)
+            return None
+        found[part] = store
+    return found
+
+
 def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
     """Opens the data that a run was trained on.
 
@@ -48,24 +76,17 @@ def corpus_of(folder: Path, manifest: Manifest) -> Corpus | None:
 
     Returns:
       The corpus. None unless a token store with the same tokens and tokenizer is at the recorded
-      path or in the workdir.
+      path or in the workdir, and so are any validation and test files.
     """
     data = manifest.data or {}
     if "store" not in data:
         return None
-    for path in (folder / data["store"], *sorted((folder.resolve().parent / DATA).glob("*"))):
-        if stores.digest_at(path) == data["digest"]:
-            store = stores.open_store(path)
-            if (
-                store.tokenizer.digest()
-                == Tokenizer.load(folder, manifest.end_token or "").digest()
-            ):
-                return Corpus(
-                    store, manifest.length, tasks.resolve(manifest.packing), data["split"]
-                )
-    if stores.digest_at(folder / data["store"]):
+    store = _store_of(folder, manifest, data["digest"], folder / data["store"])
+    if store is None and stores.index_at(folder / data["store"]):
         _log.warning("%s now holds another text than %s was trained on", data["store"], manifest.id)
-    return None
+    if store is None or (files := files_of(folder, manifest)) is None:
+        return None
+    return Corpus(store, manifest.length, manifest.task, data["split"], files=files, drop_long=True)
 
 
 def settings_of(manifest: Manifest) -> Json:

@@ -1,7 +1,7 @@
 """Running a sampler over many rows, on all devices."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.hardware import chips, devices
-from fixedpoint_flow.methods.base import Sampler
+from fixedpoint_flow.methods import confidence
+from fixedpoint_flow.methods.base import BY_SCORE, SELECTION, Sampler
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.runs import fingerprints, own_source
 from fixedpoint_flow.runs.run import Run
@@ -23,6 +24,41 @@ from fixedpoint_flow.tasks.prompting import Canvas
 
 Written = tuple[np.ndarray, np.ndarray]
 """Rows `[N, L]`, and the network passes that each took `[N]`, decoding included."""
+
+_FIRST_DRAW = 2**30  # Past every number that a sample's own key is made from.
+
+
+def best_of(key: Array, count: int, draw: Callable[[Array], tuple[Written, np.ndarray]]) -> Written:
+    """Keeps the best of several samples for each row, and counts the passes of them all.
+
+    Args:
+      key: a JAX random key. The first draw gets it as it is, and wins a tie.
+      count: the number of draws.
+      draw: given a key, returns samples and a merit for each, `[N]`.
+
+    Returns:
+      The samples of the highest merit.
+    """
+    (rows, passes), merit = draw(key)
+    for number in range(1, count):
+        (others, more), rival = draw(jax.random.fold_in(key, _FIRST_DRAW + number))
+        rows, passes = np.where((rival > merit)[:, None], others, rows), passes + more
+        merit = np.maximum(merit, rival)
+    return rows, passes
+
+
+def _rate_batch(
+    shared: tuple[Array, Model, Cond], rows: tuple[Array, Json, Cond], *, sampler: Sampler
+) -> Array:
+    """Computes the model's confidence in each row, under noise that its number decides."""
+    (key, model, controls), rate = shared, sampler.confidence or confidence.of_latents
+
+    def rate_one(number: Array, batch: Json, prompt: Cond) -> Array:
+        batch, prompt = jax.tree.map(lambda a: a[None], (batch, prompt))
+        cond = pinning.with_prompt(controls, prompt)
+        return rate(jax.random.fold_in(key, number), model, batch, cond)[0]
+
+    return jax.vmap(rate_one)(*rows)
 
 
 def _sample_batch(
@@ -91,7 +127,9 @@ class Writer:
     def _arguments(self, key: Array, length: int) -> tuple[Tree, Json]:
         """Splits the arguments of `_sample_batch` into arrays and static ones."""
         run, sampler = self.run, sampler_of(self.run)
-        settings = self.settings | {"length": length}
+        settings = {k: v for k, v in self.settings.items() if k not in SELECTION} | {
+            "length": length
+        }
         if sampler.by_token:
             settings["num_steps"] = length
         # A zero stays static, so that what it turns off is left out of the program.
@@ -142,8 +180,28 @@ class Writer:
           prompts: the rows' `known` and `prompt`, if they have any.
 
         Returns:
-          The model's ids `[N, L]`, and each row's passes.
+          The model's ids `[N, L]`, and each row's passes. Under `best_of`, each row is the draw of
+          which the model is surest, and rating a draw takes one more pass.
         """
+        count = self.settings["best_of"] or 1
+        if count == 1 or self.settings["choose_by"] == BY_SCORE:
+            return self._write_once(key, numbers, length, prompts)
+        run, sampler, size = self.run, sampler_of(self.run), self.batch_size(length)
+        model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
+        controls = jax.tree.map(lambda value: np.full(1, value), run.usual_cond) or None
+        shared = jax.random.fold_in(key, _FIRST_DRAW), model, controls
+
+        def draw(key: Array) -> tuple[Written, np.ndarray]:
+            ids, passes = self._write_once(key, numbers, length, prompts)
+            batch = {"tokens": ids} | ({"x1": run.latents(ids)} if model.has_latents else {})
+            rows = numbers, batch, prompts
+            return (ids, passes + 1), devices.map_rows(
+                _rate_batch, shared, rows, size, sampler=sampler
+            )
+
+        return best_of(key, count, draw)
+
+    def _write_once(self, key: Array, numbers: np.ndarray, length: int, prompts: Cond) -> Written:
         shared, static = self._arguments(key, length)
         size = self.batch_size(length)
         ids, passes = devices.map_rows(_sample_batch, shared, (numbers, prompts), size, **static)
@@ -192,7 +250,8 @@ class Writer:
         Returns:
           True if it is longer than the run's rows, and the run can continue a prefix.
         """
-        return length > self.run.metadata.length and "prefix" in self.run.masks
+        run = self.run
+        return length > run.metadata.length and "prefix" in run.masks and run.prompting.can_lengthen
 
     def fill(self, key: Array, canvas: Canvas, numbers: np.ndarray | None = None) -> Written:
         """Completes rows that are partly known.

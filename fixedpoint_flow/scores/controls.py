@@ -40,6 +40,7 @@ class NGrams:
 
     def __init__(self, corpus: Corpus):
         self._length, self._base = corpus.length, corpus.store.tokenizer.size
+        self._end = corpus.store.tokenizer.end if corpus.task.has_examples else None
         stream = np.asarray(corpus.split.train[:_COUNTED_TOKENS], np.int64)
         usable = np.isin(stream, corpus.vocabulary())
         grams, whole, self._orders = stream, usable, []
@@ -83,8 +84,9 @@ class NGrams:
                 tokens[high > low] = order.grams[drawn[high > low]] % self._base
             return tokens
 
-        rows = np.zeros((count, self._length), np.int64)
-        for i in range(self._length):
+        start = int(self._end is not None)  # A whole example follows an end-of-text.
+        rows = np.full((count, start + self._length), self._end or 0, np.int64)
+        for i in range(start, start + self._length):
             open_rows = np.arange(count)
             for _ in range(_MOST_DRAWS):
                 rows[open_rows, i] = next_tokens(rows[open_rows, :i])
@@ -94,4 +96,9 @@ class NGrams:
                 )
                 if not len(open_rows := open_rows[~is_kept]):
                     break
-        return rows.astype(np.int32)
+        rows = rows[:, start:].astype(np.int32)
+        return (
+            rows
+            if self._end is None
+            else np.where(np.cumsum(rows == self._end, 1), self._end, rows)
+        )

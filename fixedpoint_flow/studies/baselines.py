@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from fixedpoint_flow.evaluation import tuning
+from fixedpoint_flow.evaluation import held_out, tuning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.reports.findings import (
     HELD_OUT_COLUMNS,
@@ -62,7 +62,7 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Baselines) -> Find
     rows = []
     for name, lineage in lineages.items():
         run, seconds = runs[name], history.train_seconds([runs[link] for link in lineage])
-        known = evaluator.held_out(run) | {"train_seconds": seconds}
+        known = held_out.scores(run, evaluator) | {"train_seconds": seconds}
         for steps in run.metadata.eval_steps:
             row = evaluator.measure_tuned(name, run, settings.trials, num_steps=steps)
             rows.append(row | known | {"seconds": evaluator.seconds(run, num_steps=steps)})

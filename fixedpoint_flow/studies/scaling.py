@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.evaluation import tuning
+from fixedpoint_flow.evaluation import held_out, tuning
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.presets import shared
 from fixedpoint_flow.reports.findings import HELD_OUT_COLUMNS, Findings, Plot, Result, score_table
@@ -94,7 +94,9 @@ def study(pipeline: Pipeline, evaluator: Evaluator, settings: Scaling) -> Findin
         for name in settings.models:
             lineage = [variant.run(link) for link in budget.lineage(name)]
             runs |= {run.metadata.id: run for run in lineage}
-            known = {"share": share} | _cost(budget, lineage) | evaluator.held_out(lineage[-1])
+            known = (
+                {"share": share} | _cost(budget, lineage) | held_out.scores(lineage[-1], evaluator)
+            )
             for steps in lineage[-1].metadata.eval_steps:
                 row = evaluator.measure_tuned(name, lineage[-1], settings.trials, num_steps=steps)
                 rows.append(row | known)

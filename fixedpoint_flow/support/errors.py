@@ -1,5 +1,13 @@
 """The two ways in which a job ends early without a traceback."""
 
+import contextlib
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+_NOT_THE_USERS = (str(Path(__file__).parent.parent), *sysconfig.get_paths().values(), "<")
+
 INSTALL_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/cpu"
 """The build for CPUs. The usual one for Linux would replace the CUDA libraries of JAX."""
 
@@ -33,3 +41,23 @@ def brief(error: BaseException) -> str:
     """
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def blamed(part: str) -> Iterator[None]:
+    """Turns any error in a user's code into a `UserError` that names their file and line.
+
+    Args:
+      part: what is being run, as the subject of "fails".
+
+    Yields:
+      Nothing; use it in a `with` statement.
+    """
+    try:
+        yield
+    except Exception as error:  # A user's code can raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        place = "".join(f" at {Path(f.filename).name}, line {f.lineno}" for f in theirs[-1:])
+        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
+        raise UserError(f"{part} fails{place}: {cause}") from error

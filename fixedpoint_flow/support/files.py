@@ -26,8 +26,8 @@ _KEPT = {
     *("manifest.json", "constants.npz", "weights", "checkpoints", "sampler", LOCK),
     *("source", "fingerprint.json"),
     *("metrics.jsonl", "events", "results.json", "samples.jsonl", "report.html"),
-    *("figures", "tables", "wandb"),
-    *("store.json", "tokens.bin", "tokenizer.json", "tokenizer_config.json"),
+    *("figures", "tables", "outputs", "wandb"),
+    *("store.json", "tokens.bin", "texts.jsonl", "tokenizer.json", "tokenizer_config.json"),
 }
 
 

@@ -12,17 +12,22 @@ from fixedpoint_flow.data.spelling import Spelling
 from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.data.vocabulary import Vocabulary
 from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.templates import MARK, Template
 
 _BEFORE_A_WORD, _AFTER_A_WORD = "(“$", " \t.,;:!?)”"
-_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+HOLE = -1
+"""Stands among known ids for a position that the model writes."""
+
+UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
 class Ends(NamedTuple):
     """The known parts of one text.
 
     Attributes:
-      before: the model's ids before what it writes.
-      after: its ids after what it writes.
+      before: the model's ids at the start of the row, with `HOLE` for each position of a gap.
+      after: its ids at the end of the row.
       lost: the typed characters that have no token, and are left out.
     """
 
@@ -45,7 +50,7 @@ class Canvas(NamedTuple):
 
 def _is_of_a_word(character: str) -> bool:
     """Tells whether a character is a letter or digit of a script with spaces between its words."""
-    return character.isalnum() and not unicodedata.name(character, "").startswith(_UNSPACED)
+    return character.isalnum() and not unicodedata.name(character, "").startswith(UNSPACED)
 
 
 def _runs_on(prompt: str, first: str) -> bool:
@@ -53,21 +58,19 @@ def _runs_on(prompt: str, first: str) -> bool:
 
 
 class Prompting:
-    """How one model continues a prompt, or fills the gap between a prompt and a suffix.
+    """How one model continues a prompt, fills its gaps, or fills the gap before a suffix.
 
     A task whose prompts mean something else overrides these rules.
 
     Attributes:
       vocabulary: the model's vocabulary.
       length: the length of the rows that the model was trained on.
-      ends: `ends(prompt, suffix)` gives the `Ends` of a text, and remembers them.
+      ends: `ends(prompt, suffix, length)` gives the `Ends` of a text, and remembers them.
       needs_prompt: whether the model can write only after a prompt.
-      separator: the text that stands between a prompt and what the model wrote.
       can_lengthen: whether a longer row would make room for a long prompt.
     """
 
     needs_prompt = False
-    separator = ""
     can_lengthen = True
 
     def __init__(self, vocabulary: Vocabulary, length: int, has_edges: bool):
@@ -90,7 +93,7 @@ class Prompting:
         Returns:
           The name of the mask that the model must know; empty if nothing is given.
         """
-        return "gap" if suffix else "prefix" if prompt else ""
+        return "gap" if suffix or MARK in prompt else "prefix" if prompt else ""
 
     def _spelt(self, text: str, is_prompt: bool) -> Spelling:
         """Spells a text in ids, with end-of-text for a line break if the model lacks breaks."""
@@ -105,9 +108,25 @@ class Prompting:
         ids = vocabulary.ids(np.array(tokens, int)).tolist()
         return Spelling(ids, "".join(line.lost for line in spelt))
 
-    def _read(self, prompt: str, suffix: str) -> Ends:
+    def _around_gaps(self, template: Template, length: int) -> tuple[Ends, list[slice]]:
+        """Lays out a text with gaps, and returns where each gap lies in the row."""
+        *early, last = template.parts
+        if self.vocabulary.speller.joins_spaces:
+            early = [part.rstrip(" \t") for part in early]
+        spelt = [self._spelt(part, not number) for number, part in enumerate([*early, last])]
+        parts = [part.tokens for part in spelt]
+        parts[0], parts[-1] = self.edge + parts[0], parts[-1] + self.edge * template.is_open
+        sizes, row, spans = template.sizes_within(length - sum(map(len, parts))), parts[0], []
+        for size, part in zip(sizes, parts[1:], strict=True):
+            spans.append(slice(len(row), len(row) + size))
+            row = row + [HOLE] * size + part
+        return Ends(row, [], "".join(part.lost for part in spelt)), spans
+
+    def _read(self, prompt: str, suffix: str, length: int) -> Ends:
         prompt = formats.as_text(prompt, "the prompt")
         suffix = formats.as_text(suffix, "the suffix")
+        if template := Template.of(prompt, suffix):
+            return self._around_gaps(template, length)[0]
         if (prompt or suffix) and self.vocabulary.speller.joins_spaces:
             # A space is part of the next token, so it leaves the prompt and joins the suffix.
             starts_a_word = _is_of_a_word(suffix[:1]) or suffix.startswith(tuple(_BEFORE_A_WORD))
@@ -120,6 +139,8 @@ class Prompting:
         )
 
     def _leaves_room(self, ends: Ends, length: int) -> bool:
+        if HOLE in ends.before:
+            return len(ends.before) <= length
         return len(ends.before) + len(ends.after) < length - len(self.edge) * (not ends.after)
 
     def within_a_row(self, ends: Ends) -> Ends:
@@ -132,7 +153,7 @@ class Prompting:
           `ends` if they leave room. Otherwise, the half row of their ids nearest to the gap.
         """
         length, edge, (before, after, _) = self.length, len(self.edge), ends
-        if self._leaves_room(ends, length):
+        if self._leaves_room(ends, length) or HOLE in before or not self.can_lengthen:
             return ends
         kept_after = min(len(after), max(length // 2 - len(before), length // 4))
         kept_before = min(len(before), length // 2 - kept_after)
@@ -162,14 +183,16 @@ class Prompting:
                 raise self._too_long(ends, length)
             ids[: len(before)], known[: len(before)] = before, True
             ids[length - len(after) :], known[length - len(after) :] = after, True
-        return canvas
+        return Canvas(np.maximum(canvas.ids, 0), canvas.known & (canvas.ids != HOLE))
 
     def _too_long(self, ends: Ends, length: int) -> UserError:
         before, after, _ = ends
-        text = self.vocabulary.tokenizer.decode([self.vocabulary.tokens[before or after]])[0]
+        known = [i for i in before or after if i != HOLE]
+        text = self.vocabulary.tokenizer.decode([self.vocabulary.tokens[known]])[0]
+        others = " with its gaps" if HOLE in before else " with its suffix" * bool(after)
         remedy = "shorten it" + ", or raise the length (--length)" * self.can_lengthen
         return UserError(
-            f"the prompt {text.strip()[:40]!r}{' with its suffix' * bool(after)} takes "
+            f"the prompt {text.strip()[:40]!r}{others} takes "
             f"{len(before) + len(after)} of a text's {length} tokens, which leaves none to write; "
             f"{remedy}"
         )
@@ -201,7 +224,7 @@ class Prompting:
         Returns:
           True if the text should be drawn again.
         """
-        if not self._ends_a_word(prompt):
+        if MARK in prompt or not self._ends_a_word(prompt):
             return False
         return _runs_on(prompt, self.vocabulary.speller.pieces.get(token, "")[:1])
 
@@ -219,22 +242,43 @@ class Prompting:
         tokens, texts = self.vocabulary.tokens, []
         for row, own, cut in zip(rows, whole, seen, strict=True):
             middle = row[len(cut.before) : len(row) - len(cut.after)]
-            texts.append(np.concatenate([tokens[own.before], middle, tokens[own.after]]))
+            parts = [row] if own == cut else [tokens[own.before], middle, tokens[own.after]]
+            texts.append(np.concatenate(parts))
         longest, end = max(map(len, texts)), self.vocabulary.tokenizer.end
         return np.stack([np.pad(t, (0, longest - len(t)), constant_values=end) for t in texts])
 
-    def written(self, tokens: np.ndarray, prompt: str, suffix: str) -> str:
-        """Extracts what the model wrote from a whole text.
+    def record(self, tokens: np.ndarray, prompt: str, suffix: str, length: int) -> Json:
+        """Describes a sample, with its known parts as they were typed.
 
         Args:
           tokens: the text's tokens, `[L]`.
-          prompt: its prompt, as it was typed.
-          suffix: its suffix, as it was typed.
+          prompt: its prompt.
+          suffix: its suffix.
+          length: the length that it was asked for in.
 
         Returns:
-          The text between them, with the spaces that join it to both.
+          The whole `text`, and what the model has `written` after the prompt. A prompt with marks
+          also gives the text of each of its `gaps`.
         """
-        ends, known = self.ends(prompt, suffix), self.vocabulary.tokens
+        if not (template := Template.of(prompt, suffix)):
+            written = self._written(tokens, prompt, suffix, self.ends(prompt, suffix, length))
+            return {"text": prompt + written + suffix, "written": written}
+        ends, spans = self._around_gaps(template, length)
+
+        def added_by(span: slice) -> str:
+            """Decodes a span together with the text before it, which shows the spaces between."""
+            short, long = self.vocabulary.tokenizer.decode(
+                [tokens[: span.start], tokens[: span.stop]]
+            )
+            return long[len(short) :]
+
+        text, fills = template.filled(list(map(added_by, spans)))
+        written = added_by(slice(len(ends.before), None))
+        return {"text": text + written, "gaps": fills, "written": written}
+
+    def _written(self, tokens: np.ndarray, prompt: str, suffix: str, ends: Ends) -> str:
+        """Extracts the text between a prompt and a suffix, with the spaces that join it to both."""
+        known = self.vocabulary.tokens
         parts = [known[ends.before], known[ends.after], tokens]
         head, tail, whole = self.vocabulary.tokenizer.decode(parts)
         # The spaces and line breaks between two parts show only when they are decoded together.
@@ -248,3 +292,24 @@ class Prompting:
         elif tail[:1] == " " and suffix[:1] != " " and not middle[-1:].isspace():
             middle += " "
         return middle
+
+
+class PaddedPrompting(Prompting):
+    """The prompting rules where a row holds one example, and end-of-text fills the rest."""
+
+    can_lengthen = False
+
+    def _read(self, prompt: str, suffix: str, length: int) -> Ends:
+        template = Template.of(prompt, suffix)
+        if suffix or (template and template.is_open):
+            raise UserError(
+                "an example does not fill its row, so give no suffix, and give each gap its number "
+                f"of tokens, as in {MARK}{{3}}"
+            )
+        return super()._read(prompt, suffix, length)
+
+    def finished(self, ids: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """Ends each example at the first end-of-text after its last known position."""
+        is_after = np.cumsum(known[:, ::-1], axis=1)[:, ::-1] == 0
+        end = self.vocabulary.end
+        return np.where(np.cumsum((ids == end) & is_after, axis=1), end, ids)

@@ -20,6 +20,7 @@ from fixedpoint_flow.spaces.base import Encoder, Space
 from fixedpoint_flow.support import options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.base import SOURCE, Task
 from fixedpoint_flow.tasks.masks import Prompter
 
 
@@ -115,10 +116,15 @@ def starts_afresh(stage: Stage, parent: Model) -> bool:
     return _derived(stage.name, like, stage.family, stage.network).describe() != like.describe()
 
 
-def _prompts(stage: Stage, parent: Run | None, init: Run | None, space: Space) -> Json | None:
-    """A stage has its own prompts, or inherits them. A student records its teacher's `drop`."""
+def _prompts(stage: Stage, task: Task, parent: Run | None, init: Run | None) -> Json | None:
+    """A stage has its own prompts, or inherits them. A student records its teacher's `drop`.
+
+    On a task with targets, a teacher that has neither is given every source.
+    """
     inherited = (source.metadata.prompts if (source := parent or init) else None) or {}
     prompts = as_json(dataclasses.asdict(stage.prompts)) if stage.prompts else inherited
+    if task.has_targets and not (prompts or parent):
+        prompts = as_json(dataclasses.asdict(Prompts(masks=(SOURCE,), share=1.0)))
     if parent and prompts:
         if not set(prompts["masks"]) <= set(inherited.get("masks", ())):
             raise UserError(
@@ -127,14 +133,35 @@ def _prompts(stage: Stage, parent: Run | None, init: Run | None, space: Space) -
         prompts = prompts | {"drop": inherited["drop"]}
     if stage.prompt_guidance != 1 and not (parent and prompts.get("drop")):
         raise UserError(f"{stage.name}.prompt_guidance needs a teacher with prompts.drop above 0")
-    if not (prompts and stage.method.pins):
-        return None
-    if "gap" in prompts["masks"] and space.reads_context:
+    return dict(prompts) if prompts and stage.method.pins else None
+
+
+def _check_prompts(stage: Stage, run: Run) -> None:
+    """Refuses prompts that a run's task, latents or network cannot have."""
+    task, prompts, key = run.task, run.metadata.prompts, f"{stage.name}.prompts"
+    if prompts:
+        task.check_masks(f"{key}.masks", prompts["masks"])
+        if prompts["drop"] and not run.model.has_latents:
+            raise UserError(
+                f"{key}.drop must be 0, since only a flow on latents has prompt guidance"
+            )
+    scattered = [mask for mask in (prompts or {}).get("masks", ()) if mask in task.scattered]
+    if scattered and run.space.reads_context:
         raise UserError(
-            f"{stage.name}.prompts.masks cannot hold gap with contextual latents, since those of a "
-            "suffix give away the gap; keep prefix alone, or set latents.kind=table"
+            f"{key}.masks cannot hold {scattered[0]} with contextual latents, since those of a "
+            "later token give away the gap before it; keep prefix alone, or set latents.kind=table"
         )
-    return dict(prompts)
+    if scattered and stage.method.sampler.by_token:
+        remedy = "set data.packing=pairs" if scattered[0] == SOURCE else "keep prefix alone"
+        raise UserError(
+            f"{stage.name} writes from left to right, so it cannot read the later tokens that the "
+            f"mask {scattered[0]} gives it; {remedy}"
+        )
+    if task.has_targets and SOURCE not in run.masks:
+        raise UserError(
+            f"{stage.name} could not be given a source: its Method needs pins=True, and any "
+            "teacher must have been trained with sources"
+        )
 
 
 def build(
@@ -164,7 +191,7 @@ def build(
         init=init.metadata.reference() if init else None,
         **model.describe(),
         latents=space.describe(),
-        prompts=_prompts(stage, parent, init, space),
+        prompts=_prompts(stage, experiment.data.task, parent, init),
         length=experiment.data.length,
         precision=experiment.precision,
         sample=as_json(stage.sample),
@@ -173,9 +200,9 @@ def build(
         data={"packing": experiment.data.packing},
     )
     model.check(stage.name, space)
-    if manifest.prompts:
-        experiment.data.task.check_masks(f"{stage.name}.prompts.masks", manifest.prompts["masks"])
-    return Run(model, manifest.to_json(), constants, stage.method, own_sampler=stage.sampler)
+    run = Run(model, manifest.to_json(), constants, stage.method, own_sampler=stage.sampler)
+    _check_prompts(stage, run)
+    return run
 
 
 def networks(stage: Stage, run: Run, teacher: Run | None, encoder: Encoder | None) -> Networks:
@@ -202,7 +229,8 @@ def networks(stage: Stage, run: Run, teacher: Run | None, encoder: Encoder | Non
     if run.metadata.prompts:
         prompts = options.record(Prompts, run.metadata.prompts)
         drop = 0.0 if stage.parent else prompts.drop  # Only a teacher learns without its prompt.
-        prompter = Prompter(tuple(run.task.masks[m] for m in prompts.masks), prompts.share, drop)
+        masks = tuple(run.task.masks[name] for name in prompts.masks)
+        prompter = Prompter(masks, prompts.share, drop, run.task.rows.has_given)
     return Networks(student.with_compute(dtype=dtype), frozen, encoder, auxiliaries, prompter)
 
 

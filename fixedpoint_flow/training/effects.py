@@ -114,11 +114,26 @@ def _is_chosen(experiment: Experiment, stage: Stage, key: str, value: object) ->
     )
 
 
+def _unused_by_task(experiment: Experiment, key: str) -> str:
+    """Returns the reason why the task does not read a key of `data` or `eval`; else nothing."""
+    data, settings, task = experiment.data, experiment.eval, experiment.data.task
+    in_packing = f"data.packing is {task.name}"
+    is_whole = task.has_targets and settings.held_out in data.files
+    reasons = {
+        **{f"eval.{name}": reason for name, reason in settings.unused_by(task).items()},
+        "eval.num_samples": f"data.{settings.held_out} is scored whole" * is_whole,
+        "data.blanks": in_packing * ("blanks" not in options.of(type(task))),
+        "data.drop_long": in_packing * (not task.has_examples),
+        "data.split": "data.validation and data.test are both given" * (len(data.files) > 1),
+    }
+    return reasons.get(key, "")
+
+
 def _overruled(experiment: Experiment, key: str) -> str:
     """Returns the reason why a flag is not read, whatever its value; empty if it is read."""
     name, _, rest = key.partition(".")
-    if key in ("eval.judge", "eval.protocol", "eval.mauve") and experiment.data.task.has_targets:
-        return "pairs are scored against their targets, with no judge"
+    if reason := _unused_by_task(experiment, key):
+        return reason
     if (stage := experiment.stages.get(name)) is None:
         return ""
     if not experiment.study and name not in experiment.order:

@@ -9,9 +9,11 @@ import numpy as np
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.core.types import Tree
+from fixedpoint_flow.data.packing import Rows
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import files
 from fixedpoint_flow.tasks.corpus import Corpus
+from fixedpoint_flow.tasks.masks import Prompter
 from fixedpoint_flow.training import building
 from fixedpoint_flow.training.step import TrainStep
 
@@ -71,6 +73,22 @@ def first_params(
     return parent.model.kept_params(run.model) if afresh else parent.model.params
 
 
+def read(run: Run, rows: Rows, numbers: np.ndarray) -> np.ndarray:
+    """Reads rows in the form that an update takes.
+
+    Args:
+      run: the run to train, whose vocabulary gives the ids.
+      rows: training or validation rows.
+      numbers: the rows to read, in any shape.
+
+    Returns:
+      Their ids `[*numbers.shape, L]`, marked where a row has its own known positions.
+    """
+    ids = run.ids(rows.read(numbers))
+    has_marks = rows.has_given and run.metadata.prompts
+    return Prompter.marked(ids, rows.given(numbers)) if has_marks else ids
+
+
 def batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[int], jax.Array]:
     """Makes the loader of a stage's training batches.
 
@@ -86,6 +104,6 @@ def batches(run: Run, corpus: Corpus, seed: int, step: TrainStep) -> Callable[[i
 
     def load(number: int) -> jax.Array:
         chosen = corpus.train.choose(seed, number, math.prod(step.batch_shape))
-        return step.batch(chosen, lambda share: run.ids(corpus.train.read(share)))
+        return step.batch(chosen, lambda share: read(run, corpus.train, share))
 
     return load

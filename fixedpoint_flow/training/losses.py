@@ -71,20 +71,23 @@ def group_loss(
       auxiliary: the name of the auxiliary network whose loss is wanted; empty for the student.
       key: the random key.
       networks: the stage's networks, with their parameters.
-      ids: the group's token ids `[group_size // reuse, L]`.
+      ids: the group's token ids `[group_size // reuse, L]`, with any marks of the prompter.
       clocks: as for `student_loss`.
 
     Returns:
       The metrics by name, with the scalar loss as `loss`.
     """
+    prompter, marked = networks.prompter, ids
+    ids = prompter.unmarked(marked) if prompter else ids
     if networks.encoder is None:
         batch = networks.student.batch(ids)
     else:
         batch = {"x1": networks.encoder(ids), "tokens": ids}
     batch = jax.tree.map(lambda a: jnp.concatenate([a] * stage.reuse), batch)
-    if networks.prompter:
+    if prompter:
         key, prompt_key = jax.random.split(key)
-        batch |= networks.prompter.draw(prompt_key, batch)
+        marked = jnp.concatenate([marked] * stage.reuse) if prompter.has_marks else batch["tokens"]
+        batch |= prompter.draw(prompt_key, batch, marked)
     if auxiliary:
         (function,) = (a.loss for a in stage.method.auxiliaries if a.name == auxiliary)
         loss, metrics = _call(

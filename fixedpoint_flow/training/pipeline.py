@@ -13,9 +13,10 @@ from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.config.stamps import as_json
-from fixedpoint_flow.data import preparing
+from fixedpoint_flow.data import preparing, sources, splits
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
+from fixedpoint_flow.data.examples import BadExamples
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.runs import manifest, migrations, own_source, places, provenance, storage
 from fixedpoint_flow.runs.run import Run
@@ -27,8 +28,8 @@ from fixedpoint_flow.training import (
     building,
     given_runs,
     inputs,
+    job_settings,
     reuse,
-    sampler_defaults,
     split_rule,
     trainer,
 )
@@ -45,9 +46,16 @@ class Pipeline:
       workdir: the folder of the runs and of the prepared text.
     """
 
-    def __init__(self, experiment: Experiment, workdir: Path, store: stores.Store | None = None):
-        """A `store` stands for the experiment's text, which is then not prepared."""
+    def __init__(
+        self,
+        experiment: Experiment,
+        workdir: Path,
+        store: stores.Store | None = None,
+        cache: Path | None = None,
+    ):
+        """A `store` stands for the training text, and a `cache` for the workdir's prepared text."""
         self.experiment, self.workdir, self._store = experiment, workdir, store
+        self._cache = cache or workdir / DATA
         self._obtained: dict[str, Run] = {}
 
     @functools.cached_property
@@ -69,9 +77,22 @@ class Pipeline:
     def corpus(self) -> Corpus:
         """The experiment's text, which is prepared on first use."""
         data = self.experiment.data
-        store = self._store or preparing.obtain(data.source, self.workdir / DATA, self.reading)
-        split = split_rule.choose(data.split, store, self._given_runs, self.workdir)
-        return Corpus(store, data.length, data.task, split)
+        store = self._store or preparing.obtain(data.source, self._cache, self.reading)
+        files = {
+            part: preparing.obtain(name, self._cache, data.reading_of(part, store.tokenizer))
+            for part, name in data.files.items()
+        }
+        split = splits.NONE
+        if len(files) < 2:
+            split = split_rule.choose(data.split, store, self._given_runs, self.workdir)
+        try:
+            return Corpus(
+                store, data.length, data.task, split, files=files, drop_long=data.drop_long
+            )
+        except BadExamples as error:
+            if stores.at(data.source):
+                raise
+            raise error.at(sources.resolve(data.source, self.reading).places()) from error
 
     def variant(self, **changes: object) -> "Pipeline":
         """Changes some settings.
@@ -170,7 +191,7 @@ class Pipeline:
             if (folder := self._find_or_train(stage, parent, train)) is None:
                 return None
             run = storage.open_run(folder, self.experiment.code)
-        self._obtained[name] = sampler_defaults.applied(run, stage, self.experiment.flagged)
+        self._obtained[name] = job_settings.applied(run, stage, self.experiment.flagged)
         return self._obtained[name]
 
     def _find_or_train(self, stage: Stage, parent: Run | None, train: bool) -> Path | None:
@@ -182,7 +203,8 @@ class Pipeline:
 
         def keep_code() -> None:
             search.record(folder)
-            if jax.process_index() == 0 and experiment.has_own_code(stage.name):
+            has_code = experiment.has_own_code(stage.name) or experiment.eval.scores
+            if jax.process_index() == 0 and has_code:
                 own_source.write(folder, experiment.source)
 
         if manifest.is_finished(folder):
@@ -195,6 +217,8 @@ class Pipeline:
             trainer.train(job, self.corpus, experiment, keep_code)
         else:
             return None
+        if train:
+            job_settings.store_exam(folder, search.planned.metadata)
         return folder
 
     def _search(self, name: str, parent: Run | None, init: Run | None) -> reuse.Search:

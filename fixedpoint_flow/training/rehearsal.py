@@ -1,35 +1,28 @@
 """Tracing a user's network, loss and sampler, so that their faults show before any training."""
 
 import contextlib
-import sysconfig
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.runs.writer import Writer
-from fixedpoint_flow.support.errors import UserError, brief
+from fixedpoint_flow.support.errors import UserError, blamed
 from fixedpoint_flow.training import building
 from fixedpoint_flow.training.step import TrainStep
-
-_NOT_THE_USERS = (str(Path(__file__).parent.parent), *sysconfig.get_paths().values(), "<")
 
 
 @contextlib.contextmanager
 def _blamed(part: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # A user's code can raise anything.
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        place = "".join(f" at {Path(f.filename).name}, line {f.lineno}" for f in theirs[-1:])
-        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
-        if isinstance(error, jax.errors.ConcretizationTypeError):
-            cause = f"{cause} Use jnp.where: times, and a sampler's floats, arrive as arrays"
-        raise UserError(f"{part} fails{place}: {cause}") from error
+        with blamed(part):
+            yield
+    except UserError as error:
+        if not isinstance(error.__cause__, jax.errors.ConcretizationTypeError):
+            raise
+        hint = "Use jnp.where: times, and a sampler's floats, arrive as arrays"
+        raise UserError(f"{error} {hint}") from error.__cause__
 
 
 def check_networks(experiment: Experiment, name: str) -> None:

@@ -21,6 +21,7 @@ from fixedpoint_flow.config import identity
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stamps import without_stamps
 from fixedpoint_flow.data import splits
+from fixedpoint_flow.data.examples import Examples
 from fixedpoint_flow.hardware import chips, devices
 from fixedpoint_flow.networks import attention
 from fixedpoint_flow.runs import fingerprints, manifest, storage
@@ -73,7 +74,15 @@ def read(folder: Path) -> Fingerprint | None:
 def _untraced_source(run: Run) -> str:
     """Hashes the code that shapes training outside the trace: in NumPy, or on some chips only."""
     classes = (*type(run.space).__mro__[:-1], *run.task.rows.__mro__[:-1])
-    parts: tuple[type | ModuleType, ...] = (*classes, Corpus, splits, attention, given_runs, inputs)
+    parts: tuple[type | ModuleType, ...] = (
+        *classes,
+        Corpus,
+        Examples,
+        splits,
+        attention,
+        given_runs,
+        inputs,
+    )
     return fingerprints.of_package(
         only=tuple(fingerprints.name_of(inspect.getfile(p)) for p in parts)
     )
@@ -122,7 +131,7 @@ class Search:
 
     def _key(self, known: Manifest) -> list[object]:
         settings = identity.training_settings(known, self.experiment.stages[self._name])
-        text = {name: value for name, value in (known.data or {}).items() if name != "store"}
+        text = {k: v for k, v in (known.data or {}).items() if k not in ("store", "files")}
         parents = [run and run["digest"] for run in (known.teacher, known.init)]
         return [settings, text, parents]
 

@@ -36,7 +36,8 @@ def choose(setting: str, store: Store, given: Sequence[Run], workdir: Path) -> s
       workdir: the folder of its runs.
 
     Returns:
-      "hash", "end", or "auto" if nothing decides between them.
+      "hash" or "end"; "none" for a run that is given and was trained on all of the text; or "auto"
+      if nothing decides.
 
     Raises:
       UserError: if the setting and the given runs do not all have one split.

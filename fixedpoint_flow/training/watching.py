@@ -19,6 +19,8 @@ from fixedpoint_flow.scores.sol import QUICK_SLICES
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.corpus import Corpus
+from fixedpoint_flow.tasks.exam import Exam
+from fixedpoint_flow.training import inputs
 from fixedpoint_flow.training.building import Networks
 from fixedpoint_flow.training.step import State, TrainStep
 
@@ -88,10 +90,12 @@ class Watcher:
     def _fixed_batches(self, rows: Rows) -> list[jax.Array]:
         """Reads so few batches that they cost about 1% of the updates between two looks."""
         count = min(max(self._every // _UPDATES_A_BATCH, 1), _MOST_BATCHES)
-        spread = np.linspace(0, rows.count - 1, count * math.prod(self._step.batch_shape))
+        wanted, run = count * math.prod(self._step.batch_shape), self._run
+        spread = np.linspace(0, rows.count - 1, wanted * bool(rows.count)).astype(np.int64)
+        readable = spread[np.isin(rows.read(spread), run.vocabulary.tokens).all(axis=1)]
         return [
-            self._step.batch(numbers, lambda chosen: self._run.ids(rows.read(chosen)))
-            for numbers in np.split(spread.astype(np.int64), count)
+            self._step.batch(numbers, functools.partial(inputs.read, run, rows))
+            for numbers in (np.split(np.resize(readable, wanted), count) if len(readable) else ())
         ]
 
     @functools.cached_property
@@ -102,6 +106,8 @@ class Watcher:
     def _losses(self, state: State) -> dict[str, float]:
         """Computes the losses as at the last step, so that a curriculum does not shift them."""
         found, last = {}, self._steps - 1
+        if not self._batches[HELD_OUT]:  # No row of the user's own file fits the model.
+            return {}
         for name, batches in self._batches.items():
             losses = [
                 self._step.loss(state, self._networks, last, jax.random.key(number), ids)
@@ -122,6 +128,14 @@ class Watcher:
         scorer = Scorer(judge, self._scoring.protocol, sol_slices=QUICK_SLICES)
         return scorer.beside(self._corpus, self._settings.scored, VALIDATION)
 
+    @functools.cached_property
+    def _prompts(self) -> list[str]:
+        """A few validation sources, on a task with targets."""
+        if not self._corpus.task.has_targets:
+            return []
+        count = self._settings.samples
+        return Exam.of(self._corpus).questions(VALIDATION, count).at_most(count).prompts
+
     def _samples(self, state: State) -> Json:
         shown, scored = self._settings.samples, self._settings.scored
         if not (shown or scored):
@@ -129,7 +143,9 @@ class Watcher:
         run, found = self._run.with_params(self._step.fetch(state.ema)), dict[str, object]()
         try:
             key = jax.random.key(self._scoring.seed)
-            texts = run.texts(generation.generate(key, run, max(shown, scored)))
+            count, prompts = max(shown, scored), self._prompts
+            samples = generation.generate(key, run, len(prompts) or count, prompt=prompts or "")
+            texts = run.texts(samples)
             found |= {"samples": texts[:shown]} if shown else {}
             if scored:
                 scores = self._scorer.score(texts[:scored])

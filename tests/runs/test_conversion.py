@@ -49,7 +49,7 @@ def test_export_then_import_gives_the_same_bits_and_text(online, torch, tmp_path
     runs = fpf.load_run(online), fpf.import_checkpoint(file, kind="online")
     chex.assert_trees_all_equal(*(run.model.params for run in runs))
     first, second = (run.texts(fpf.generate(jax.random.key(0), run, 32)) for run in runs)
-    assert first == second and runs[1].metadata.packing == "windows"
+    assert first == second and runs[1].task.name == "windows"
     assert refused(file, "teacher", tmp_path, "of kind online")
     assert cli("--mode=export", f"--run={online}", f"--output={file}").is_refusal("exists")
 

@@ -1,18 +1,24 @@
-"""The sampler settings that a job gives a run. They are no part of the run's identity."""
+"""What a job gives a run without changing its identity: its sampler, and how it is scored."""
 
 import logging
 from collections.abc import Collection
+from pathlib import Path
 
 import jax
 
+from fixedpoint_flow.config.experiment import Data, Scoring
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.methods import two_steps
 from fixedpoint_flow.runs import manifest
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.support import files
+from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.options import Json
 
+_OF_THE_EXAM = {
+    "data": ("validation", "validation_target", "test", "test_target", "blanks"),
+    "eval": ("scores", "rank_by", "language", "use_judge"),
+}
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +43,7 @@ def applied(run: Run, stage: Stage, flagged: Collection[str]) -> Run:
     return run.amended(sample=two_steps.overlaid(new | known.sample, asked), eval_steps=steps)
 
 
-def store(run: Run, origin: Json) -> None:
+def store_sampler(run: Run, origin: Json) -> None:
     """Writes a run's sampler settings to its manifest, so that it samples as its new report says.
 
     Args:
@@ -53,3 +59,28 @@ def store(run: Run, origin: Json) -> None:
     command = {key: origin.get(key) for key in ("command", "overridden")}
     config = known.config | {known.name: known.config[known.name] | sampler}
     files.write_json(run.path / manifest.FILENAME, run.amended(**command, config=config).manifest)
+
+
+def store_exam(folder: Path, planned: manifest.Manifest) -> None:
+    """Records this job's held-out files and scores in a run, so that a comparison finds them.
+
+    Args:
+      folder: the folder of a finished run.
+      planned: the manifest that this job would have given it.
+    """
+    stored = manifest.read(folder).to_json()
+    config, data = stored["config"], planned.data or {}
+    wanted = planned.config or {}
+    usual = options.defaults(options.of(Data) | options.of(Scoring))
+    changed = {
+        (section, key): value
+        for section, keys in _OF_THE_EXAM.items()
+        for key in keys
+        if (value := wanted[section].get(key, usual[key])) != config[section].get(key, usual[key])
+    }
+    if jax.process_index() or not (changed or stored["data"].get("files") != data.get("files")):
+        return
+    for (section, key), value in changed.items():
+        config[section][key] = value
+    stored["data"] = {k: v for k, v in (stored["data"] | {"files": data.get("files")}).items() if v}
+    files.write_json(folder / manifest.FILENAME, stored)

@@ -1,0 +1,105 @@
+"""Reading tables that have no header, whose columns are named by their positions from 0."""
+
+import collections
+import csv
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fixedpoint_flow.data import formats, quoting, tables
+from fixedpoint_flow.data.formats import Column, Record
+from fixedpoint_flow.support.errors import UserError
+
+_SURVEYED_ROWS, _USUAL_SHARE, _NO_DELIMITER = 20, 0.6, "\x1f"
+_HEADINGS = {
+    *("text", "source", "target", "src", "tgt", "input", "output", "prompt", "completion"),
+    *("question", "answer", "puzzle", "solution", "smiles"),
+}
+
+
+def _top(path: Path, delimiter: str) -> list[list[str]]:
+    rows = csv.reader(
+        formats.lines(path, ""),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL,
+    )
+    filled = (row for row in rows if "".join(row).strip(" ,;\t"))
+    return list(itertools.islice(filled, _SURVEYED_ROWS))
+
+
+def _layout(path: Path) -> tuple[str, int]:
+    """Finds the delimiter that gives most of the first rows one width, and that width."""
+    widths = {}
+    for delimiter in "\t,;":
+        counts = collections.Counter(map(len, _top(path, delimiter)))
+        for width, count in counts.most_common(1):
+            if width > 1 and count > _USUAL_SHARE * counts.total():
+                widths[delimiter] = width
+    if list(widths) == [",", ";"]:
+        raise UserError(
+            f"the cells of {path} could be parted by commas or by semicolons; give it a header, or "
+            "save it with tabs"
+        )
+    return next(iter(widths.items()), (_NO_DELIMITER, 1))
+
+
+def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
+    """Streams the records of a table whose columns are asked for by number.
+
+    A table under the header `0,1,...`, which pandas writes, is read by that header. So is one that
+    has no column at such a position, since a header may hold a number such as a year.
+
+    Args:
+      path: a text file with any suffix, which may be compressed.
+      columns: the columns to read. Those without a `position` give empty texts.
+
+    Yields:
+      A record for each row that is not blank.
+
+    Raises:
+      UserError: if the delimiter or the quoting is in doubt, a row has another width than the
+        others, or the first row looks like a header.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), formats.MAX_RECORD + 2))
+    delimiter, width = _layout(path)
+    places = [column.position for column in columns]
+    asked, numbers = [p for p in places if p is not None], [str(n) for n in range(width)]
+    first = [cell.strip() for row in _top(path, delimiter)[:1] for cell in row]
+    if first in (numbers, ["", *numbers[:-1]]) or (
+        max(asked) >= width and str(max(asked)) in first
+    ):
+        yield from tables.read(path, columns)
+        return
+    if max(asked) >= width:
+        raise UserError(
+            f"{path} has {width} column(s), which count from 0, so none is {max(asked)}"
+        )
+    if all(p < len(first) and first[p].lower() in _HEADINGS for p in asked):
+        raise UserError(f"{path} seems to have a header, so name its columns: {', '.join(first)}")
+
+    def under_a_header() -> Iterator[str]:
+        return itertools.chain([delimiter.join(numbers) + "\n"], formats.lines(path, ""))
+
+    is_tsv = delimiter == "\t" or (width == 1 and formats.suffix(path) != ".csv")
+    is_quoted = quoting.is_quoted(under_a_header, delimiter, is_tsv, formats.Place(path, 0))
+    rows = csv.reader(
+        formats.lines(path, ""),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    start = 1
+    try:
+        for row in rows:
+            where, start = f"{path}, line {start}", rows.line_num + 1
+            if not "".join(row).strip():
+                continue
+            if len(row) < width or "".join(row[width:]).strip():
+                raise UserError(
+                    f"{where} has {len(row)} field(s), where most rows have {width}; delete any "
+                    f"title, and put quotes around a text that holds {delimiter!r}"
+                )
+            cells = ("" if place is None else row[place] for place in places)
+            yield Record(where, [formats.as_text(cell, where) for cell in cells])
+    except csv.Error as error:
+        raise UserError(f"{path}, line {start}: bad quotes: {error}") from error
