@@ -18,13 +18,18 @@ _HEADINGS = {
 
 
 def _top(path: Path, delimiter: str) -> list[list[str]]:
+    """Reads the first rows that are not blank; none if this delimiter would break their quotes."""
     rows = csv.reader(
         formats.lines(path, ""),
         delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_NONE if delimiter in ("\t", _NO_DELIMITER) else csv.QUOTE_MINIMAL,
+        strict=True,
     )
-    filled = (row for row in rows if "".join(row).strip(" ,;\t"))
-    return list(itertools.islice(filled, _SURVEYED_ROWS))
+    filled = (row for row in rows if "".join(row).strip(' ,;\t"'))
+    try:
+        return list(itertools.islice(filled, _SURVEYED_ROWS))
+    except csv.Error:
+        return []
 
 
 def _layout(path: Path) -> tuple[str, int]:
@@ -40,6 +45,8 @@ def _layout(path: Path) -> tuple[str, int]:
             f"the cells of {path} could be parted by commas or by semicolons; give it a header, or "
             "save it with tabs"
         )
+    if not (widths or _top(path, ",")) and formats.suffix(path) == ".csv":
+        raise UserError(f"{path} is empty, or has bad quotes in its first {_SURVEYED_ROWS} rows")
     return next(iter(widths.items()), (_NO_DELIMITER, 1))
 
 
@@ -64,7 +71,8 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     delimiter, width = _layout(path)
     places = [column.position for column in columns]
     asked, numbers = [p for p in places if p is not None], [str(n) for n in range(width)]
-    first = [cell.strip() for row in _top(path, delimiter)[:1] for cell in row]
+    top = _top(path, delimiter)
+    first = [cell.strip().strip('"') for row in top[:1] for cell in row]
     if first in (numbers, ["", *numbers[:-1]]) or (
         max(asked) >= width and str(max(asked)) in first
     ):
@@ -78,7 +86,10 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
         raise UserError(f"{path} seems to have a header, so name its columns: {', '.join(first)}")
 
     def under_a_header() -> Iterator[str]:
-        return itertools.chain([delimiter.join(numbers) + "\n"], formats.lines(path, ""))
+        """Adds the header that the rules of quoting read, in quotes if every cell seems to be."""
+        quote = '"' * all(cell[:1] == cell[-1:] == '"' for row in top for cell in row)
+        header = delimiter.join(f"{quote}{number}{quote}" for number in numbers)
+        return itertools.chain([f"{header}\n"], formats.lines(path, ""))
 
     is_tsv = delimiter == "\t" or (width == 1 and formats.suffix(path) != ".csv")
     is_quoted = quoting.is_quoted(under_a_header, delimiter, is_tsv, formats.Place(path, 0))

@@ -69,7 +69,8 @@ class Corpus:
         self.store, self.length, self.task, self.files = store, length, task, dict(files or {})
         for each in (store, *self.files.values()):
             require_form(each, task)
-            if each.tokenizer.digest() != store.tokenizer.digest():
+            own, usual = each.tokenizer, store.tokenizer
+            if own.content != usual.content and own.digest() != usual.digest():
                 raise UserError(f"{each.path} and {store.path} use different tokenizers")
         if split == splits.NONE and len(self.files) < 2:
             raise UserError(

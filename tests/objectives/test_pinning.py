@@ -77,7 +77,7 @@ def test_means_and_residuals_leave_out_known_positions():
 def drawn(ids=IDS, *, masks, share=0.5, drop=0.0):
     prompter = Prompter(tuple(Pairs.masks[name] for name in masks), share, drop)
     batch = {"tokens": ids, "x1": ids[..., None] * 1.0}
-    return jax.device_get(jax.jit(prompter.draw)(KEY, batch))
+    return jax.device_get(jax.jit(prompter.draw)(KEY, batch, ids))
 
 
 def test_half_of_the_rows_get_a_prefix_or_all_but_one_span():

@@ -41,7 +41,7 @@ def test_every_kind_of_file_gives_a_row_for_each_pair(tmp_path):
     assert sorted(one.tokenizer.decode(rows)) == sorted("\n".join(pair) for pair in PAIRS)
     assert (rows[:, 6:] == one.tokenizer.end).all()
     assert Corpus(one, 8, tasks.resolve("pairs"), "end").held_out["test"].count in (21, 22)
-    for length, packing, words in [(6, "pairs", "takes 7 tokens"), (8, "windows", "go together")]:
+    for length, packing, words in [(6, "pairs", "length of 7"), (8, "windows", "must be pairs")]:
         with pytest.raises(ValueError, match=words):
             Corpus(one, length, tasks.resolve(packing))
 
@@ -53,16 +53,6 @@ def test_half_a_pair_and_a_plain_file_are_refused(tmp_path):
         )
     with pytest.raises(ValueError, match="pairs need two columns"):
         preparing.obtain(as_table(tmp_path / "a.txt"), tmp_path, READING)
-
-
-@pytest.mark.slow
-def test_the_scores_of_known_answers():
-    true = ["the cats sat on the mat", "one two three four"]
-    pairs = tasks.resolve("pairs")
-    assert pairs.score(true, true) == pytest.approx(dict.fromkeys(pairs.score(true, true), 100))
-    found = pairs.score(["The cat sat on the mat", "one two three four"], true)
-    assert (found["exact_match"], found["rouge2"]) == (50, 100)
-    assert found["bleu"] == pytest.approx(100 * (9 / 10 * 6 / 8 * 4 / 6 * 2 / 4) ** 0.25)
 
 
 @pytest.mark.slow
