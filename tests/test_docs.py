@@ -11,6 +11,7 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.jobs.flags import FLAGS
+from fixedpoint_flow.methods.base import SELECTION
 from fixedpoint_flow.studies import catalogue
 
 CARD = "fixedpoint_flow/pretrained/README.md"
@@ -36,7 +37,7 @@ def test_every_documented_command_has_known_flags_and_sound_settings(monkeypatch
     trained = 0
     for flags in commands():
         values = dict(flag.removeprefix("--").partition("=")[::2] for flag in flags)
-        assert {name.split(".")[0] for name in values} <= {"mode", *FLAGS}, flags
+        assert {name.split(".")[0] for name in values} <= {"mode", *FLAGS, *SELECTION}, flags
         if "mode" not in values and "mine" not in (config := values.get("config", "online")):
             given = [flag for flag in flags if flag.startswith("--config.")]
             point = overrides.grid([f[8:] for f in flags if f.startswith("--sweep=")])[0]

@@ -49,7 +49,7 @@ class Data:
     length: Annotated[int, Range(4, options.MOST)]
     drop_long: bool = False
     packing: Annotated[str, OneOf(tuple(kinds.of(Task)))]
-    blanks: str = "._"
+    blanks: str = tasks.BLANKS
     split: Annotated[str, OneOf((splits.AUTO, splits.BY_HASH, splits.AT_END))] = splits.AUTO
 
     def __post_init__(self) -> None:
@@ -71,7 +71,8 @@ class Data:
     def reading(self) -> documents.Reading:
         """The settings that decide how the source becomes tokens."""
         names = options.of(documents.Reading).keys() & options.of(Data).keys()
-        return documents.Reading(**{name: getattr(self, name) for name in names})
+        own = {name: getattr(self, name) for name in names}
+        return documents.Reading(**own, strips=self.task.has_examples)
 
     @property
     def files(self) -> dict[str, str | Generator]:
@@ -185,7 +186,8 @@ class Scoring:
         if self.uses_judge(task):
             return found | ({} if self.scores else {"rank_by": "SOL ranks these samples"})
         reason = "this task has no judge, unless eval.use_judge is True or --judge names one"
-        return found | dict.fromkeys(_OF_THE_JUDGE, _NO_JUDGE if task.has_targets else reason)
+        unused = (*_OF_THE_JUDGE, *["match_entropy"] * self.match_entropy)
+        return found | dict.fromkeys(unused, _NO_JUDGE if task.has_targets else reason)
 
     def __post_init__(self) -> None:
         if not (self.scores is None or callable(self.scores)):

@@ -44,6 +44,7 @@ class Reading:
       columns: a `Column` that takes the place of `column`, if it is set.
       is_held_out: whether the text is only for scoring, so that it may be short or mostly unknown
         to the tokenizer.
+      strips: whether a record's text loses the white space at its ends, as a pair's texts do.
     """
 
     column: str = "text"
@@ -55,6 +56,7 @@ class Reading:
     end_token: str = ""
     columns: formats.Column | None = None
     is_held_out: bool = False
+    strips: bool = False
 
     def __post_init__(self) -> None:
         if self.unit not in UNITS:
@@ -179,7 +181,8 @@ def of_records(found: Iterable[formats.Record], reading: Reading) -> Iterator[Pa
     """
     if reading.target_column:
         return in_pairs(found)
-    return of_texts((record.texts[0] for record in found), reading.separator)
+    texts = (record.texts[0] for record in found)
+    return of_texts(map(str.strip, texts) if reading.strips else texts, reading.separator)
 
 
 def _holds(path: Path, mark: str) -> bool:
@@ -245,9 +248,10 @@ def by_position(columns: Sequence[formats.Column]) -> bool:
     return all(column.optional or column.position is not None for column in columns)
 
 
-def _lines(path: Path) -> Iterator[formats.Record]:
+def _lines(path: Path, newline: str | None = "\n") -> Iterator[formats.Record]:
+    """Streams a file's lines. By default a stray carriage return ends none, as for `wc -l`."""
     with _reading(path):
-        for number, line in enumerate(formats.lines(path), 1):
+        for number, line in enumerate(formats.lines(path, newline), 1):
             yield formats.Record(f"{path}, line {number}", [line])
 
 
@@ -291,7 +295,7 @@ def places_in(paths: Iterable[Path], reading: Reading) -> Iterator[str]:
         is_text = is_plain(path, reading.field)
         if reading.separator or (is_text and reading.unit != "line"):
             return
-        yield from places(_lines(path) if is_text else records([path], reading.fields))
+        yield from places(_lines(path, None) if is_text else records([path], reading.fields))
 
 
 def _require_prose(path: Path, column: formats.Column) -> None:

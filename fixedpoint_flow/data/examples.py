@@ -68,8 +68,13 @@ class Examples:
     """
 
     def __init__(self, store: stores.Store):
-        ends, texts = 1 + stores.places_of(store.index["end_of_text"], store.tokens), 1
-        texts += store.has_pairs
+        ends = 1 + stores.places_of(store.index["end_of_text"], store.tokens)
+        if len(ends) != store.index.get("documents", len(ends)):
+            raise UserError(
+                f"some examples of {store.index['source']} hold {store.tokenizer.end_token!r}, which "
+                "is the token that ends one; choose another as data.end_token"
+            )
+        texts = 2 if store.has_pairs else 1
         self.store, self.source_stops, self.stops = store, ends[::texts], ends[texts - 1 :: texts]
         self.starts = np.append(0, self.stops[:-1])
 

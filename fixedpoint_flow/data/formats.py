@@ -47,7 +47,7 @@ class Column(NamedTuple):
     @property
     def is_nested(self) -> bool:
         """Whether the name may stand for a field inside another, or for an item of a list."""
-        return "." in self.names[0] or self.position is not None
+        return any("." in name for name in self.names) or self.position is not None
 
     def find(self, fields: Iterable[str]) -> str | None:
         """Finds the column among some field names. An exact spelling wins over another case.

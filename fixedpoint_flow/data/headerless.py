@@ -50,11 +50,42 @@ def _layout(path: Path) -> tuple[str, int]:
     return next(iter(widths.items()), (_NO_DELIMITER, 1))
 
 
+def _cells(row: list[str]) -> list[str]:
+    return [cell.strip().strip('"') for cell in row]
+
+
+def _has_header_of_numbers(path: Path, top: list[list[str]], asked: list[int]) -> bool:
+    """Tells whether the first row names the columns by these numbers, as pandas does."""
+    first, *others = list(map(_cells, top)) or [[]]
+    if not {*map(str, asked)} <= {*first}:
+        return False
+    places = [first.index(str(number)) for number in asked]
+    below = [row[place] for row in others for place in places if place < len(row)]
+    if max(asked) >= len(first) or not any(map(str.isdecimal, below)):
+        return True
+    if list(filter(None, first)) == list(map(str, range(len(first) - first.count("")))):
+        raise UserError(
+            f"the first row of {path} could be a header or an example; give the columns names, or "
+            "move that row down"
+        )
+    return False
+
+
+def _refuse_header_of_names(path: Path, top: list[list[str]], asked: list[int]) -> None:
+    """Refuses a first row of usual headings, or of language codes above longer texts."""
+    first, *others = [
+        [row[p].lower() for p in asked if p < len(row)] for row in map(_cells, top)
+    ] or [[]]
+    are_codes = all(len(cell) == 2 and cell.isalpha() for cell in first)
+    is_above_longer = others and all(len(cell) > 3 for row in others for cell in row)
+    if first and (set(first) <= _HEADINGS or (are_codes and is_above_longer)):
+        raise UserError(f"{path} seems to have a header, so name its columns: {', '.join(first)}")
+
+
 def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     """Streams the records of a table whose columns are asked for by number.
 
-    A table under the header `0,1,...`, which pandas writes, is read by that header. So is one that
-    has no column at such a position, since a header may hold a number such as a year.
+    A table whose header holds those numbers, such as pandas writes, is read by that header.
 
     Args:
       path: a text file with any suffix, which may be compressed.
@@ -72,18 +103,14 @@ def read(path: Path, columns: Sequence[Column]) -> Iterator[Record]:
     places = [column.position for column in columns]
     asked, numbers = [p for p in places if p is not None], [str(n) for n in range(width)]
     top = _top(path, delimiter)
-    first = [cell.strip().strip('"') for row in top[:1] for cell in row]
-    if first in (numbers, ["", *numbers[:-1]]) or (
-        max(asked) >= width and str(max(asked)) in first
-    ):
+    if _has_header_of_numbers(path, top, asked):
         yield from tables.read(path, columns)
         return
     if max(asked) >= width:
         raise UserError(
             f"{path} has {width} column(s), which count from 0, so none is {max(asked)}"
         )
-    if all(p < len(first) and first[p].lower() in _HEADINGS for p in asked):
-        raise UserError(f"{path} seems to have a header, so name its columns: {', '.join(first)}")
+    _refuse_header_of_names(path, top, asked)
 
     def under_a_header() -> Iterator[str]:
         """Adds the header that the rules of quoting read, in quotes if every cell seems to be."""

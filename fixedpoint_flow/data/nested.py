@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 
 
 def _is_chat(items: list[object]) -> bool:
-    """Tells whether a list holds chat messages, of which the last is the assistant's reply."""
     messages = [m for m in items if isinstance(m, dict) and isinstance(m.get("content"), str)]
-    return len(messages) == len(items) > 1 and messages[-1].get("role") == "assistant"
+    return len(messages) == len(items) > 0 and all("role" in message for message in messages)
 
 
 def _paths(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
     if isinstance(value, list):
         if _is_chat(value):
-            *before, reply = (message["content"] for message in value)
-            yield ".".join([*path, "user"]), "\n".join(before)
-            yield ".".join([*path, "assistant"]), reply
+            texts, has_reply = [m["content"] for m in value], value[-1]["role"] == "assistant"
+            yield ".".join([*path, "user"]), "\n".join(texts[:-1] if has_reply else texts)
+            if has_reply:
+                yield ".".join([*path, "assistant"]), texts[-1]
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
         yield ".".join(path), value
@@ -27,7 +27,7 @@ def flattened(record: object) -> dict[str, object]:
     """Lists the innermost values of a record.
 
     The items of a list are named by their positions. A list of chat messages also has `assistant`,
-    which is the last reply, and `user`, which is all the messages before it, a line each.
+    which is the reply that it ends with, and `user`, which is all the other messages, a line each.
 
     Args:
       record: a JSON object or array.

@@ -230,6 +230,8 @@ def _source(
         stamps.append({"target": reading.target_column, "texts": True})
     elif reading.separator:
         stamps.append(reading.separator)
+    if reading.strips and not has_pairs:
+        stamps.append({"strips": True})
     is_trained = trained_tokenizers.is_recipe(reading.tokenizer)
     recipe = (str(reading.tokenizer), reading.end_token) if is_trained else ()
 
@@ -257,7 +259,7 @@ def _generated(generator: Generator, reading: Reading) -> Source:
     def read() -> Iterator[Part]:
         if found.has_pairs:
             return documents.in_pairs(found.records)
-        return documents.of_texts((record.texts[0] for record in found.records), reading.separator)
+        return documents.of_records(found.records, dataclasses.replace(reading, target_column=""))
 
     source = _source(
         generated.name_of(generator), found.digest, read, set(), reading, found.has_pairs

@@ -1,5 +1,6 @@
 """Training a tokenizer on the user's own text: `bpe:COUNT` or `regex:PATTERN`."""
 
+import re
 from collections.abc import Callable, Iterable
 
 import tokenizers
@@ -9,6 +10,7 @@ from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
 from fixedpoint_flow.support.errors import UserError, brief
 
 _BPE, _REGEX, _UNKNOWN = "bpe:", "regex:", "<|unknown|>"
+_SPECIAL = re.compile("|".join(map(re.escape, (END_OF_TEXT, _UNKNOWN))))
 _FEWEST_SUBWORDS, _MOST_TOKENS = 257, 2**18
 
 _Untrained = tuple[tokenizers.Tokenizer, trainers.Trainer]
@@ -77,7 +79,9 @@ def train(recipe: str, texts: Callable[[], Iterable[str]], end_token: str) -> To
     """
     setting = recipe.partition(":")[2]
     backend, trainer = _subwords(setting) if recipe.startswith(_BPE) else _pieces(setting)
-    backend.train_from_iterator(iter(texts()), trainer)
+    # A text that spells a special token would give that token a second id.
+    stretches = (stretch for text in texts() for stretch in _SPECIAL.split(text))
+    backend.train_from_iterator(stretches, trainer)
     if backend.get_vocab_size() > _MOST_TOKENS:
         raise UserError(f"{recipe} gives over {_MOST_TOKENS:,} tokens; match shorter pieces")
     return Tokenizer(backend.to_str(), end_token or END_OF_TEXT)

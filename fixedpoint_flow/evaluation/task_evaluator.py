@@ -31,6 +31,7 @@ _RESERVED = (
     *("model", "name", "steps", "iterations", "passes", "seeds", "sampler", "tuned", "run"),
     *("weights", "defaults", "text", "texts", "prompts", "source", "held_out", "num_samples"),
     *("ranked_by", "warnings", "verdict", "difference", "setting", "point", "sol", "gppl", "judge"),
+    *("objections", "train_seconds", "each_seed", "baseline_passes"),
 )
 _LEAST_UNIQUE, _LEAST_NOVEL, _FEW_QUESTIONS = 0.8, 5.0, 8
 _log = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ class TaskEvaluator:
         few = self.questions.at_most(_FEW_QUESTIONS)
         tried = of_task.measure(self._functions, few, few.real, with_error=False)
         try:
-            of_task.measure(self._functions, few, [""] * len(few.real), with_error=False)
+            empty = of_task.measure(self._functions, few, [""] * len(few.real), with_error=False)
+            of_task.require_same(tried, empty)
         except UserError as error:
             raise UserError(f"{error}; it must score any text, and was given empty ones") from error
         if taken := [name for name in tried if name in _RESERVED]:
@@ -146,11 +148,18 @@ class TaskEvaluator:
             taken = [0]
         key, asked = jax.random.key(seed), [prompts[i] for i in taken]
         samples = generation.generate_texts(key, run, len(taken), prompt=asked, **options)
-        texts = dict(zip(taken, map(records.written, samples), strict=True))
+        texts = {i: records.answer(run, sample) for i, sample in zip(taken, samples, strict=True)}
         passes = float(np.mean([sample["passes"] for sample in samples]))
         return Answers(
             [texts.get(i, "") for i in range(len(prompts))], passes, len(prompts) - len(taken)
         )
+
+    def _measure(
+        self, questions: Questions, texts: list[str], with_error: bool = True
+    ) -> dict[str, Measure | str]:
+        found = of_task.measure(self._functions, questions, texts, with_error=with_error)
+        of_task.require_same(found, [*self.names, *self.notes])
+        return found
 
     def _variety(self, questions: Questions, texts: list[str]) -> Result:
         """Computes the shares of samples that differ from each other and from the training data."""
@@ -211,8 +220,7 @@ class TaskEvaluator:
             _log.info("tuning %s with %s", run.metadata.name, spell(options | changes))
             questions = self._for_trials
             texts = self._answers(run, questions, self.settings.seed + 1, options | changes).texts
-            found = of_task.measure(self._functions, questions, texts, with_error=False)
-            merit = _results(found)[self.ranked_by]
+            merit = _results(self._measure(questions, texts, with_error=False))[self.ranked_by]
             return math.inf if faults_of(self._variety(questions, texts)) else -float(merit)
 
         return tuning.for_run(run, cost, trials, options)
@@ -234,7 +242,7 @@ class TaskEvaluator:
         _log.info("scoring %s", describe(row))
         texts, passes, refused = self._answers(run, questions, self.settings.seed, options)
         row |= self._variety(questions, texts) | self._measured_by
-        row |= _results(of_task.measure(self._functions, questions, texts))
+        row |= _results(self._measure(questions, texts))
         if refused:
             row["warnings"].append(
                 f"unanswered: {refused} of the {len(texts)} sources do not fit this run's rows, "

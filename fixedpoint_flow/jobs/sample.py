@@ -37,6 +37,8 @@ def _read_prompts(file: Path, column: str, suffix: str, run: Run) -> list[_Reque
         found = [_Request(*record.texts) for record in documents.records([file], columns)]
     elif column:
         raise UserError(f"--column would have no effect: {file} is read as one prompt a line")
+    elif own and own[0].isdecimal() and "\t" in next(formats.blocks(file)):
+        raise UserError(f"{file} has tabs, so give the number of its prompts' --column, from 0")
     else:
         lines = documents.read([file], documents.Reading(columns=usual))
         found = [_Request(text, "") for text in documents.whole(lines, str(file))]

@@ -11,6 +11,7 @@ from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.tokenizer import DISTILGPT2, GPT2
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
+from fixedpoint_flow.tasks.base import BLANKS
 
 PRESETS = ("smoke", "quick", "gpu", "paper")
 PAPER_ENCODER, PAPER_MEAN, PAPER_STD = "openai-community/gpt2-large", -0.00913376, 0.92501096
@@ -97,7 +98,7 @@ def experiment(preset: str) -> Json:
             test="",
             test_target="",
             drop_long=False,
-            blanks="._",
+            blanks=BLANKS,
             unit="line",
             separator="",
             end_token="",

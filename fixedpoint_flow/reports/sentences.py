@@ -58,7 +58,7 @@ def lead(row: Result) -> float:
     Returns:
       A number that is positive if it is ahead, and grows with its lead.
     """
-    return float(1 - row["ratio"] if "ratio" in row else row["difference"])
+    return float(row["difference"] if "difference" in row else 1 - row["ratio"])
 
 
 def verdict(row: Result) -> str:

@@ -133,13 +133,12 @@ class _Request(NamedTuple):
 
     def _scored_draw(self, key: Array) -> tuple[Written, np.ndarray]:
         """Rates samples by the user's first score. Showing it a reference would be a leak."""
-        samples, function = self._draw(key), self.writer.run.scores
-        assert function
-        unanswered = Questions(list(self.prompts), [[] for _ in self.prompts], [])
+        run, samples = self.writer.run, self._draw(key)
+        assert run.scores
+        sources = [prompt * run.prompting.needs_prompt for prompt in self.prompts]
+        texts = [records.answer(run, record) for record in self.records(samples)]
         try:
-            found = of_task.call(
-                function, unanswered, list(map(records.written, self.records(samples)))
-            )
+            found = of_task.call(run.scores, Questions(sources, [[] for _ in texts], []), texts)
         except UserError as error:
             raise UserError(f"{error}; under choose_by=score it gets no references") from error
         name, merit = next(iter(found.items()))
@@ -150,8 +149,9 @@ class _Request(NamedTuple):
         return samples, merit.astype(float)
 
     def sample(self, key: Array) -> Written:
-        if self.writer.settings["choose_by"] == BY_SCORE:
-            return best_of(key, self.writer.settings["best_of"], self._scored_draw)
+        count, choose_by = (self.writer.settings[name] for name in ("best_of", "choose_by"))
+        if choose_by == BY_SCORE and count > 1:
+            return best_of(key, count, self._scored_draw)
         return self._draw(key)
 
 

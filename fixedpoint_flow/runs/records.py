@@ -38,16 +38,17 @@ def of_samples(
     return records
 
 
-def written(record: Json) -> str:
-    """Picks what a model wrote.
+def answer(run: Run, record: Json) -> str:
+    """Picks the text of a sample that a task's scores read.
 
     Args:
-      record: a sample's record.
+      run: the run that wrote it.
+      record: the sample's record.
 
     Returns:
-      The text after its prompt; the whole text if it has gaps or no prompt.
+      The target, on a task with targets; and otherwise the whole text.
     """
-    return str(record["text"] if "gaps" in record else record.get("written", record["text"]))
+    return str(record["written" if run.prompting.needs_prompt else "text"])
 
 
 def warn_of_broken_bytes(records: Sequence[Json]) -> None:
@@ -56,5 +57,5 @@ def warn_of_broken_bytes(records: Sequence[Json]) -> None:
     Args:
       records: the samples' records.
     """
-    if broken := sum(BROKEN in written(record) for record in records):
+    if broken := sum(BROKEN in r["text"] and BROKEN not in r.get("prompt", "") for r in records):
         _log.warning("%d of the samples have broken bytes, which show as U+FFFD", broken)

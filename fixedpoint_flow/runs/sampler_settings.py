@@ -79,7 +79,7 @@ def _check_selection(run: Run, settings: Json) -> None:
     if settings["choose_by"] and not settings["best_of"]:
         raise UserError("choose_by would have no effect without best_of; give that too")
     if settings["choose_by"] == BY_SCORE:
-        if run.scores is None:
+        if run.scores is None and settings["best_of"] > 1:
             raise UserError(
                 "choose_by=score needs eval.scores; name the file that has it as --config"
             )

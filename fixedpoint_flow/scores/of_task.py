@@ -1,7 +1,6 @@
 """Measuring a task's scores, a user's among them, with their sampling error."""
 
-import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +43,11 @@ def _checked(name: object, value: object, count: int) -> Value:
         )
     if not np.isfinite(values).all():
         raise UserError(f"the score {name} is not finite")
-    return float(values) if isinstance(value, numbers.Real) or not values.ndim else values
+    if not values.ndim:
+        return float(values)
+    # A checker such as `len(text) and is_valid(text)` mixes zeros into its bools.
+    has_bool = any(isinstance(item, bool | np.bool_) for item in np.array(value, object))
+    return values.astype(bool) if has_bool and np.isin(values, (0, 1)).all() else values
 
 
 def call(function: ScoreFunction, questions: Questions, samples: Sequence[str]) -> dict[str, Value]:
@@ -66,6 +69,17 @@ def call(function: ScoreFunction, questions: Questions, samples: Sequence[str]) 
         if not isinstance(found, Mapping) or all(isinstance(v, str) for v in found.values()):
             raise UserError('it must return a dict of scores, such as {"valid": [...]}')
         return {name: _checked(name, value, len(samples)) for name, value in found.items()}
+
+
+def require_same(names: Iterable[str], others: Iterable[str]) -> None:
+    """Refuses a score that a function returns for some samples only.
+
+    Args:
+      names: the scores of one call.
+      others: the scores of another.
+    """
+    for name in sorted(set(names) ^ set(others)):
+        raise UserError(f"the score {name} is missing for some samples; return it every time")
 
 
 def _groups(prompts: Sequence[str]) -> tuple[np.ndarray, int]:
@@ -101,6 +115,8 @@ def measure(
         values, again = call(function, questions, samples), []
         if any(isinstance(value, float) for value in values.values()):
             again = [call(function, questions.some(r), [samples[i] for i in r]) for r in rests]
+        for each in again:
+            require_same(values, each)
         for name, value in values.items():
             if isinstance(value, np.ndarray):
                 is_share = value.dtype == bool

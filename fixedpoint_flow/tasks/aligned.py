@@ -12,7 +12,7 @@ from fixedpoint_flow.data.store import Store
 from fixedpoint_flow.data.vocabulary import Vocabulary
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.tasks import overlap, pairs
-from fixedpoint_flow.tasks.base import SOURCE, ScoreFunction, Task
+from fixedpoint_flow.tasks.base import BLANKS, SOURCE, ScoreFunction, Task
 from fixedpoint_flow.tasks.prompting import HOLE, Ends, Prompting
 
 
@@ -22,7 +22,7 @@ def _given(key: Array, ids: Array) -> Array:
 
 
 def _is_blank(cell: str, blanks: str) -> bool:
-    return (cell.strip() or cell) in set(blanks)
+    return cell.strip() in set(blanks)
 
 
 class _Cells(pairs.Sources):
@@ -68,7 +68,7 @@ class Aligned(Task):
       blanks: the characters, each of which stands for a cell that the source does not give.
     """
 
-    blanks: str = "._"
+    blanks: str = BLANKS
 
     name = "aligned"
     rows = packing.Targets
@@ -77,6 +77,13 @@ class Aligned(Task):
     implied = {**Task.implied, "gap": SOURCE}
     has_examples = has_targets = True
     ranked_by = "exact_match"
+
+    def __post_init__(self) -> None:
+        if self.blanks.split() != [self.blanks]:
+            raise UserError(
+                "data.blanks must hold one character or more, and no white space, which the ends of "
+                "a source would lose"
+            )
 
     def lengths(self, examples: Examples) -> np.ndarray:
         return np.asarray(examples.stops - examples.source_stops - 1)

@@ -19,6 +19,9 @@ from fixedpoint_flow.tasks.prompting import Prompting
 SOURCE = "source"
 """The name of the mask that gives a model the source of a pair."""
 
+BLANKS = "._"
+"""The usual value of `data.blanks`."""
+
 ScoreFunction = Callable[[list[str], list[str], list[list[str]]], Mapping[str, object]]
 """`scores(prompts, samples, references)` gives scores by name, and higher is better.
 

@@ -67,11 +67,12 @@ class Corpus:
         drop_long: bool = False,
     ):
         self.store, self.length, self.task, self.files = store, length, task, dict(files or {})
-        for each in (store, *self.files.values()):
-            require_form(each, task)
-            own, usual = each.tokenizer, store.tokenizer
+        require_form(store, task)
+        for file in self.files.values():
+            require_form(file, task)
+            own, usual = file.tokenizer, store.tokenizer
             if own.content != usual.content and own.digest() != usual.digest():
-                raise UserError(f"{each.path} and {store.path} use different tokenizers")
+                raise UserError(f"{file.path} and {store.path} use different tokenizers")
         if split == splits.NONE and len(self.files) < 2:
             raise UserError(
                 f"all of {store.index['source']} was trained on, so give data.validation and "

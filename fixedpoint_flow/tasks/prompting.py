@@ -13,7 +13,7 @@ from fixedpoint_flow.data.tokenizer import BROKEN
 from fixedpoint_flow.data.vocabulary import Vocabulary
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.tasks.templates import MARK, Template
+from fixedpoint_flow.tasks.templates import MARK, Template, has_gaps
 
 _BEFORE_A_WORD, _AFTER_A_WORD = "(“$", " \t.,;:!?)”"
 HOLE = -1
@@ -93,7 +93,7 @@ class Prompting:
         Returns:
           The name of the mask that the model must know; empty if nothing is given.
         """
-        return "gap" if suffix or MARK in prompt else "prefix" if prompt else ""
+        return "gap" if suffix or has_gaps(prompt) else "prefix" if prompt else ""
 
     def _spelt(self, text: str, is_prompt: bool) -> Spelling:
         """Spells a text in ids, with end-of-text for a line break if the model lacks breaks."""
@@ -224,7 +224,7 @@ class Prompting:
         Returns:
           True if the text should be drawn again.
         """
-        if MARK in prompt or not self._ends_a_word(prompt):
+        if has_gaps(prompt) or not self._ends_a_word(prompt):
             return False
         return _runs_on(prompt, self.vocabulary.speller.pieces.get(token, "")[:1])
 

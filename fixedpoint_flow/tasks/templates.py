@@ -1,4 +1,7 @@
-"""Prompts with gaps, which are marked as `___`, or as `___{3}` for a gap of three tokens."""
+"""Prompts with gaps, which are marked as `___`, or as `___{3}` for a gap of three tokens.
+
+A longer run of underscores is ordinary text.
+"""
 
 import re
 from typing import NamedTuple, Self
@@ -7,7 +10,19 @@ from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import MOST
 
 MARK = "___"
-_GAP = re.compile(r"_{3,}(?:\{(\d+)\})?")
+_GAP = re.compile(r"(?<!_)___(?!_)(?:\{(\d+)\})?")
+
+
+def has_gaps(text: str) -> bool:
+    """Tells whether a text has the mark of a gap.
+
+    Args:
+      text: a prompt or a suffix.
+
+    Returns:
+      True if it has exactly three underscores in a row.
+    """
+    return bool(_GAP.search(text))
 
 
 class Template(NamedTuple):
@@ -32,9 +47,9 @@ class Template(NamedTuple):
         Returns:
           The template; None if neither text has a mark.
         """
-        if MARK not in prompt and MARK not in suffix:
+        if not (has_gaps(prompt) or has_gaps(suffix)):
             return None
-        pieces = _GAP.split(f"{prompt}{MARK}{suffix}" if suffix else prompt)
+        pieces = _GAP.split(prompt) + ([None, *_GAP.split(suffix)] if suffix else [])
         sizes = [None if size is None else int(size) for size in pieces[1::2]]
         if any(size is not None and not 0 < size <= MOST for size in sizes):
             raise UserError(f"a gap in {prompt[:40]!r} must have from 1 to {MOST} tokens")

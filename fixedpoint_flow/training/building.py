@@ -199,9 +199,16 @@ def build(
         code=code.describe(stage.method, model.family),
         data={"packing": experiment.data.packing},
     )
-    model.check(stage.name, space)
-    run = Run(model, manifest.to_json(), constants, stage.method, own_sampler=stage.sampler)
+    run = Run(
+        model,
+        manifest.to_json(),
+        constants,
+        stage.method,
+        own_sampler=stage.sampler,
+        scores=experiment.eval.scores,
+    )
     _check_prompts(stage, run)
+    model.check(stage.name, space)
     return run
 
 

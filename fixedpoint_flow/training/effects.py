@@ -122,7 +122,7 @@ def _unused_by_task(experiment: Experiment, key: str) -> str:
     reasons = {
         **{f"eval.{name}": reason for name, reason in settings.unused_by(task).items()},
         "eval.num_samples": f"data.{settings.held_out} is scored whole" * is_whole,
-        "data.blanks": in_packing * ("blanks" not in options.of(type(task))),
+        "data.blanks": in_packing * (not hasattr(task, "blanks")),
         "data.drop_long": in_packing * (not task.has_examples),
         "data.split": "data.validation and data.test are both given" * (len(data.files) > 1),
     }

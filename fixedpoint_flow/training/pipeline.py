@@ -55,7 +55,7 @@ class Pipeline:
     ):
         """A `store` stands for the training text, and a `cache` for the workdir's prepared text."""
         self.experiment, self.workdir, self._store = experiment, workdir, store
-        self._cache = cache or workdir / DATA
+        self._cache = cache or Path(workdir, DATA)
         self._obtained: dict[str, Run] = {}
 
     @functools.cached_property

@@ -239,7 +239,9 @@ def test_windows_drop_no_token(sizes, length):
 
 @pytest.mark.parametrize("kind", ["wrapped", "windows"])
 def test_no_held_out_token_is_trained_on(kind, tmp_path):
-    store = stores.Store(tmp_path, {"train_tokens": 90, "end_of_text": -1}, np.arange(100))
+    store = stores.Store(
+        tmp_path, {"source": "made up", "train_tokens": 90, "end_of_text": -1}, np.arange(100)
+    )
     corpus = Corpus(store, 6, tasks.resolve(kind), "end")
     assert corpus.train.read(np.arange(corpus.train.count)).max() < 90
     assert set(corpus.held_out_rows(9).flat) - {-1} <= set(range(90, 100))

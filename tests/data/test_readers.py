@@ -112,7 +112,7 @@ def test_any_suffix_and_compression_gives_the_same_digest(name, tmp_path):
         ("a.csv", b'text\n"open\nnever closed\n', "bad quotes"),
         ("a.csv", b"id,body\n1,one\n", "no column 'text'"),
         ("a.json", b'["one", "cut', "not one JSON array"),
-        ("a.json", b'[["nested"]]', "item 1 holds a value of type list"),
+        ("a.json", b'[["nested"]]', "item 1 holds a list"),
         *((f"a{c}", f(LINES.encode())[:-9], "cannot read") for c, f in COMPRESSIONS.items() if c),
     ],
     ids=range(9),

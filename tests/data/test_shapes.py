@@ -14,7 +14,7 @@ import pytest
 from conftest import cli
 from hypothesis import strategies as st
 
-from fixedpoint_flow.data import generated, preparing, sources
+from fixedpoint_flow.data import generated, nested, preparing, sources
 from fixedpoint_flow.data.documents import Reading
 from fixedpoint_flow.data.examples import Examples
 
@@ -43,20 +43,20 @@ def lines(path, texts, end="\n"):
 
 def every_shape(folder, pairs):
     """Yields the name and the settings of the same pairs in each shape."""
-    nested = [{"pair": {"en": a, "de": b}, "id": 1} for a, b in pairs]
+    inner = [{"pair": {"en": a, "de": b}, "id": 1} for a, b in pairs]
     chats = [
         {"messages": [dict(role="user", content=a), dict(role="assistant", content=b)]}
         for a, b in pairs
     ]
     paths, roles = ("pair.en", "pair.de"), ("messages.user", "messages.assistant")
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(nested), folder / "n.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(inner), folder / "n.parquet")
     targets = lines(folder / "p.de", [*(b for _, b in pairs), ""], "\r\n")
     yield table(folder / "a.csv", [NAMED, *pairs]), NAMED, ""
     yield table(folder / "b.csv", [*pairs, ("", "")], ";", "utf-8-sig"), NUMBERED, ""
     yield table(folder / "c.txt", [(b, "x", a) for a, b in pairs], "\t"), ("2", "0"), ""
     yield table(folder / "pandas.csv", [NUMBERED, *pairs]), NUMBERED, ""
     yield lines(folder / "l.jsonl", map(json.dumps, pairs)), NUMBERED, ""
-    yield lines(folder / "n.jsonl", map(json.dumps, nested)), paths, ""
+    yield lines(folder / "n.jsonl", map(json.dumps, inner)), paths, ""
     yield str(folder / "n.parquet"), paths, ""
     yield lines(folder / "chat.json", [json.dumps(chats)]), roles, ""
     yield lines(folder / "p.en", (a for a, _ in pairs)), ("text", ""), targets
@@ -93,6 +93,8 @@ def test_a_table_with_no_header_and_no_quotes_keeps_its_commas_and_its_first_row
     "rows, words",
     [
         (["source\ttarget", "a\tb"], "seems to have a header"),
+        (["en\tde", "a dog\tein Hund"], "seems to have a header"),
+        (["0,1", "1,2", "2,3"], "a header or an example"),
         (["My title", *["a\tb"] * 5], "line 1 has 1 field"),
         (["a, b;c"] * 3, "commas or by semicolons"),
         (["one column"] * 3, "has 1 column"),
@@ -113,11 +115,26 @@ def test_parallel_files_that_do_not_line_up_are_refused(tmp_path):
             read(source, target_source=lines(tmp_path / "a.de", targets))
 
 
+def test_a_stray_carriage_return_ends_no_line_of_parallel_files(tmp_path):
+    source, targets = (
+        lines(tmp_path / "a.en", ["a\rb", "c"]),
+        lines(tmp_path / "a.de", ["x", "y\rz"]),
+    )
+    assert read(source, target_source=targets) == [("a\rb", "x"), ("c", "y\rz")]
+
+
+def test_a_pair_that_holds_the_end_token_is_refused_and_shifts_no_other(tmp_path):
+    pairs, reading = [*PAIRS, ("a", "b <|endoftext|> c")], Reading(tokenizer=r"regex:\S+|\s")
+    with pytest.raises(ValueError, match="the token that ends one"):
+        Examples(preparing.obtain(lambda: pairs, tmp_path, reading))
+
+
 def test_the_target_of_a_chat_is_its_last_reply(tmp_path):
     roles = ("system", "user", "assistant", "user", "assistant")
     turns = [dict(role=role, content=text) for role, text in zip(roles, "abcde", strict=True)]
     file = lines(tmp_path / "a.jsonl", [json.dumps({"messages": turns})])
     assert read(file, ("messages.user", "messages.assistant")) == [("a\nb\nc\nd", "e")]
+    assert nested.flattened({"m": turns[:2]})["m.user"] == "a\nb"
     with pytest.raises(ValueError, match="it has: messages.user, messages.assistant"):
         read(file)
 

@@ -59,7 +59,8 @@ def test_one_long_document_is_held_out_in_blocks_from_all_over():
 
 def test_a_source_is_on_one_side_with_all_its_targets():
     pairs = zip(made_up(0), made_up(1), strict=True)
-    split = splits.by_hash(store_of([text for pair in pairs for text in pair], pairs=True), 8)
+    store = store_of([text for pair in pairs for text in pair], pairs=True)
+    split = Corpus(store, 64, tasks.resolve("pairs")).split
     sources = [set(documents_in(part)[::2]) for part in split[1:]]
     assert all(sources) and sum(map(len, sources)) == len(set(made_up(0)))
 

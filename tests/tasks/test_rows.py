@@ -142,6 +142,7 @@ def test_an_example_ends_at_its_first_end_of_text_after_what_is_known(corpus):
     assert rules.finished(ids, known).tolist() == [[1, *[end] * 4], [1, end, 2, end, end]]
     with pytest.raises(ValueError, match="number of tokens"):
         rules.ends("1___2", "", 5)
+    assert (rules.mask_for("1___{1}2", ""), rules.mask_for("1____2", "")) == ("gap", "prefix")
 
 
 def test_the_mask_gaps_hides_from_one_to_three_spans():

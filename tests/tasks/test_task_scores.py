@@ -98,6 +98,16 @@ def test_a_score_of_each_sample_and_one_of_them_all_have_students_interval():
     assert found["share"].value == 100 * np.mean(values > 0) and found["note"] == "v1"
 
 
+def test_zeros_among_bools_are_false_and_a_score_must_always_be_there():
+    def function(prompts, samples, references):
+        some = {"longest": max(map(len, samples))} if "x" in samples else {}
+        return {"right": [len(sample) and sample == "y" for sample in samples]} | some
+
+    assert measured(function, [*"abcd"], ["y", "y", "y", ""])["right"].value == 75
+    with pytest.raises(ValueError, match="longest is missing"):
+        measured(function, [*"abcd"], [*"yyyx"])
+
+
 def test_a_repeated_source_does_not_narrow_an_interval():
     def function(prompts, samples, references):
         return {"right": [sample == "y" for sample in samples]}
