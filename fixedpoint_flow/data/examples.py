@@ -71,8 +71,8 @@ class Examples:
         ends = 1 + stores.places_of(store.index["end_of_text"], store.tokens)
         if len(ends) != store.index.get("documents", len(ends)):
             raise UserError(
-                f"some examples of {store.index['source']} hold {store.tokenizer.end_token!r}, which "
-                "is the token that ends one; choose another as data.end_token"
+                f"some examples of {store.index['source']} hold {store.tokenizer.end_token!r}, "
+                "which is the token that ends one; choose another as data.end_token"
             )
         texts = 2 if store.has_pairs else 1
         self.store, self.source_stops, self.stops = store, ends[::texts], ends[texts - 1 :: texts]

@@ -12,7 +12,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from fixedpoint_flow.config.experiment import Scoring
+from fixedpoint_flow.config.sections import Scoring
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.splits import VALIDATION
 from fixedpoint_flow.evaluation import tuning

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from fixedpoint_flow.config.experiment import Scoring
+from fixedpoint_flow.config.sections import Scoring
 from fixedpoint_flow.evaluation import held_out, prompted, task_summary
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.evaluation.task_evaluator import TaskEvaluator

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fixedpoint_flow import presets
-from fixedpoint_flow.config.experiment import Data, Scoring
+from fixedpoint_flow.config.sections import Data, Scoring
 from fixedpoint_flow.data import preparing, sources, splits
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading

@@ -81,8 +81,8 @@ class Aligned(Task):
     def __post_init__(self) -> None:
         if self.blanks.split() != [self.blanks]:
             raise UserError(
-                "data.blanks must hold one character or more, and no white space, which the ends of "
-                "a source would lose"
+                "data.blanks must hold one character or more, and no white space, which the ends "
+                "of a source would lose"
             )
 
     def lengths(self, examples: Examples) -> np.ndarray:

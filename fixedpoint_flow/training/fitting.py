@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from fixedpoint_flow.config.experiment import Compute
+from fixedpoint_flow.config.sections import Compute
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.hardware.memory import most_bytes

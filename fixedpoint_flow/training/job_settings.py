@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from fixedpoint_flow.config.experiment import Data, Scoring
+from fixedpoint_flow.config.sections import Data, Scoring
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.methods import two_steps

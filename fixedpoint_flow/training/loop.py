@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from fixedpoint_flow.config.experiment import Compute
+from fixedpoint_flow.config.sections import Compute
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.runs.checkpoints import Checkpoints, require_room

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from fixedpoint_flow.config.experiment import Compute
+from fixedpoint_flow.config.sections import Compute
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.support import files, notices
 from fixedpoint_flow.support.options import Json
