@@ -44,7 +44,9 @@ class Data:
     def __post_init__(self) -> None:
         for key in ("source", splits.VALIDATION, splits.TEST):
             if not (isinstance(value := getattr(self, key), str) or callable(value)):
-                raise UserError(f"data.{key} must be a name, or a function that yields examples")
+                raise UserError(
+                    f"data.{key} must be a name, or a function that you have not called"
+                )
         for part in (splits.VALIDATION, splits.TEST):
             if getattr(self, f"{part}_target") and not (
                 part in self.files and isinstance(getattr(self, part), str)

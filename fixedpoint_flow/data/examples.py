@@ -81,10 +81,15 @@ class Examples:
     def __len__(self) -> int:
         return len(self.stops)
 
-    def _sources(self) -> Iterator[bytes]:
-        tokens = np.asarray(self.store.tokens)
-        spans = zip(self.starts.tolist(), self.source_stops.tolist(), strict=True)
+    def _spans(self, starts: np.ndarray, stops: np.ndarray) -> Iterator[bytes]:
+        tokens, spans = (
+            np.asarray(self.store.tokens),
+            zip(starts.tolist(), stops.tolist(), strict=True),
+        )
         return (tokens[start:stop].tobytes() for start, stop in spans)
+
+    def _sources(self) -> Iterator[bytes]:
+        return self._spans(self.starts, self.source_stops)
 
     def stream(self, is_chosen: np.ndarray) -> splits.Stream:
         """Joins the tokens of some examples.
@@ -131,12 +136,13 @@ class Examples:
             labels = splits.labels_by_hash(hashes, self.stops - self.starts, spares_any=True)
         return {part: labels == label for label, part in enumerate((TRAIN, VALIDATION, TEST))}
 
-    def has_sources(self, texts: Sequence[str], among: np.ndarray) -> np.ndarray:
-        """Finds the texts that have the same tokens as some example's source.
+    def holds(self, texts: Sequence[str], among: np.ndarray, *, as_targets: bool) -> np.ndarray:
+        """Finds the texts that have the same tokens as some example's source, or its target.
 
         Args:
           texts: M texts.
           among: a boolean mask `[N]` of the examples to look in.
+          as_targets: whether to look among the targets.
 
         Returns:
           A boolean mask `[M]`.
@@ -145,7 +151,8 @@ class Examples:
         asked = [
             np.array([*row, tokenizer.end], dtype).tobytes() for row in tokenizer.encode(texts)
         ]
-        found = set(asked).intersection(itertools.compress(self._sources(), among))
+        own = self._spans(self.source_stops, self.stops) if as_targets else self._sources()
+        found = set(asked).intersection(itertools.compress(own, among))
         return np.array([source in found for source in asked])
 
     def texts(self, is_chosen: np.ndarray) -> list[list[str]]:

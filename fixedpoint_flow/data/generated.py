@@ -45,6 +45,8 @@ def _record(example: object, where: str, width: int) -> Record:
     texts = list(example) if isinstance(example, tuple | list) else [example]
     if len(texts) != width:
         raise UserError(f"{where} has {len(texts)} parts; yield only texts, or only pairs of texts")
+    if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+        raise UserError(f"{where} holds a value of type {wrong[0]}, not text; write it as a string")
     return Record(where, [formats.as_text(text, where) for text in texts])
 
 

@@ -144,18 +144,25 @@ def compare(
         return f"{sentences.listed(signed)} in {label(name)}"
 
     before = ("model", "setting", "steps", "passes", "seeds")
-    after = ("train_seconds", "difference", "verdict", "objections")
-    table = task_summary.table(evaluator, everything, before, after)
+    after = ("train_seconds", "baseline_passes", "difference", "difference_interval")
+    table = task_summary.table(evaluator, everything, before, (*after, "verdict", "objections"))
+    summary = [*rivals.summary(found, gaps, ()), *task_summary.cautions(evaluator, rows)]
+    first, *others = ({run.metadata.digest for run in group.runs} for group in groups)
+    if any(own != first and len(own) + len(first) < 4 for own in others):
+        summary.append(
+            "With so few seeds, their spread is assumed to be a tenth of the higher score, which "
+            "makes the interval of a difference wide."
+        )
     return Findings(
         "Comparison",
         everything,
-        [table._replace(details=("difference_interval", *table.details))],
+        [table],
         [task_summary.plot(evaluator, rows, "name")],
         [run for group in groups for run in group.runs],
         note=f"Each seed of a row had {trials} trials of its sampler's settings on validation "
         "data. Intervals are 95%, over samples and any training seeds. The difference is from "
         f"the baseline's {label(name)}. Training seconds include a run's teachers and its init.",
         passages=task_summary.passages([own[-1] for own in found[:2]]),
-        summary=[*rivals.summary(found, gaps, ()), *task_summary.cautions(evaluator, rows)],
+        summary=summary,
         outputs=task_summary.outputs(evaluator, everything),
     )

@@ -38,11 +38,11 @@ _log = logging.getLogger(__name__)
 
 
 class Answers(NamedTuple):
-    """What a run wrote, its mean passes, and the number of prompts that it could not take."""
+    """What a run wrote, its mean passes, and the reason for each prompt that it could not take."""
 
     texts: list[str]
     passes: float
-    refused: int
+    refused: list[str]
 
 
 def interval(value: float, margin: float, floor: float) -> list[float]:
@@ -71,13 +71,14 @@ def _results(measures: dict[str, Measure | str]) -> Result:
     return found
 
 
-def _takes(run: Run, prompt: str) -> bool:
+def _refusal(run: Run, prompt: str) -> str:
+    """Returns the reason why a run cannot take a prompt; empty if it can."""
     prompting, length = run.prompting, run.metadata.length
     try:
         prompting.lay_out([prompting.ends(prompt, "", length)], length)
-    except UserError:
-        return False
-    return True
+    except UserError as error:
+        return str(error)
+    return ""
 
 
 def _unique(texts: list[str]) -> float:
@@ -143,15 +144,15 @@ class TaskEvaluator:
     def _answers(self, run: Run, questions: Questions, seed: int, options: Json) -> Answers:
         """Samples as `--mode=sample` would. A prompt that the run refuses gets an empty answer."""
         prompts = questions.prompts
-        taken = [i for i, prompt in enumerate(prompts) if not prompt or _takes(run, prompt)]
-        if not taken:  # Sampling says why.
-            taken = [0]
+        reasons = [prompt and _refusal(run, prompt) for prompt in prompts]
+        if not (taken := [i for i, reason in enumerate(reasons) if not reason]):
+            raise UserError(f"{run.metadata.id} can take none of the sources: {reasons[0]}")
         key, asked = jax.random.key(seed), [prompts[i] for i in taken]
         samples = generation.generate_texts(key, run, len(taken), prompt=asked, **options)
         texts = {i: records.answer(run, sample) for i, sample in zip(taken, samples, strict=True)}
         passes = float(np.mean([sample["passes"] for sample in samples]))
         return Answers(
-            [texts.get(i, "") for i in range(len(prompts))], passes, len(prompts) - len(taken)
+            [texts.get(i, "") for i in range(len(prompts))], passes, list(filter(None, reasons))
         )
 
     def _measure(
@@ -245,8 +246,8 @@ class TaskEvaluator:
         row |= _results(self._measure(questions, texts))
         if refused:
             row["warnings"].append(
-                f"unanswered: {refused} of the {len(texts)} sources do not fit this run's rows, "
-                "and are scored as empty answers"
+                f"unanswered: {len(refused)} of the {len(texts)} sources are scored as empty "
+                f"answers, the first because {refused[0]}"
             )
         prompts = {"prompts": questions.prompts} if self.exam.task.has_targets else {}
         passes = int(passes) if passes.is_integer() else passes

@@ -12,9 +12,11 @@ from fixedpoint_flow.reports.findings import (
     Table,
     describe,
     label,
+    name_of,
     shown,
 )
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.scores.distance import replicates_key
 from fixedpoint_flow.tasks import overlap
 
 _SHOWN = 3
@@ -38,10 +40,10 @@ def table(
     others = [name for name in evaluator.names if name != first]
     scores = dict.fromkeys([first, f"{first}_interval", *others, *VARIETY])
     count, part = last["num_samples"], last["held_out"]
-    title = f"Of {count} samples, beside the {part} text of {last['source']}"
+    title = f"Of {count} samples, with the {part} text of {last['source']} as references"
     if evaluator.exam.task.has_targets:
-        whole = "all " * (part in evaluator.exam.files)
-        title = f"On {whole}{count} {part} pairs of {last['source']}"
+        pairs = f"all {count}" if part in evaluator.exam.files else f"{count} {part}"
+        title = f"On {pairs} pairs of {last['source']}"
     details = [*(f"{name}_interval" for name in others), "tuned"]
     return Table(title, rows, (*before, *scores, *after), details)
 
@@ -58,7 +60,10 @@ def plot(evaluator: TaskEvaluator, rows: Sequence[Result], series: str) -> Plot:
       The plot, which shows the share of unique samples if no score ranks.
     """
     name = evaluator.ranked_by or VARIETY[0]
-    title, marks = f"The score {label(name)} by passes", evaluator.controls
+    title, marks = (
+        f"The score {label(name)} by passes",
+        [r | {"passes": None} for r in evaluator.controls],
+    )
     return Plot("score", title, rows, "passes", name, (series,), log="x", marks=marks)
 
 
@@ -110,15 +115,27 @@ def cautions(evaluator: TaskEvaluator, rows: Sequence[Result]) -> Iterator[str]:
       rows: the results, the last of them a model's.
 
     Yields:
-      A sentence on any held-out sources that were trained on, and one for each note of the scores.
+      Sentences on held-out text that was trained on, on true answers that the user's checker
+      rejects, and on each note of the scores.
     """
-    exam, prompts = evaluator.exam, evaluator.questions.prompts
-    is_seen = exam.is_trained_on(prompts) if exam.task.has_targets else None
-    if is_seen is not None and is_seen.any():
-        yield (
-            f"{is_seen.sum()} of these {len(prompts)} sources are in the training data too, so the "
-            "scores may overstate how the models do on new ones."
-        )
+    exam, (prompts, _, targets) = evaluator.exam, evaluator.questions
+    if exam.task.has_targets:
+        of_sources = exam.is_trained_on(prompts)
+        if of_sources is not None and of_sources.any():
+            yield (
+                f"{of_sources.sum()} of these {len(prompts)} sources are in the training data "
+                "too, so the scores may overstate how the models do on new ones."
+            )
+        of_targets = exam.is_trained_on(targets, as_targets=True)
+        if of_targets is not None and 2 * of_targets.sum() > len(targets):
+            yield (
+                f"{of_targets.sum()} of these {len(targets)} targets are in the training data "
+                "too, so a model can score by recalling them."
+            )
+    for real in evaluator.controls:
+        own = real.get(replicates_key(name := evaluator.ranked_by))
+        if own and own.floor and own.value < 100:
+            yield f"Only {shown(name, own.value)}% of the real text passes {label(name)}."
     yield from (f"The {label(name)} is {rows[-1][name]}." for name in evaluator.notes)
 
 
@@ -128,8 +145,11 @@ def _verdict(evaluator: TaskEvaluator, rows: Sequence[Result]) -> str:
     if not (top := sentences.best(rows)):
         return "No model is ranked, because each one collapses or copies."
     ends = f" ({shown(name, top[key])})" if (key := f"{name}_interval") in top else ""
-    real = "".join(f", and real text has {shown(name, row[name])}" for row in evaluator.controls)
-    return f"{describe(top)} has the highest {label(name)}, {shown(name, top[name])}{ends}{real}."
+    real = "".join(f"; real text has {shown(name, row[name])}" for row in evaluator.controls)
+    return (
+        f"The best model by {label(name)} is {name_of(top)} in {sentences.steps_of([top])}, with "
+        f"{shown(name, top[name])}{ends}{real}."
+    )
 
 
 def summarise(runs: Mapping[str, Run], evaluator: TaskEvaluator, num_steps: int | None) -> Findings:

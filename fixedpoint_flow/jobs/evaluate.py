@@ -10,6 +10,7 @@ from fixedpoint_flow.config.sections import Data, Scoring
 from fixedpoint_flow.data import preparing, sources, splits
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.data.documents import Reading
+from fixedpoint_flow.data.formats import MissingColumn
 from fixedpoint_flow.data.store import Store
 from fixedpoint_flow.data.tokenizer import GPT2
 from fixedpoint_flow.evaluation import summary
@@ -21,7 +22,7 @@ from fixedpoint_flow.runs.code import Offered
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.runs.sampler_settings import sampler_of
 from fixedpoint_flow.scores.judge import suited_to
-from fixedpoint_flow.support import options
+from fixedpoint_flow.support import files, options
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.corpus import Corpus, require_form
@@ -49,7 +50,11 @@ def _prepared(run: Run, source: str, workdir: Path, given: Mapping[str, str]) ->
     source = source or str(trained.source)
     if has_targets and not stores.at(source):
         sources.resolve(source, reading).refuse_unused(filter(given.get, given), "--")
-    store = preparing.obtain(source, workdir / workdirs.DATA, reading)
+    try:
+        store = preparing.obtain(source, workdir / workdirs.DATA, reading)
+    except MissingColumn as error:
+        flags = "--column" + " and --target_column" * has_targets
+        raise UserError(f"{error}. Give {flags}, as names or as numbers from 0") from error
     if run.has_tokenizer and store.tokenizer.digest() != run.tokenizer.digest():
         raise UserError(f"{run.path} and {source} use different tokenizers")
     return store
@@ -208,6 +213,9 @@ def evaluate(
         _log.warning("no controls: the run's text is not at hand; name it with --source")
     findings = summary.summarise(runs, evaluators, num_steps)
     report.write(findings, written := report.folder_for(goal, Path(workdir)))
-    if written != folder:
-        _log.info("the report is in %s", written)
+    _log.info("the report is in %s", written)
+    if source and goal.task.has_examples:  # The next evaluation replaces the run's own report.
+        kept = Path(workdir, f"scores-{files.fingerprint(report.results(findings))}")
+        report.write(findings, kept)
+        _log.info("a copy for %s is in %s", source, kept)
     print(findings.text())

@@ -30,7 +30,8 @@ def _stage(preset: str, kind: str) -> ConfigDict:
     if kind == "autoregressive" and "epoch_limit" in stage:
         del stage.epoch_limit  # That limit is for free text, which it soon recites.
     if not stage.parent:
-        stage.update(full_vocabulary=False, eval_steps=(1, 4, 16))
+        stage.update(full_vocabulary=False)
+        stage.update({} if kind == "autoregressive" else dict(eval_steps=(1, 4, 16)))
         stage.update(choose(preset, quick=dict(batch_size=64)))
     return stage
 
@@ -70,6 +71,10 @@ def task(
 
     if not methods:
         raise UserError('presets.task needs a method after the preset, such as "online"')
+    if unknown := [key for key in data if key not in config.data]:
+        raise UserError(
+            f"presets.task takes no {unknown[0]}=; it takes scores, and {', '.join(config.data)}"
+        )
     for kind in methods:
         add(kind)
     config.update(sections, stages=tuple(sections))

@@ -24,6 +24,8 @@ LABELS = {
     **{name: score.label for name, score in kinds.of(Score).items() if score.label},
     "bleu": "BLEU",
     "chrf": "chrF",
+    "baseline_passes": "against passes",
+    "difference_interval": "its interval",
     "bleu_signature": "signature of BLEU",
     "chrf_signature": "signature of chrF",
     **{f"rouge{n}": f"ROUGE-{n}" for n in "12L"},

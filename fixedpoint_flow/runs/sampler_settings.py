@@ -81,7 +81,8 @@ def _check_selection(run: Run, settings: Json) -> None:
     if settings["choose_by"] == BY_SCORE:
         if run.scores is None and settings["best_of"] > 1:
             raise UserError(
-                "choose_by=score needs eval.scores; name the file that has it as --config"
+                "choose_by=score needs your score function; name its experiment file as --config, "
+                "or give --trust_code"
             )
     elif settings["best_of"] and not (sampler_of(run).confidence or run.model.has_latents):
         raise UserError("this run's Sampler has no confidence, so best_of needs choose_by=score")

@@ -64,7 +64,7 @@ def call(function: ScoreFunction, questions: Questions, samples: Sequence[str]) 
     Raises:
       UserError: if the function fails, or returns anything else.
     """
-    with blamed(f"{getattr(function, '__name__', 'eval.scores')}()"):
+    with blamed(f"{getattr(function, '__name__', 'eval.scores')}(prompts, samples, references)"):
         found = function(list(questions.prompts), list(samples), list(questions.references))
         if not isinstance(found, Mapping) or all(isinstance(v, str) for v in found.values()):
             raise UserError('it must return a dict of scores, such as {"valid": [...]}')

@@ -111,9 +111,10 @@ class Aligned(Task):
         uneven = "Give each cell one token, as data.tokenizer=characters does, or use pairs"
         return {
             ("have a source and a target of different lengths", uneven): ~is_even,
-            ("have a blank in their target", f"A target has no blanks, and {blanks}"): having(
-                is_blank[target]
-            ),
+            (
+                "have a blank in their target",
+                f"Mark a blank by a character that no target has, such as ?; {blanks}",
+            ): having(is_blank[target]),
             (
                 "have a cell that differs from the target's and is not blank",
                 f"Name every character that stands for a blank; {blanks}",

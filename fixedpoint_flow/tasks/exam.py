@@ -96,15 +96,16 @@ class Exam:
             real = tokenizer.decode(train.read(drawn), real=True)
         return Questions([""] * count, [texts] * count, [real[i % len(real)] for i in range(count)])
 
-    def is_trained_on(self, texts: Sequence[str]) -> np.ndarray | None:
+    def is_trained_on(self, texts: Sequence[str], *, as_targets: bool = False) -> np.ndarray | None:
         """Finds the texts that are a training example, or the source of a training pair.
 
         Args:
           texts: N texts.
+          as_targets: whether to look among the targets of the pairs instead.
 
         Returns:
           A boolean mask `[N]`; None for free text, or if the training text is not at hand.
         """
         if not (self.corpus and self.task.has_examples):
             return None
-        return self.corpus.examples.has_sources(texts, self.corpus.parts[TRAIN])
+        return self.corpus.examples.holds(texts, self.corpus.parts[TRAIN], as_targets=as_targets)

@@ -13,6 +13,7 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow import presets
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.runs import writer
+from fixedpoint_flow.training import effects
 
 KEY = jax.random.key(0)
 ECHO = """
@@ -91,7 +92,11 @@ def test_a_test_file_is_scored_whole_whatever_it_holds(echo, tmp_path):
     outcome = cli("--mode=evaluate", *flags, "--column=0", "--target_column=1")
     row = results(run)[-1]
     assert (row["num_samples"], row["exact_match"], row["repeated"]) == (10, 40, 80), outcome.err
-    assert "unanswered: 2 of the 10" in outcome.out and "in the training data too" in outcome.out
+    assert "unanswered: 2 of the 10" in outcome.out and "sources are in the training" in outcome.out
+    assert (
+        "targets are in the training" not in outcome.out and "Only 50% of the real" in outcome.out
+    )
+    assert [results(copy) for copy in tmp_path.glob("scores-*")] == [results(run)]
 
 
 @pytest.mark.slow
@@ -185,7 +190,10 @@ def test_a_fault_in_the_task_stops_the_job_before_any_training(old, new, words, 
 @pytest.mark.parametrize("preset", presets.PRESETS)
 def test_every_method_has_settings_for_a_task(preset):
     config = presets.task(preset, *fpf.METHODS, source="a.tsv", packing="pairs", length=16)
-    assert set(Experiment.parse(config.to_dict()).needed) == set(fpf.METHODS)
+    experiment = Experiment.parse(config.to_dict())
+    assert set(experiment.needed) == set(fpf.METHODS)
+    experiment.refuse_unknown_keys()
+    effects.refuse_unused(experiment, experiment.needed)
 
 
 def test_the_example_has_a_checker_that_accepts_its_own_answers_alone():
