@@ -68,7 +68,7 @@ def _steps_within(rival: Result, group: Group, referee: Referee[Estimate]) -> in
 
 def _measured(group: Group, steps: int, referee: Referee[Estimate]) -> Measured[Estimate]:
     times = [history.train_seconds([run]) for run in group.runs]
-    seconds = None if None in times else round(sum(filter(None, times)) / len(times), 1)
+    seconds = None if None in times else sum(filter(None, times)) / len(times)
     row, estimate = referee.over_seeds(
         group.model, group.runs, group.sampler | {"num_steps": steps}
     )

@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
         """Returns the mean under `name`, and its 95% interval over samples and seeds."""
         mean, of_seeds = float(self.seeds.mean()), verdicts.seed_margin([self.seeds], verdicts.RISK)
         margin = float(np.hypot(of_seeds, sampling_margin(self.replicates)))
-        return {name: mean, f"{name}_interval": interval(mean, margin, self.floor)}
+        return {name: mean, f"{name}_interval": interval(name, mean, margin, self.floor)}
 
 
 def against(own: Estimate, baseline: Estimate, questions: int = 1) -> Result:

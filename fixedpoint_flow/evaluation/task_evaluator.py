@@ -25,6 +25,7 @@ from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.base import ScoreFunction
 from fixedpoint_flow.tasks.exam import Exam, Questions
+from fixedpoint_flow.tasks.overlap import PERCENTAGES
 
 VARIETY = ("unique", "novel")
 _RESERVED = (
@@ -45,19 +46,20 @@ class Answers(NamedTuple):
     refused: list[str]
 
 
-def interval(value: float, margin: float, floor: float) -> list[float]:
-    """Puts a margin of error around a score.
+def interval(name: str, value: float, margin: float, floor: float) -> list[float]:
+    """Puts a margin of error around a score. That of a percentage stays within 0 to 100.
 
     Args:
+      name: the score's name.
       value: the score.
       margin: half the width of its interval.
-      floor: as in `Measure`. If it is above 0 the score is a share, and stays within 0 to 100.
+      floor: the least margin, as in `Measure`.
 
     Returns:
       The two ends.
     """
     ends = np.array([value - max(margin, floor), value + max(margin, floor)])
-    return list(map(float, np.clip(ends, 0, 100) if floor else ends))
+    return list(map(float, np.clip(ends, 0, 100) if floor or name in PERCENTAGES else ends))
 
 
 def _results(measures: dict[str, Measure | str]) -> Result:
@@ -66,7 +68,7 @@ def _results(measures: dict[str, Measure | str]) -> Result:
         found[name] = own if isinstance(own, str) else own.value
         if isinstance(own, Measure) and len(own.replicates):
             margin = sampling_margin(own.replicates)
-            found[f"{name}_interval"] = interval(own.value, margin, own.floor)
+            found[f"{name}_interval"] = interval(name, own.value, margin, own.floor)
             found[replicates_key(name)] = own
     return found
 

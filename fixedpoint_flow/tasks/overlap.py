@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import sacrebleu
 
 _ROUGES, _SURVEYED_TEXTS = ("rouge1", "rouge2", "rougeL"), 1000
+PERCENTAGES = ("bleu", "chrf", *_ROUGES)
 
 
 def one_line(text: str) -> str:
