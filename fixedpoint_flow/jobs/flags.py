@@ -81,7 +81,7 @@ FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "tokenizer": (_STRING, "A Hub model, a folder, characters, bpe:COUNT or regex:PATTERN.", {}),
     "end_token": (_STRING, "The token that ends a document, if not the tokenizer's own.", {}),
     "checkpoint": (_STRING, "A .ckpt or .safetensors file, or OWNER/MODEL/FILE on the Hub.", {}),
-    "kind": (_STRING, "The checkpoint's method. A wrong name lists the right ones.", {}),
+    "kind": (_STRING, "A checkpoint's method; or the methods to check, as A,B or all.", {}),
 }
 """For each flag: the absl function that defines it, its help text, and that function's options."""
 

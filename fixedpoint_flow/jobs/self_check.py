@@ -7,7 +7,7 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.hardware import chips, devices, runtime
-from fixedpoint_flow.methods.registry import METHODS
+from fixedpoint_flow.methods.registry import METHODS, find
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import attention, gpt2, untrained
@@ -90,9 +90,15 @@ def _attention_checks(limit: float) -> Iterator[Check]:
         yield Check(name, "values and gradients against plain float32", limit, measure)
 
 
-def _experiment(workdir: Path) -> Pipeline:
-    """Builds a pipeline with a tiny stage of every kind, the first on contextual latents."""
-    config = presets.experiment("smoke", **{kind: presets.stage("smoke", kind) for kind in METHODS})
+def _with_teachers(kind: str) -> list[str]:
+    parent = presets.stage("smoke", kind).parent
+    return [*(_with_teachers(parent) if parent else ()), kind]
+
+
+def _experiment(workdir: Path, kinds: Sequence[str]) -> Pipeline:
+    """Builds tiny stages of these kinds and their teachers, after ELF on contextual latents."""
+    needed = (link for kind in ("teacher", *kinds) for link in _with_teachers(kind))
+    config = presets.experiment("smoke", **{kind: presets.stage("smoke", kind) for kind in needed})
     first = config[config.stages[0]]
     encoder = gpt2.GPT2(markov.tokenizer().size, _LENGTH, depth=2, width=32, heads=2)
     untrained.write_gpt2(encoder, workdir / "encoder", std=0.1)
@@ -147,8 +153,8 @@ def _resume(stages: Pipeline) -> float:
     return _distance(stages.variant().run(name).model.params, run.model.params)
 
 
-def _checks(workdir: Path) -> Iterator[Check]:
-    limit, stages = _TOLERANCE[chips.compute_dtype().name], _experiment(workdir)
+def _checks(workdir: Path, kinds: Sequence[str]) -> Iterator[Check]:
+    limit, stages = _TOLERANCE[chips.compute_dtype().name], _experiment(workdir, kinds)
     yield Check("float32 product", "against float64", 1e-5, _product)
     yield from _attention_checks(limit)
     for name in stages.experiment.order:
@@ -172,13 +178,22 @@ def _describe() -> Iterator[str]:
     yield f"XLA        {chips.xla_options()}; XLA_FLAGS={os.environ.get('XLA_FLAGS', '')}"
 
 
-def check() -> None:
-    """Prints versions, devices and a line for each check. A miss ends in an error."""
+def check(kind: str = "online") -> None:
+    """Prints versions, devices and a line for each check. A miss ends in an error.
+
+    Args:
+      kind: the methods to check with their teachers, parted by commas; or "all".
+    """
+    kinds = (
+        list(METHODS)
+        if kind == "all"
+        else [find(k.strip(), "--kind").kind for k in kind.split(",")]
+    )
     runtime.start(0)
     print(*_describe(), f"\n{'check':<42}{'result':<8}{'error':<9}{'limit':<7}seconds", sep="\n")
     missed = []
     with tempfile.TemporaryDirectory() as workdir, notices.warnings_only():
-        for name, error, limit, measure in _checks(Path(workdir)):
+        for name, error, limit, measure in _checks(Path(workdir), kinds):
             start = time.perf_counter()
             try:
                 found = measure()
