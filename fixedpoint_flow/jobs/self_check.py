@@ -25,6 +25,7 @@ from fixedpoint_flow.methods.registry import METHODS, find
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.tokens import TokenModel
 from fixedpoint_flow.networks import attention, gpt2, untrained
+from fixedpoint_flow.presets.stages import FIRST_TEACHER, MAIN_STUDENT, with_teachers
 from fixedpoint_flow.runs import checkpoints, generation, manifest
 from fixedpoint_flow.support import files, notices
 from fixedpoint_flow.support.errors import UserError, brief
@@ -90,14 +91,9 @@ def _attention_checks(limit: float) -> Iterator[Check]:
         yield Check(name, "values and gradients against plain float32", limit, measure)
 
 
-def _with_teachers(kind: str) -> list[str]:
-    parent = presets.stage("smoke", kind).parent
-    return [*(_with_teachers(parent) if parent else ()), kind]
-
-
 def _experiment(workdir: Path, kinds: Sequence[str]) -> Pipeline:
     """Builds tiny stages of these kinds and their teachers, after ELF on contextual latents."""
-    needed = (link for kind in ("teacher", *kinds) for link in _with_teachers(kind))
+    needed = with_teachers("smoke", FIRST_TEACHER, *kinds)
     config = presets.experiment("smoke", **{kind: presets.stage("smoke", kind) for kind in needed})
     first = config[config.stages[0]]
     encoder = gpt2.GPT2(markov.tokenizer().size, _LENGTH, depth=2, width=32, heads=2)
@@ -178,7 +174,7 @@ def _describe() -> Iterator[str]:
     yield f"XLA        {chips.xla_options()}; XLA_FLAGS={os.environ.get('XLA_FLAGS', '')}"
 
 
-def check(kind: str = "online") -> None:
+def check(kind: str = MAIN_STUDENT) -> None:
     """Prints versions, devices and a line for each check. A miss ends in an error.
 
     Args:

@@ -19,6 +19,8 @@ from fixedpoint_flow.support.options import Json
 RECIPES: dict[str, Callable[[str], Json]] = {
     recipe.__name__: recipe for recipe in (*flows.RECIPES, *baselines.RECIPES)
 }
+FIRST_TEACHER, MAIN_STUDENT = "teacher", "online"
+"""The kinds of the paper's main pipeline: ELF, and the FMLM* that is distilled from it online."""
 
 
 def _plain_recipe(preset: str, method: Method, parent: str) -> Json:
@@ -161,3 +163,21 @@ def changed(
             raise UserError(f"a stage has no key {unknown[0]}; it has {', '.join(config)}")
         config.update(settings)
     return config
+
+
+def with_teachers(preset: str, *methods: str) -> list[str]:
+    """Lists built-in methods in an order that they can be trained in, with the teachers they need.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+      *methods: the kinds of the methods.
+
+    Returns:
+      Each kind once, after its teacher.
+    """
+    order: list[str] = []
+    for kind in methods:
+        if parent := stage(preset, kind).parent:
+            order += with_teachers(preset, parent)
+        order.append(kind)
+    return list(dict.fromkeys(order))

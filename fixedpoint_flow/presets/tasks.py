@@ -62,21 +62,14 @@ def task(
       The settings that an experiment file's `get_config` returns. Each stage is a section under the
       name of its method.
     """
-    config, sections = ConfigDict(shared.experiment(preset)), dict[str, ConfigDict]()
-
-    def add(kind: str) -> None:
-        if (stage := _stage(preset, kind)).parent:
-            add(stage.parent)
-        sections.setdefault(kind, stage)
-
+    config = ConfigDict(shared.experiment(preset))
     if not methods:
         raise UserError('presets.task needs a method after the preset, such as "online"')
     if unknown := [key for key in data if key not in config.data]:
         raise UserError(
             f"presets.task takes no {unknown[0]}=; it takes scores, and {', '.join(config.data)}"
         )
-    for kind in methods:
-        add(kind)
+    sections = {kind: _stage(preset, kind) for kind in stages.with_teachers(preset, *methods)}
     config.update(sections, stages=tuple(sections))
     columns = (
         dict(column="source", target_column="target") if tasks.resolve(packing).has_targets else {}
