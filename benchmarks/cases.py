@@ -1,12 +1,9 @@
 """What is timed, in terms that both implementations can follow."""
 
-import contextlib
 import dataclasses
-import itertools
-import resource
-import statistics
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fixedpoint_flow.support.options import Json
@@ -19,8 +16,15 @@ UPDATES = {f"update_{stage}": stage for stage in ("online", "teacher", "offline"
 REUSE = "update_online_reuse"
 # Those that matter most come first, since a time limit cuts the list short.
 CASES = ("pass", *UPDATES, *GENERATION, "score", REUSE)
+QUICK = {
+    "update_teacher": ("matching", "teacher"),
+    "update_online": ("matching", "online"),
+    "update_matching": ("matching", "matching"),
+    "update_paper_teacher": ("online", "teacher"),
+    "update_paper_online": ("online", "online"),
+}
+"""The cases of the size `quick`: an experiment and its stage, as that preset trains it."""
 DECODER_SHARE = 0.125
-_LONG_SECONDS = 30
 
 
 class Trunk(NamedTuple):
@@ -40,6 +44,7 @@ class Shape:
       rows, groups: the rows of an update, and the groups that we cut them into. On a CPU each group
         has a device of its own, as in the `quick` preset.
       folder: holds the GPT-2s, with random weights.
+      precision: our setting of that name.
     """
 
     length: int
@@ -53,6 +58,7 @@ class Shape:
     rows: int
     groups: int = 1
     folder: str = ""
+    precision: str = "auto"
 
     @property
     def latent_dim(self) -> int:
@@ -90,31 +96,48 @@ class Shape:
         return [" ".join(str(i % 10) for i in range(self.length))] * self.samples
 
 
-class Stopwatch:
-    """Times a case. What happens under `compiling` is kept apart."""
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A case that is compiled and ready to be timed.
 
-    def __init__(self) -> None:
-        self.figures: Json = {"compile_seconds": 0.0}
+    Attributes:
+      call: does the case's work.
+      figures: what is known without timing it, such as its `flops` and `compile_seconds`.
+      repeats: how many times one call does the work.
+      peak_bytes: gives the peak memory of an accelerator, or 0 on a CPU.
+      program: gives the compiled HLO of an update, whose kernels a profile names.
+    """
 
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.figures["compile_seconds"] += time.perf_counter() - start
+    call: Call
+    figures: Json
+    repeats: int = 1
+    peak_bytes: Callable[[], int] = int
+    program: Callable[[], str | None] = str
 
-    def measure(self, call: Call, seconds: float) -> Json:
-        """The median of as many calls as start within `seconds`, and the process's peak memory.
 
-        A first call can cost seconds more than the rest, so it counts only if it is long.
-        """
-        times: list[float] = []
-        for number in itertools.count():
-            start = time.perf_counter()
-            loss = call()
-            taken = time.perf_counter() - start
-            times += [taken] if number or taken > _LONG_SECONDS else []
-            if times and sum(times) >= seconds:
-                break
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        found = {"seconds": statistics.median(times), "peak_gb": peak / 1e9}
-        return self.figures | found | ({} if loss is None else {"loss": loss})
+def seconds_of(work: Callable[[], object]) -> float:
+    """Does some work once, and returns the time that it took."""
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def print_line(**figures: object) -> None:
+    """Prints figures as one line of JSON, with floats rounded to four digits."""
+    rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in figures.items()}
+    print(json.dumps(rounded), flush=True)
+
+
+_LARGE = Trunk(36, 1280, 20)
+# fmt: off
+SHAPES = {
+    "tiny": Shape(length=8, network=Trunk(1, 16, 2), bottleneck=8, vocab_size=32,
+                  encoder=Trunk(1, 8, 2), judge=Trunk(1, 8, 2), judge_vocab_size=32,
+                  samples=2, rows=4),
+    "small": Shape(length=32, network=Trunk(3, 96, 3), bottleneck=64, vocab_size=2048,
+                   encoder=Trunk(2, 64, 2), judge=Trunk(6, 768, 12), judge_vocab_size=50257,
+                   samples=32, rows=32, groups=2),
+    "paper": Shape(length=1024, network=Trunk(12, 768, 12), bottleneck=128, vocab_size=50257,
+                   encoder=_LARGE, judge=_LARGE, judge_vocab_size=50257, samples=1, rows=3),
+}
+# fmt: on

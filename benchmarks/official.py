@@ -11,11 +11,11 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cases
 import torch
-from cases import Call, Shape, Stopwatch
+from cases import Call, Prepared, Shape
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _STAGES = {
@@ -30,11 +30,15 @@ _STAGES = {
 }
 
 
-def _autocast() -> Any:
-    return torch.autocast(_DEVICE, torch.bfloat16, enabled=_DEVICE == "cuda")
+class _Setting(NamedTuple):
+    compiled: bool
+    bfloat16: bool
+
+    def autocast(self) -> Any:
+        return torch.autocast(_DEVICE, torch.bfloat16, enabled=self.bfloat16)
 
 
-def _settings(root: Path, kind: str, shape: Shape) -> Any:
+def _settings(root: Path, kind: str, shape: Shape, setting: _Setting) -> Any:
     """The stage's shipped settings, with the benchmark's network and encoder registered."""
     import encoders
     from configs import config
@@ -52,7 +56,7 @@ def _settings(root: Path, kind: str, shape: Shape) -> Any:
         encoder_model_name=shape.encoder_folder,
         max_length=shape.length,
         bottleneck_dim=shape.bottleneck,
-        use_flash=_DEVICE == "cuda",  # Its fused attention is bfloat16 only.
+        use_flash=setting.bfloat16,  # Its fused attention is bfloat16 only.
         grad_accum_steps=2,
         warmup_epochs=None,
         log_freq=2**30,
@@ -60,7 +64,7 @@ def _settings(root: Path, kind: str, shape: Shape) -> Any:
     return config.apply_config_overrides(settings, overrides)
 
 
-def _network(shape: Shape, **options: Any) -> Any:
+def _network(shape: Shape, setting: _Setting, **options: Any) -> Any:
     from modules import model
 
     return model.ELF_models["benchmark"](
@@ -69,7 +73,7 @@ def _network(shape: Shape, **options: Any) -> Any:
         bottleneck_dim=shape.bottleneck,
         num_model_mode_tokens=4,
         vocab_size=shape.vocab_size,
-        use_flash=_DEVICE == "cuda",
+        use_flash=setting.bfloat16,
         **options,
     ).to(_DEVICE)
 
@@ -89,25 +93,23 @@ def _first_blocks_only(networks: list[Any]) -> Iterator[None]:
         setattr(network, name, blocks)
 
 
-def _rehearse(
-    watch: Stopwatch, networks: list[Any], work: Callable[[], Any], compiled: bool
-) -> None:
+def _rehearse(networks: list[Any], work: Callable[[], Any], setting: _Setting) -> None:
     """Blocks are compiled one by one and share their code, so the first warms up all."""
     torch._dynamo.config.recompile_limit = 64
-    for network in networks if compiled else ():
+    for network in networks if setting.compiled else ():
         for part in getattr(network, "blocks", None) or [block.mlp for block in network.h]:
             part.compile(dynamic=False)
-    with watch.compiling(), _first_blocks_only(networks):
+    with _first_blocks_only(networks):
         work()
 
 
-def _sample(root: Path, case: str, shape: Shape, watch: Stopwatch, compiled: bool) -> Call:
+def _sample(root: Path, case: str, shape: Shape, setting: _Setting) -> Call:
     from configs.config import SamplingConfig
     from utils import generation_utils, sampling_utils
 
     jumps, steps = case.startswith("generate"), cases.GENERATION.get(case)
-    settings = _settings(root, "online" if jumps else "teacher", shape)
-    network = _network(shape, double_time_emb=jumps).eval()
+    settings = _settings(root, "online" if jumps else "teacher", shape, setting)
+    network = _network(shape, setting, double_time_emb=jumps).eval()
     sampler = SamplingConfig(sampling_method="sde", sde_gamma=1.5)
     if jumps:
         sampler = SamplingConfig(sampling_method="ctm", sde_gamma=0.75 if steps == 2 else 1.0)
@@ -116,7 +118,7 @@ def _sample(root: Path, case: str, shape: Shape, watch: Stopwatch, compiled: boo
 
     @torch.no_grad()
     def call() -> None:
-        with _autocast():
+        with setting.autocast():
             if steps is None:
                 network(both, half, self_cond_cfg_scale=half)[0][0, 0, 0].item()
                 return
@@ -128,7 +130,7 @@ def _sample(root: Path, case: str, shape: Shape, watch: Stopwatch, compiled: boo
             )
             generation_utils.dlm_decode_batch(network, x, **common).cpu()
 
-    _rehearse(watch, [network], call, compiled)
+    _rehearse([network], call, setting)
     return call
 
 
@@ -143,20 +145,20 @@ def _fix_diagonal_rows(module: Any, count: int) -> None:
     module._sample_two_time = redraw
 
 
-def _update(root: Path, kind: str, shape: Shape, watch: Stopwatch, compiled: bool) -> Call:
+def _update(root: Path, kind: str, shape: Shape, setting: _Setting) -> Call:
     import lightning_module
     from utils import muon
 
-    if _DEVICE == "cpu":
-        # Its Muon casts to bfloat16, which most CPUs emulate at a crawl. Both sides get float32.
+    if not setting.bfloat16:
+        # Its Muon casts to bfloat16, which many CPUs emulate at a crawl.
         vars(muon)["torch"] = types.SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})
-    settings = _settings(root, kind, shape)
+    settings = _settings(root, kind, shape, setting)
     module = getattr(lightning_module, _STAGES[kind][0])(settings, shape.vocab_size).to(_DEVICE)
     module.setup()
     networks = [module.model, module.encoder.model]
     if kind != "teacher":
         phased = kind == "offline"
-        teacher = _network(shape, double_time_emb=phased, num_phase_tokens=4 * phased)
+        teacher = _network(shape, setting, double_time_emb=phased, num_phase_tokens=4 * phased)
         module.teacher_model = teacher.requires_grad_(False).eval()
         networks.append(teacher)
         _fix_diagonal_rows(module, shape.diagonal_rows)
@@ -168,7 +170,7 @@ def _update(root: Path, kind: str, shape: Shape, watch: Stopwatch, compiled: boo
         masks = {"attention_mask": ones, "encoder_attention_mask": ones, "cond_seq_mask": 0 * ones}
         ids = torch.randint(shape.vocab_size, ones.shape, device=_DEVICE)
         settings.decoder_prob = float(decoding)
-        with _autocast():
+        with setting.autocast():
             module.training_step({"input_ids": ids, **masks}, number).item()
 
     def call(last: int = 1) -> None:
@@ -176,12 +178,12 @@ def _update(root: Path, kind: str, shape: Shape, watch: Stopwatch, compiled: boo
         batch(shape.decoder_rows, True, 0)
         batch(shape.rows - shape.decoder_rows, False, last)
 
-    _rehearse(watch, networks, lambda: call(last=0), compiled)
+    _rehearse(networks, lambda: call(last=0), setting)
     module.zero_grad()
     return call
 
 
-def _score(shape: Shape, watch: Stopwatch, compiled: bool) -> Call:
+def _score(shape: Shape, setting: _Setting) -> Call:
     from utils.metrics_utils import Metrics
 
     metrics = Metrics(shape.judge_folder, device=_DEVICE)
@@ -189,23 +191,31 @@ def _score(shape: Shape, watch: Stopwatch, compiled: bool) -> Call:
     def call() -> None:
         metrics.record_generative_perplexity(shape.texts(), shape.length)
 
-    _rehearse(watch, [metrics._load_model().transformer], call, compiled)
+    _rehearse([metrics._load_model().transformer], call, setting)
     return call
 
 
-def measure(case: str, shape: Shape, seconds: float, peer: Path, compiled: bool) -> dict[str, Any]:
-    """One case, with or without `torch.compile`. Call it in a fresh process."""
+def prepare(case: str, shape: Shape, peer: Path, compiled: bool, bfloat16: bool) -> Prepared:
+    """Prepares one case. Call it in a fresh process.
+
+    Args:
+      case: the name of the case.
+      shape: its sizes.
+      peer: the checkout of the official code.
+      compiled: whether the blocks go through `torch.compile`.
+      bfloat16: whether the code runs under autocast, with its fused attention and its own Muon.
+
+    Returns:
+      The case.
+    """
     sys.path.insert(0, str(root := peer / "pytorch_lightning"))
+    sys.stdout, setting = sys.stderr, _Setting(compiled, bfloat16)
     torch.manual_seed(0)
-    watch = Stopwatch()
-    with contextlib.redirect_stdout(sys.stderr):
-        if case in cases.UPDATES:
-            call = _update(root, cases.UPDATES[case], shape, watch, compiled)
-        elif case == "score":
-            call = _score(shape, watch, compiled)
-        else:
-            call = _sample(root, case, shape, watch, compiled)
-        figures = watch.measure(call, seconds)
-    if _DEVICE == "cuda":
-        figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
-    return figures
+    if case in cases.UPDATES:
+        call = _update(root, cases.UPDATES[case], shape, setting)
+    elif case == "score":
+        call = _score(shape, setting)
+    else:
+        call = _sample(root, case, shape, setting)
+    peak_bytes = torch.cuda.max_memory_allocated if _DEVICE == "cuda" else int
+    return Prepared(call, setting._asdict(), peak_bytes=peak_bytes)

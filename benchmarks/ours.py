@@ -1,23 +1,28 @@
 """The cases, through the functions that fixedpoint_flow's own jobs call."""
 
 import json
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cases import Call, Shape, Stopwatch
+from cases import Prepared, Shape
+from jax.sharding import Mesh
 
 from fixedpoint_flow import presets
+from fixedpoint_flow.config import overrides
+from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import tokenizer
-from fixedpoint_flow.hardware import cards, chips, devices, runtime
+from fixedpoint_flow.hardware import cards, devices, memory, runtime
 from fixedpoint_flow.methods.registry import METHODS
-from fixedpoint_flow.models import elf
+from fixedpoint_flow.models import dit, elf
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.networks import gpt2, untrained
 from fixedpoint_flow.runs import generation
@@ -25,18 +30,19 @@ from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores import judge, scoring
 from fixedpoint_flow.spaces.contextual import HiddenStates
 from fixedpoint_flow.support.options import Json
-from fixedpoint_flow.training import cost, optimizer
+from fixedpoint_flow.training import building, cost, optimizer
 from fixedpoint_flow.training.building import Networks
-from fixedpoint_flow.training.step import TrainStep
+from fixedpoint_flow.training.step import TrainStep, share_devices
 
-_CONTEXT = 1024
+_CONTEXT, _QUICK_VOCABULARY, _QUEUED = 1024, 2048, 3
 
 
 def _model(shape: Shape, kind: str = "teacher") -> Model:
     """Without weights. ELF* and its student have phase tokens."""
     sizes = dict(shape.network._asdict(), latent_dim=shape.latent_dim, vocab_size=shape.vocab_size)
     sizes |= dict(bottleneck=shape.bottleneck, phase_tokens=4 * (kind in ("elf_star", "offline")))
-    return elf.ELF.build(sizes, {}).with_compute(dtype=chips.compute_dtype())
+    dtype = chips.compute_dtype(shape.precision, shape.network.width)
+    return elf.ELF.build(sizes, {}).with_compute(dtype=dtype)
 
 
 def _pass_flops(model: Model, shape: Shape) -> float:
@@ -44,68 +50,118 @@ def _pass_flops(model: Model, shape: Shape) -> float:
     return model.family.pass_flops(model.network, shape.length)
 
 
-def _weighted(model: Model) -> Model:
+def random_like(shapes: Tree) -> Tree:
+    """Returns small random arrays in place of a tree of shapes."""
     random = np.random.default_rng(0)
 
     def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.asarray((random.random(leaf.shape, np.float32) - 0.5) / 16)
+        return jnp.asarray((random.random(leaf.shape, np.float32) - 0.5) / 16, leaf.dtype)
 
-    return model.replace(params=jax.tree.map(draw, model.abstract_params()))
+    return jax.tree.map(draw, shapes)
 
 
-def _over_rows(watch: Stopwatch, function: Callable[..., Tree], shared: Tree, rows: Array) -> Call:
+def _weighted(model: Model) -> Model:
+    return model.replace(params=random_like(model.abstract_params()))
+
+
+def _peak_bytes() -> int:
+    return int((jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))
+
+
+def _compiled(call: cases.Call, flops: float, dtype: np.dtype, repeats: int = 1) -> Prepared:
+    """Makes a case's first call, which compiles it."""
+    figures = {"compile_seconds": cases.seconds_of(call), "flops": flops, "dtype": dtype.name}
+    return Prepared(call, figures, repeats, _peak_bytes)
+
+
+def _over_rows(function: Callable[..., Tree], shared: Tree, rows: Array) -> cases.Call:
     mesh = devices.make_mesh(jax.local_devices()[: None if chips.on_cpu() else 1])
     placed = jax.device_put((shared, rows), (devices.along(mesh, None), devices.along(mesh, 0)))
-    with watch.compiling():
-        program = devices.over_rows(function, mesh).lower(*placed).compile()
 
     def call() -> None:
-        jax.block_until_ready(program(*placed))
+        jax.block_until_ready(devices.over_rows(function, mesh)(*placed))
 
     return call
 
 
-def _multiply_rate(seconds: float) -> float:
-    size, watch = 2048 if chips.on_cpu() else 8192, Stopwatch()
-    matrix = jax.random.normal(jax.random.key(0), (size, size), chips.compute_dtype())
-    call = _over_rows(watch, lambda right, left: dot(left, right), matrix, matrix.T)
-    return 2.0 * size**3 / float(watch.measure(call, seconds)["seconds"])
+def product(dtype: str) -> Prepared:
+    """Prepares a large matrix product on the case's devices, as the yardstick of its rate."""
+    size = 2048 if chips.on_cpu() else 8192
+    matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    call = _over_rows(lambda right, left: dot(left, right), matrix, matrix.T)
+    return _compiled(call, 2.0 * size**3, matrix.dtype)
 
 
-def _pass(shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
+def _pass(shape: Shape) -> Prepared:
     model = _weighted(_model(shape))
     x = jax.random.normal(jax.random.key(0), (shape.samples, 2, shape.length, shape.latent_dim))
-    call = _over_rows(watch, lambda model, x: model.denoise(x[:, 0], 0.5, x[:, 1]), model, x)
-    return call, shape.samples * _pass_flops(model, shape)
+    call = _over_rows(lambda model, x: model.denoise(x[:, 0], 0.5, x[:, 1]), model, x)
+    return _compiled(call, shape.samples * _pass_flops(model, shape), model.dtype)
 
 
-def _generate(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
-    kind, steps = "teacher" if case == "teacher_32" else "online", cases.GENERATION[case]
+def _writing(kind: str, model: Model, shape: Shape, flops: float, **options: Tree) -> Prepared:
     sampler = getattr(presets, kind)("paper").sample.to_dict()
-    manifest = {"kind": kind, "sample": sampler, "length": shape.length, "precision": "auto"}
-    constants = {"vocabulary": np.arange(shape.vocab_size)}
-    run = Run(_weighted(_model(shape)), manifest, constants, METHODS[kind])
+    manifest = dict(kind=kind, sample=sampler, length=shape.length, precision=shape.precision)
+    run = Run(
+        _weighted(model), manifest, {"vocabulary": np.arange(shape.vocab_size)}, METHODS[kind]
+    )
 
     def call() -> None:
-        options: Json = {"num_steps": steps, "batch_size": shape.samples}
-        generation.generate(jax.random.key(0), run, shape.samples, **options)
+        key, count = jax.random.key(0), shape.samples
+        generation.generate(key, run, count, batch_size=count, **options)
 
-    with watch.compiling():
-        call()
-    flops = (steps + 1) * _pass_flops(run.model, shape)
-    return call, shape.samples * (flops + 2 * shape.length * shape.latent_dim * shape.vocab_size)
+    return _compiled(call, shape.samples * flops, run.compute_dtype)
 
 
-def _muon_flops(params: Tree, mesh: jax.sharding.Mesh) -> float:
+def _generate(case: str, shape: Shape) -> Prepared:
+    kind, steps = "teacher" if case == "teacher_32" else "online", cases.GENERATION[case]
+    model = _model(shape)
+    head = 2 * shape.length * shape.latent_dim * shape.vocab_size
+    return _writing(
+        kind, model, shape, (steps + 1) * _pass_flops(model, shape) + head, num_steps=steps
+    )
+
+
+def _left_to_right(shape: Shape) -> Prepared:
+    sizes = dict(shape.network._asdict(), vocab_size=shape.vocab_size, causal=True)
+    model = dit.DIT.build(sizes, {})
+    flops = _pass_flops(model, shape)
+    return _writing("autoregressive", model, shape, flops, num_steps=shape.length)
+
+
+def _muon_flops(params: Tree) -> float:
     def one(m: int, n: int) -> int:
-        if optimizer.suits_gram((m, n), mesh):
+        if chips.on_cpu():
             return 4 * m * m * n + 17 * 2 * m**3
         return 5 * (4 * m * m * n + 2 * m**3)
 
-    return float(sum(one(*sorted(a.shape)) for a in jax.tree.leaves(params) if a.ndim == 2))
+    routed = zip(jax.tree.leaves(params), jax.tree.leaves(optimizer.route(params)), strict=True)
+    return float(sum(one(*sorted(a.shape)) for a, name in routed if name == "muon"))
 
 
-def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
+def _updating(stage: Stage, networks: Networks, length: int, mesh: Mesh, repeats: int) -> Prepared:
+    """Like the training loop, a call queues its `repeats` updates before it waits for them."""
+    update, student = TrainStep(stage, networks, length, mesh), networks.student
+    networks = update.place(networks)
+    state = update.start(0, networks, _weighted(student).params)
+    shape, vocab_size = (*update.batch_shape, length), student.network.vocab_size
+    ids = np.random.default_rng(0).integers(vocab_size, size=shape, dtype=np.int32)
+    inputs = jax.device_put((ids, np.zeros(mesh.size, bool)), update.batch_sharding)
+    start, program = time.perf_counter(), update.compile()
+    figures = {"compile_seconds": time.perf_counter() - start, "dtype": student.dtype.name}
+
+    def call() -> float:
+        nonlocal state
+        for _ in range(repeats):
+            state, metrics = program(state, networks, 0, 0, *inputs)
+        return float(jax.block_until_ready((state, metrics))[1]["loss"])
+
+    flops = cost.update_flops(stage, networks, length)
+    figures["flops"] = flops and flops + (1 + len(stage.auxiliaries)) * _muon_flops(state.params)
+    return Prepared(call, figures, repeats, _peak_bytes, program.as_text)
+
+
+def _update(case: str, shape: Shape) -> Prepared:
     kind = cases.UPDATES.get(case, "online")
     stage = getattr(presets, kind)("paper").to_dict()
     stage.update(batch_size=shape.rows, group_size=shape.group_size, warmup_share=0.0)
@@ -115,47 +171,52 @@ def _update(case: str, shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
         stage["loss"]["diagonal_share"] = shape.diagonal_rows / (shape.rows - shape.decoder_rows)
     student = _model(shape, kind)
     teacher = _weighted(_model(shape, stage["parent"])) if stage["parent"] else None
-    encoder = gpt2.load(shape.encoder_folder, chips.compute_dtype())
+    encoder = gpt2.load(shape.encoder_folder, student.dtype)
     constants = np.float32(0), np.float32(1), np.arange(shape.vocab_size, dtype=np.int32)
     networks = Networks(student, teacher, HiddenStates(encoder, *map(np.asarray, constants)), {})
-    mesh = devices.make_mesh(jax.local_devices()[: shape.groups])
     settings = Stage.parse(kind, stage)
-    update = TrainStep(settings, networks, shape.length, mesh)
-    networks = update.place(networks)
-    del encoder, teacher
-    state = update.start(0, networks, _weighted(student).params)
-    ids = np.random.default_rng(0).integers(
-        shape.vocab_size, size=(*update.batch_shape, shape.length), dtype=np.int32
-    )
-    inputs = jax.device_put((ids, np.zeros(update.mesh.size, bool)), update.batch_sharding)
-    with watch.compiling():
-        program = update.compile()
-
-    def call() -> float:
-        nonlocal state
-        state, metrics = jax.block_until_ready(program(state, networks, 0, 0, *inputs))
-        return float(metrics["loss"])
-
-    flops = cost.update_flops(settings, networks, shape.length) or 0.0
-    return call, flops + _muon_flops(state.params, update.mesh)
+    mesh = share_devices(settings, jax.local_devices()[: shape.groups])
+    return _updating(settings, networks, shape.length, mesh, 1)
 
 
-def _score(shape: Shape, watch: Stopwatch) -> tuple[Call, float]:
+def quick(config: str, name: str, precision: str = "auto", flags: Sequence[str] = ()) -> Prepared:
+    """Prepares the update of an experiment's stage, with random parameters and text.
+
+    Args:
+      config: the experiment, as `--config` takes it.
+      name: the name of the stage.
+      precision: the setting of that name.
+      flags: further arguments of the form `--config.key=value`.
+
+    Returns:
+      The case.
+    """
+    given = overrides.load(config, [f"--config.precision={precision}", *flags])
+    experiment = Experiment.parse(given, {}, config)
+    runtime.start(experiment.compute.cpu_devices)
+    stage = experiment.stages[name]
+    networks = random_like(building.abstract(experiment, name, _QUICK_VOCABULARY)[1])
+    mesh = share_devices(stage, jax.local_devices())
+    return _updating(stage, networks, experiment.data.length, mesh, _QUEUED)
+
+
+def _score(shape: Shape) -> Prepared:
     scorer = scoring.Scorer(judge.load_judge(shape.judge_folder))
     network = gpt2.architecture(shape.judge_folder)
 
     def call() -> None:
         scorer.score(shape.texts())
 
-    with watch.compiling():
-        call()
     head = 2 * shape.length * network.width * network.vocab_size
-    return call, shape.samples * (gpt2.pass_flops(network, shape.length) + head)
+    flops = shape.samples * (gpt2.pass_flops(network, shape.length) + head)
+    return _compiled(call, flops, np.dtype("float32"))
 
 
 def machine() -> Json:
-    """Whether JAX finds no accelerator."""
-    return {"on_cpu": chips.on_cpu()}
+    """Tells whether JAX finds no accelerator, and gives the name and peak rate of its device."""
+    kind = jax.local_devices()[0].device_kind
+    peaks = (card.peak_tflops * 1e12 for name, card in cards.CARDS.items() if name in kind.lower())
+    return {"on_cpu": chips.on_cpu(), "device": kind, "peak": next(peaks, None)}
 
 
 def write_gpt2s(shape: Shape) -> None:
@@ -172,27 +233,19 @@ def write_gpt2s(shape: Shape) -> None:
     Path(shape.judge_folder, "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def measure(case: str, shape: Shape, seconds: float) -> Json:
-    """One case on one accelerator, or on all the cores of a CPU. Call it in a fresh process.
+def prepare(case: str, shape: Shape) -> Prepared:
+    """Prepares one case on one accelerator, or on all the cores of a CPU.
 
-    The first turn of a case compiles it, and leaves the program for the later ones.
+    Args:
+      case: one of `cases.CASES`, or "left_to_right".
+      shape: its sizes.
+
+    Returns:
+      The case.
     """
-    jax.config.update("jax_compilation_cache_dir", f"{shape.folder}/compiled")
-    runtime.start(shape.groups)
-    watch = Stopwatch()
+    runtime.start(min(shape.groups, memory.count_cores()))
     if case in cases.GENERATION:
-        call, flops = _generate(case, shape, watch)
-    elif case.startswith("update"):
-        call, flops = _update(case, shape, watch)
-    else:
-        call, flops = {"pass": _pass, "score": _score}[case](shape, watch)
-    figures, device = watch.measure(call, seconds), jax.local_devices()[0]
-    if statistics := device.memory_stats():
-        figures["peak_gb"] = statistics["peak_bytes_in_use"] / 1e9
-    rate = flops / figures["seconds"]
-    # A shared machine's speed drifts, so each turn measures the multiply rate afresh.
-    figures["share_of_multiply_rate"] = rate / _multiply_rate(min(seconds, 1.0))
-    for name, card in cards.CARDS.items():
-        if name in device.device_kind.lower():
-            figures["share_of_peak"] = rate / (card.peak_tflops * 1e12)
-    return figures | {"flops": flops, "device": device.device_kind}
+        return _generate(case, shape)
+    if case.startswith("update"):
+        return _update(case, shape)
+    return {"pass": _pass, "score": _score, "left_to_right": _left_to_right}[case](shape)

@@ -1,8 +1,11 @@
 """Every benchmark runs at a tiny size. No test judges a time."""
 
+import importlib
 import json
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import BIGRAM, finish, spawn
 
@@ -27,6 +30,37 @@ def test_speed_with_no_download():
     assert len(found) == 4 and all(line["flops"] > 0 for line in found)
     losses = [line["loss"] for line in found if line["case"].startswith("update")]
     assert len(losses) == 1 and all(map(math.isfinite, losses))
+
+
+def test_speed_against_itself():
+    flags = "--size=tiny", "--case=pass", "--peer=self", "--rounds=6", "--seconds=0", "--cores=1"
+    (line,) = lines("speed", *flags)
+    assert 0 < line["speedup_low"] <= line["speedup"] <= line["speedup_high"]
+    assert line["flops"] == line["peer_flops"] and line["share_of_multiply_rate"] > 0
+
+
+def test_a_speedup_ignores_spells_that_slow_both_sides(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    turns = importlib.import_module("turns")
+    spells = np.random.RandomState(0).uniform(1, 3, 9)
+    ratios = np.array([1.0, 1.1, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, 9.0])
+    ours, theirs = ([{"seconds": s} for s in side] for side in (spells, spells * ratios))
+    # Of nine values, the second and the eighth hold the median with a probability of 96%.
+    expected = {"speedup": 1.4, "speedup_low": 1.1, "speedup_high": 1.7}
+    assert turns.speedup(ours, theirs) == pytest.approx(expected)
+
+
+def test_latency():
+    (line,) = lines("latency", "--size=tiny", "--length=8", "--texts=2", "--rounds=1")
+    ratio = line["left_to_right_seconds"] / line["flow_map_seconds"]
+    assert line["speedup"] == pytest.approx(ratio, rel=0.01)
+
+
+@pytest.mark.cpu
+def test_kernels():
+    found = lines("kernels", "--config=teacher:smoke", "--config.teacher.batch_size=4", "--calls=1")
+    assert {"products", "products of Muon", "reductions"} <= {line["kind"] for line in found}
+    assert sum(line["share"] for line in found) == pytest.approx(1, abs=0.01)
 
 
 def test_speed_names_the_cases_that_it_had_no_time_for():

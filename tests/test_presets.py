@@ -13,10 +13,11 @@ from train_only import pipeline
 from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.core import chips
+from fixedpoint_flow.core.chips import Chip
 from fixedpoint_flow.evaluation import held_out
 from fixedpoint_flow.evaluation.evaluator import Evaluator
-from fixedpoint_flow.hardware import chips, devices
-from fixedpoint_flow.hardware.chips import Chip
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.networks import gpt2, untrained
 from fixedpoint_flow.scores.judge import DEFAULT

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from fixedpoint_flow.core import chips, cpu_product
 from fixedpoint_flow.core.types import Array
 
 
@@ -16,6 +17,8 @@ def dot(x: Array, matrix: Array) -> Array:
     Returns:
       The product, `[..., m]`.
     """
+    if chips.on_cpu() and x.dtype in (jnp.float32, jnp.bfloat16):
+        return cpu_product.product(x, jnp.asarray(matrix, x.dtype)).astype(x.dtype)
     # Unless it is told otherwise, a GPU rounds float32 factors to TF32, and a TPU to bfloat16.
     precision = None if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
     return jnp.dot(x, jnp.asarray(matrix, x.dtype), precision=precision)
@@ -46,5 +49,5 @@ def dot_to_float32(x: Array, matrix: Array) -> Array:
     """
     if x.dtype != jnp.bfloat16:
         return dot(x, matrix).astype(jnp.float32)
-    product: Array = _unrounded(x, jnp.asarray(matrix, x.dtype))
-    return product
+    multiply = cpu_product.product if chips.on_cpu() else _unrounded
+    return jnp.asarray(multiply(x, jnp.asarray(matrix, x.dtype)))

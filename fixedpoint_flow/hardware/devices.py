@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.types import Tree
-from fixedpoint_flow.hardware import chips, memory
+from fixedpoint_flow.hardware import memory, xla
 from fixedpoint_flow.support.errors import UserError
 
 AXIS = "data"
@@ -76,6 +78,22 @@ def on_each(
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False)
 
 
+def mean_over(tree: Tree) -> Tree:
+    """Averages arrays over the devices. Call it within `on_each`.
+
+    Args:
+      tree: this device's arrays.
+
+    Returns:
+      Their means, on every device.
+    """
+    if not chips.on_cpu() or jax.lax.axis_size(AXIS) == 1:
+        return jax.lax.pmean(tree, AXIS)
+    # CPU devices exchange one long vector ten times as fast as the same numbers in many arrays.
+    vector, restore = ravel_pytree(tree)
+    return restore(jax.lax.pmean(vector, AXIS))
+
+
 def rows_at_a_time(length: int, tokens: int = 1024) -> int:
     """Chooses a batch size that suits the current chip.
 
@@ -104,7 +122,7 @@ def over_rows(function: Callable[..., Tree], mesh: Mesh, **static: Hashable) -> 
       A jitted function of `(shared, rows)`, which is cached for equal arguments.
     """
     spread = on_each(functools.partial(function, **static), mesh, WHOLE, SPLIT, results=SPLIT)
-    return jax.jit(spread, compiler_options=chips.xla_options())
+    return jax.jit(spread, compiler_options=xla.options())
 
 
 def _require_room(program: jax.stages.Compiled, rows: int, mesh: Mesh) -> None:

@@ -9,8 +9,8 @@ import math
 import re
 from typing import NamedTuple
 
+from fixedpoint_flow.core.chips import STAND_IN
 from fixedpoint_flow.hardware.cards import Card
-from fixedpoint_flow.hardware.chips import STAND_IN
 from fixedpoint_flow.hardware.hlo import Instruction, Program
 
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")

@@ -36,6 +36,11 @@ FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "device_memory": (_FLOAT, "GB on each device, for --dry_run.", {"lower_bound": 0.001}),
     "target": (_STRING, "CARD:COUNT, for --dry_run: t4, a100, h100 or b200. Needs no GPU.", {}),
     "sweep": (_STRINGS, "KEY=A,B,C: run or compare each value. Repeat it for a grid.", {}),
+    "side_by_side": (
+        _INTEGER,
+        "The most points of a sweep that a CPU trains at once. Default: one a core.",
+        {"lower_bound": 1},
+    ),
     "distributed": (flags.DEFINE_bool, "Join the other hosts of a Slurm job or TPU pod.", {}),
     "coordinator": (_STRING, "HOST:PORT of process 0, to join hosts by hand.", {}),
     "num_processes": (_INTEGER, "With --coordinator: how many processes.", {"lower_bound": 1}),

@@ -10,10 +10,11 @@ import jax
 from fixedpoint_flow.config import epochs
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.data import generated
 from fixedpoint_flow.data import store as stores
 from fixedpoint_flow.evaluation.summary import Evaluators
-from fixedpoint_flow.hardware import cards, chips, devices, roofline
+from fixedpoint_flow.hardware import cards, devices, roofline
 from fixedpoint_flow.jobs import preflight
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs.run import Run

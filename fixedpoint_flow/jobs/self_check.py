@@ -17,10 +17,11 @@ import numpy as np
 
 from fixedpoint_flow import presets
 from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.hardware import chips, devices, runtime
+from fixedpoint_flow.hardware import devices, runtime, xla
 from fixedpoint_flow.methods.registry import METHODS, find
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.tokens import TokenModel
@@ -171,7 +172,7 @@ def _describe() -> Iterator[str]:
     yield f"system     {platform.platform()}"
     yield f"devices    {jax.device_count()} x {device.device_kind} ({chip.platform}{capability})"
     yield f"precision  {chips.compute_dtype().name}"
-    yield f"XLA        {chips.xla_options()}; XLA_FLAGS={os.environ.get('XLA_FLAGS', '')}"
+    yield f"XLA        {xla.options()}; XLA_FLAGS={os.environ.get('XLA_FLAGS', '')}"
 
 
 def check(kind: str = MAIN_STUDENT) -> None:

@@ -16,6 +16,7 @@ from fixedpoint_flow.evaluation import summary
 from fixedpoint_flow.evaluation.summary import Evaluators
 from fixedpoint_flow.hardware import cards, cluster, runtime
 from fixedpoint_flow.jobs import planning, preflight
+from fixedpoint_flow.jobs import side_by_side as together
 from fixedpoint_flow.reports import report
 from fixedpoint_flow.reports.findings import Findings, spell
 from fixedpoint_flow.runs import provenance
@@ -31,13 +32,17 @@ from fixedpoint_flow.training.pipeline import Pipeline
 _log = logging.getLogger(__name__)
 
 
+def _flags(overrides: Sequence[str], point: dict[str, str]) -> list[str]:
+    return [*overrides, *(f"--config.{key}={value}" for key, value in point.items())]
+
+
 def _experiment(
     config: str | ConfigDict, overrides: Sequence[str], point: dict[str, str], workdir: Path
 ) -> Experiment:
     for key in point:
         if any(override.partition("=")[0] == f"--config.{key}" for override in overrides):
             raise UserError(f"{key} is given twice: by --config.{key} and by --sweep")
-    flags = [*overrides, *(f"--config.{key}={value}" for key, value in point.items())]
+    flags = _flags(overrides, point)
     given, origin = settings.load(config, flags), provenance.origin(config, flags, workdir)
     return Experiment.parse(given, origin, config if isinstance(config, str) else "")
 
@@ -74,6 +79,7 @@ def train_and_score(
     overrides: Sequence[str] = (),
     workdir: str = "runs",
     sweep: Sequence[str] = (),
+    side_by_side: int | None = None,
     dry_run: bool = False,
     device_memory: float | None = None,
     target: str = "",
@@ -89,6 +95,7 @@ def train_and_score(
       overrides: arguments of the form `--config.key=value`.
       workdir: where runs and prepared text go.
       sweep: axes of the form `KEY=A,B,C`.
+      side_by_side: the most points of a sweep that a CPU trains at once; by default one a core.
       dry_run: whether to print the plan and train nothing.
       device_memory: the GB of each device, for a dry run.
       target: `CARD:COUNT`, for a dry run.
@@ -101,6 +108,8 @@ def train_and_score(
         raise UserError("--target plans for another machine, so it needs --dry_run")
     if device_memory and not dry_run:
         raise UserError("--device_memory plans for another machine, so it needs --dry_run")
+    if side_by_side and (dry_run or not sweep):
+        raise UserError("--side_by_side is for training a --sweep")
     if target:
         cards.parse(target)
         # Only then does the CUDA plugin load without a GPU, and it leaves real ones alone.
@@ -123,6 +132,12 @@ def train_and_score(
         return
 
     evaluators, outcomes = [_evaluators(pipeline) for pipeline in pipelines], []
+    if sweep:
+        common = [f"--config={config}", f"--workdir={root}"]
+        arguments = {spell(point): [*common, *_flags(overrides, point)] for point in points}
+        together.train(
+            dict(zip(map(spell, points), pipelines, strict=True)), arguments, side_by_side
+        )
     for point, pipeline, evaluator in zip(points, pipelines, evaluators, strict=True):
         if point:
             _log.info("sweep: %s", spell(point))

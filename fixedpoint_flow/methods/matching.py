@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.flow import interpolate, row_times
 from fixedpoint_flow.core.pinning import with_prompt
 from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.times import time_grid
 from fixedpoint_flow.core.types import Array, Cond
-from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
 from fixedpoint_flow.methods.samplers import jumps_from_noise
 from fixedpoint_flow.models.base import Model

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.hardware import chips
 
 _LONG, _TILE, _WIDEST_FUSED_HEAD, _MOST_SCORES = 256, 128, 128, 2**24
 

@@ -13,9 +13,9 @@ import safetensors
 from flax import struct, traverse_util
 from jax.typing import DTypeLike
 
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Linear

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow.core import gradients
-from fixedpoint_flow.core.precision import dot
+from fixedpoint_flow.core import chips, gradients
+from fixedpoint_flow.core.precision import dot, dot_to_float32
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Range
 
@@ -44,9 +43,11 @@ class Affine(NamedTuple):
         Returns:
           The output, `[..., features]`.
         """
-        y = dot(x.reshape(-1, x.shape[-1]), self.kernel)
-        y = y if self.bias is None else y + self.bias.astype(x.dtype)
-        return y.reshape(*x.shape[:-1], -1)
+        # A CPU has no fast sum in bfloat16, and the gradient of the bias is a sum.
+        multiply = dot_to_float32 if chips.on_cpu() else dot
+        y = multiply(x.reshape(-1, x.shape[-1]), self.kernel)
+        y = y if self.bias is None else y + self.bias.astype(y.dtype)
+        return y.astype(x.dtype).reshape(*x.shape[:-1], -1)
 
     def outputs(self, arrange: Callable[[Array], Array]) -> "Affine":
         """Folds a selection or reordering of the outputs into the parameters.

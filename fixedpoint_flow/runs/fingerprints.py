@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from fixedpoint_flow.hardware import chips
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.support import files
 
 ANY_CHIP = chips.Chip("any")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.hardware import chips, devices
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.methods.base import Likelihood
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.runs.run import Run
@@ -37,7 +37,7 @@ def perplexity(key: Array, run: Run, tokens: np.ndarray) -> dict[str, float]:
     """
     if not (run.sampler and run.method and (likelihood := run.method.likelihood)):
         return {}
-    model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
+    model = run.model.with_compute(dtype=run.compute_dtype)
     size = devices.rows_at_a_time(tokens.shape[1] * (_DRAWS if likelihood.is_bound else 1))
     rows = np.arange(len(tokens)), run.ids(tokens)
     each = devices.map_rows(_surprise, (key, model), rows, size, of=likelihood)

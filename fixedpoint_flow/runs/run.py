@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.types import Array, Cond, Tree
 from fixedpoint_flow.data.tokenizer import END_OF_TEXT, Tokenizer
 from fixedpoint_flow.data.vocabulary import Vocabulary
@@ -220,6 +221,11 @@ class Run:
           The ids, in the same shape.
         """
         return self.vocabulary.ids(tokens)
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The dtype in which the run trains and samples on the current chip."""
+        return chips.compute_dtype(self.metadata.precision, getattr(self.model.network, "width", 0))
 
     def encoder(self, dtype: DTypeLike = jnp.float32) -> Encoder | None:
         """Loads the frozen encoder of the latent space.

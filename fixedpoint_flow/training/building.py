@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Prompts, Stage
 from fixedpoint_flow.config.stamps import as_json
-from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.models.absent import AbsentModel
 from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.runs import code, places, storage
@@ -224,7 +223,7 @@ def networks(stage: Stage, run: Run, teacher: Run | None, encoder: Encoder | Non
     Returns:
       The `Networks`.
     """
-    dtype = chips.compute_dtype(run.metadata.precision)
+    dtype = run.compute_dtype
     student, auxiliaries = run.model.replace(params=None), {}
     for auxiliary in stage.method.auxiliaries:
         name, settings = f"{stage.name}.{auxiliary.name}", stage.auxiliaries[auxiliary.name].network
@@ -306,5 +305,5 @@ def abstract(experiment: Experiment, name: str, vocab_size: int) -> tuple[Run, N
         teacher = untrained(experiment, experiment.teacher_of(stage), vocab_size)
         teacher = _with_abstract_params(teacher)
     size = len(run.constants["vocabulary"]) if run.constants else vocab_size
-    encoder = run.space.abstract_encoder(size, chips.compute_dtype(experiment.precision))
+    encoder = run.space.abstract_encoder(size, run.compute_dtype)
     return run, networks(stage, run, teacher, encoder)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from fixedpoint_flow.config.sections import Compute
 from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.hardware import chips
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.hardware.memory import most_bytes
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training import cost

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from fixedpoint_flow.config.stage import AuxiliarySettings, Stage
+from fixedpoint_flow.core import chips
+from fixedpoint_flow.core.cpu_product import transposed
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.hardware import chips, devices
+from fixedpoint_flow.hardware import devices
 
 _UNSCALED = ("['decoder']['kernel']", "['unembed_kernel']")
-_QUINTIC, _NEWTON_SCHULZ_STEPS, _LARGE = (3.4445, -4.775, 2.0315), 5, 256
+_QUINTIC, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 5
 
 
 def route(params: Tree) -> Tree:
@@ -33,84 +36,84 @@ def route(params: Tree) -> Tree:
     )
 
 
-def by_gram(matrix: Array) -> Array:
-    """Orthogonalises a matrix X by Newton-Schulz steps on its small Gram matrix `X Xᵀ`.
-
-    The steps are applied to X only once. That saves up to three quarters of the work on an oblong
-    matrix, and needs true float32 products.
-
-    Args:
-      matrix: X, `[m, n]`.
-
-    Returns:
-      The result of Muon's Newton-Schulz steps, `[m, n]`.
-    """
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix / (jnp.linalg.norm(matrix) + 1e-8)
-    gram = x.T @ x if tall else x @ x.T
-    (a, b, c), eye = _QUINTIC, jnp.eye(len(gram), dtype=gram.dtype)
-    factors = []
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        factors.append(a * eye + b * gram + c * gram @ gram)
-        gram = factors[-1] @ gram @ factors[-1]
-    product = functools.reduce(jnp.matmul, factors if tall else factors[::-1])
-    return x @ product if tall else product @ x
+def _shared_out(function: Callable[[Array], Array], stack: Array, mesh: Mesh) -> Array:
+    """Applies a function to a stack of matrices, so that no device repeats another's work."""
+    count, share = len(stack), math.ceil(len(stack) / mesh.size)
+    if count == 1 or mesh.size == 1:
+        return function(stack)
+    stack = jnp.pad(stack, [(0, share * mesh.size - count), (0, 0), (0, 0)])
+    mine = jax.lax.dynamic_slice_in_dim(stack, share * jax.lax.axis_index(devices.AXIS), share)
+    return jnp.asarray(jax.lax.all_gather(function(mine), devices.AXIS, tiled=True))
 
 
-def suits_gram(shape: tuple[int, ...], mesh: Mesh) -> bool:
-    """Tells whether `by_gram` is the faster way to orthogonalise a matrix.
-
-    Args:
-      shape: the shape of the matrix.
-      mesh: the devices that train.
-
-    Returns:
-      True for a large, oblong matrix on a single CPU device. Several devices do better to share out
-      a stack of matrices.
-    """
-    lone_cpu = mesh.size == 1 and chips.on_cpu()
-    return lone_cpu and min(shape) >= _LARGE and max(shape) > 1.5 * min(shape)
-
-
-def _orthogonalise(mesh: Mesh, dtype: DTypeLike) -> optax.GradientTransformation:
-    """Builds Muon's five Newton-Schulz steps in `dtype`, scaled by `sqrt(max(1, out / in))`.
-
-    Matrices of one shape are stacked and shared out, so that no device repeats another's work.
-    """
+def _newton_schulz(matrices: list[Array], mesh: Mesh, dtype: DTypeLike) -> list[Array]:
+    """Applies Muon's five Newton-Schulz steps in `dtype` to matrices of one shape."""
     stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=stacked)
 
-    def newton_schulz(stack: Array) -> Array:
+    def steps(stack: Array) -> Array:
         # Zeros change nothing, and a GPU would otherwise pad each product to a multiple of 8.
         padded = jnp.pad(stack, [(0, 0), *((0, -n % 8) for n in stack.shape[1:])])
         result: Array = muon.update(padded, muon.init(padded))[0]
         return result[:, : stack.shape[1], : stack.shape[2]]
 
-    def together(matrices: list[Array]) -> list[Array]:
-        if suits_gram(matrices[0].shape, mesh):
-            return [by_gram(matrix) for matrix in matrices]
-        stack, share = jnp.stack(matrices, dtype=dtype), math.ceil(len(matrices) / mesh.size)
-        if len(matrices) == 1 or mesh.size == 1:
-            return list(newton_schulz(stack))
-        stack = jnp.pad(stack, [(0, share * mesh.size - len(matrices)), (0, 0), (0, 0)])
-        mine = jax.lax.dynamic_slice_in_dim(stack, share * jax.lax.axis_index(devices.AXIS), share)
-        return list(jax.lax.all_gather(newton_schulz(mine), devices.AXIS, tiled=True))
+    return list(_shared_out(steps, jnp.stack(matrices, dtype=dtype), mesh)[: len(matrices)])
 
-    def on_one_device(updates: Tree) -> Tree:
+
+def _whitening(grams: Array) -> Array:
+    """Computes the P for which `P X` is the result of Newton-Schulz, from a stack of `X Xᵀ`."""
+    (a, b, c), eye = _QUINTIC, jnp.eye(grams.shape[-1], dtype=grams.dtype)
+    factors = []
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        factors.append(a * eye + b * grams + c * (grams @ grams))
+        grams = factors[-1] @ grams @ factors[-1]
+    return functools.reduce(jnp.matmul, factors[::-1])
+
+
+def by_gram(matrices: list[Array], mesh: Mesh) -> list[Array]:
+    """Orthogonalises matrices X by Newton-Schulz steps on their small Gram matrices `X Xᵀ`.
+
+    The steps are applied to X only once. That saves up to three quarters of the work on an oblong
+    matrix, and lets matrices of different shapes share one stack. It needs true float32 products,
+    so only a CPU uses it.
+
+    Args:
+      matrices: matrices whose shorter sides have the same length.
+      mesh: the devices that share the work. With several, call this within `devices.on_each`.
+
+    Returns:
+      The result of Muon's Newton-Schulz steps on each matrix.
+    """
+    is_tall = [len(matrix) > matrix.shape[1] for matrix in matrices]
+    scaled = [matrix / (jnp.linalg.norm(matrix) + 1e-8) for matrix in matrices]
+    grams = [
+        transposed(x) @ x if tall else x @ x.T for x, tall in zip(scaled, is_tall, strict=True)
+    ]
+    whitening = _shared_out(_whitening, jnp.stack(grams), mesh)
+    return [x @ whitening[i].T if is_tall[i] else whitening[i] @ x for i, x in enumerate(scaled)]
+
+
+def _orthogonalise(mesh: Mesh, dtype: DTypeLike) -> optax.GradientTransformation:
+    """Builds Muon's orthogonalisation of each matrix, scaled by `sqrt(max(1, out / in))`."""
+
+    @jax.named_call
+    def orthogonalise(updates: Tree) -> Tree:
         named, structure = jax.tree.flatten_with_path(updates)
-        by_shape = collections.defaultdict(list)
+        alike = collections.defaultdict(list)
         for i, (_, matrix) in enumerate(named):
-            by_shape[matrix.shape].append(i)
+            alike[min(matrix.shape) if chips.on_cpu() else matrix.shape].append(i)
         results = {}
-        for (fan_in, fan_out), members in by_shape.items():
-            stack = together([named[i][1] for i in members])
-            for place, i in enumerate(members):
+        for members in alike.values():
+            given = [named[i][1] for i in members]
+            found = by_gram(given, mesh) if chips.on_cpu() else _newton_schulz(given, mesh, dtype)
+            for i, matrix in zip(members, found, strict=True):
+                fan_in, fan_out = matrix.shape
                 unscaled = jax.tree_util.keystr(named[i][0]) in _UNSCALED
                 factor = 1 if unscaled else max(1, fan_out / fan_in) ** 0.5
-                results[i] = factor * stack[place].astype(jnp.float32)
+                results[i] = factor * matrix.astype(jnp.float32)
         return jax.tree.unflatten(structure, [results[i] for i in range(len(named))])
 
-    everywhere = devices.on_each(on_one_device, mesh, devices.WHOLE, results=devices.WHOLE)
+    everywhere = devices.on_each(orthogonalise, mesh, devices.WHOLE, results=devices.WHOLE)
     return optax.stateless(lambda updates, params: everywhere(updates))
 
 
@@ -159,7 +162,8 @@ def make_optimizer(
     Args:
       stage: the stage's settings.
       mesh: the devices that train.
-      dtype: the precision of Muon's Newton-Schulz steps. The optimiser's state is always float32.
+      dtype: the precision of Muon's Newton-Schulz steps on an accelerator. The optimiser's state is
+        always float32.
       auxiliary: the settings of an auxiliary network; None for the student.
 
     Returns:

@@ -152,6 +152,20 @@ class Pipeline:
         """
         return self._obtain(name, train=False)
 
+    def ready(self) -> dict[str, Path]:
+        """Finds the stages that need training and have no unfinished parent. It writes nothing.
+
+        Returns:
+          The folder in which each would train, by the stage's name.
+        """
+        folders = {}
+        for stage in map(self.experiment.stages.__getitem__, self.experiment.order):
+            parent = self.finished(stage.parent) if stage.parent else None
+            if (parent or not stage.parent) and not self.finished(stage.name):
+                init = self._given(stage.init, stage) if stage.init else None
+                folders[stage.name] = self._search(stage.name, parent, init).folder()
+        return folders
+
     def check_given_runs(self) -> None:
         """Opens every run that the settings name, to refuse a wrong one before training."""
         for stage in map(self.experiment.stages.__getitem__, self.experiment.order):

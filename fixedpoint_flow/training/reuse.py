@@ -20,9 +20,10 @@ from fixedpoint_flow import __version__, configs
 from fixedpoint_flow.config import identity
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stamps import without_stamps
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.data import splits
 from fixedpoint_flow.data.examples import Examples
-from fixedpoint_flow.hardware import chips, devices
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.networks import attention
 from fixedpoint_flow.runs import fingerprints, manifest, storage
 from fixedpoint_flow.runs.manifest import Manifest

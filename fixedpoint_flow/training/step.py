@@ -20,8 +20,9 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from fixedpoint_flow.config.stage import Stage
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.hardware import chips, devices, memory
+from fixedpoint_flow.hardware import devices, memory, xla
 from fixedpoint_flow.hardware.devices import SPLIT, WHOLE
 from fixedpoint_flow.methods.base import Terms
 from fixedpoint_flow.support.errors import UserError
@@ -137,9 +138,9 @@ class TrainStep:
             self._apply,
             out_shardings=(self._shardings, devices.along(mesh, None)),
             donate_argnums=0,
-            compiler_options=chips.xla_options(),
+            compiler_options=xla.options(),
         )
-        self.loss = jax.jit(self._measure, compiler_options=chips.xla_options(seldom_run=True))
+        self.loss = jax.jit(self._measure, compiler_options=xla.options(seldom_run=True))
         self._gather = jax.jit(lambda tree: tree, out_shardings=devices.along(mesh, None))
 
     def _sharding(self, leaf: jax.ShapeDtypeStruct) -> jax.sharding.NamedSharding:
@@ -299,7 +300,7 @@ class TrainStep:
             total = jax.lax.fori_loop(
                 0, len(ids), lambda i, so_far: optax.tree.add(so_far, part(i)), zero
             )
-        grads, metrics = jax.lax.pmean(optax.tree.scale(1 / len(ids), total), devices.AXIS)
+        grads, metrics = devices.mean_over(optax.tree.scale(1 / len(ids), total))
         return terms.combine(*grads), metrics
 
     def _descend(

@@ -12,7 +12,6 @@ from jax.experimental import multihost_utils
 
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.hardware import chips
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.runs import checkpoints, manifest, storage
 from fixedpoint_flow.runs import run as runs
@@ -73,7 +72,7 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
     """
     stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
     assert folder
-    dtype, mesh = chips.compute_dtype(run.metadata.precision), share_devices(stage, jax.devices())
+    dtype, mesh = run.compute_dtype, share_devices(stage, jax.devices())
     seed = inputs.seed_of(experiment, stage, job.init)
     with _exclusive(folder):
         if manifest.is_finished(folder):

@@ -16,9 +16,9 @@ from conftest import ROOT, cli
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.core import readout
+from fixedpoint_flow.core import chips, readout
 from fixedpoint_flow.data import markov
-from fixedpoint_flow.hardware import chips, devices
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.methods.registry import METHODS
 from fixedpoint_flow.models.base import count_params
 from fixedpoint_flow.models.dit import DIT

@@ -8,10 +8,11 @@ import pytest
 from test_models import X, random_model
 
 import fixedpoint_flow as fpf
+from fixedpoint_flow.core import chips
+from fixedpoint_flow.core.chips import Chip
 from fixedpoint_flow.core.gradients import without_gradient
 from fixedpoint_flow.core.precision import dot_to_float32
-from fixedpoint_flow.hardware import chips
-from fixedpoint_flow.hardware.chips import Chip
+from fixedpoint_flow.hardware import xla
 from fixedpoint_flow.networks import gpt2
 from fixedpoint_flow.scores import judge
 
@@ -63,7 +64,7 @@ def test_a_gpus_form_of_the_network_gives_a_cpus_values():
 
 def test_a_users_xla_flag_wins(monkeypatch):
     with chips.assume(H100):
-        ours = chips.xla_options()
+        ours = xla.options()
         assert ours.pop("xla_gpu_enable_triton_gemm") is False
         monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=x --xla_gpu_enable_triton_gemm=true")
-        assert chips.xla_options() == ours
+        assert xla.options() == ours

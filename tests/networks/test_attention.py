@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fixedpoint_flow.hardware import chips, devices
-from fixedpoint_flow.hardware.chips import Chip
+from fixedpoint_flow.core import chips
+from fixedpoint_flow.core.chips import Chip
+from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.networks import attention
 
 ON_TPU = jax.default_backend() == "tpu"

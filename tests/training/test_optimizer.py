@@ -37,15 +37,20 @@ def test_muon_orthogonalises_and_scales_each_matrix(dtype):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("shape", [(32, 160), (160, 32)])
 @pytest.mark.parametrize("smallest", [1.0, 1e-3, 1e-8])
-def test_newton_schulz_on_the_gram_matrix_is_optax_s(shape, smallest):
-    u, _, v = np.linalg.svd(np.random.RandomState(0).normal(size=shape), full_matrices=False)
-    matrix = (u * np.geomspace(1, smallest, min(shape)) @ v).astype(np.float32)
+def test_newton_schulz_on_gram_matrices_is_optax_s(smallest):
+    matrices = []
+    for shape in [(32, 160), (160, 32), (32, 32)]:
+        u, _, v = np.linalg.svd(np.random.RandomState(0).normal(size=shape), full_matrices=False)
+        matrices.append((u * np.geomspace(1, smallest, 32) @ v).astype(np.float32))
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
-    expected, _ = jax.jit(muon.update)(matrix, muon.init(matrix))
-    error = jax.jit(optimizer.by_gram)(matrix) - expected
-    assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected)
+    expected = [jax.jit(muon.update)(matrix, muon.init(matrix))[0] for matrix in matrices]
+    mesh = devices.make_mesh()
+    together = devices.on_each(
+        lambda given: optimizer.by_gram(given, mesh), mesh, devices.WHOLE, results=devices.WHOLE
+    )
+    for found, wanted in zip(jax.jit(together)(matrices), expected, strict=True):
+        assert np.linalg.norm(found - wanted) < 1e-3 * np.linalg.norm(wanted)
 
 
 def test_the_rate_rises_holds_and_falls():
