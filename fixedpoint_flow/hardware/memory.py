@@ -21,15 +21,20 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def keep_freed() -> None:
+def keep_freed(one_arena: bool) -> None:
     """Makes glibc keep freed memory, so that XLA does not get fresh pages at every call.
 
-    Only glibc's main arena keeps large blocks, so all threads are made to use that arena. A host
-    with many cores is left alone, because its threads would queue for the arena's lock.
+    Args:
+      one_arena: whether all threads are made to use glibc's main arena, which alone keeps blocks
+        of over 64 MB. That suits a large network on one device. Several CPU devices with small
+        kernels would queue for the arena's lock, and so would the threads of a host with many
+        cores, which is left alone.
     """
     if _GLIBC and count_cores() <= _MOST_CORES_FOR_ONE_ARENA:
-        for option, value in {_M_TRIM_THRESHOLD: 2**30, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}.items():
-            _GLIBC.mallopt(option, value)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        _GLIBC.mallopt(_M_MMAP_MAX, 0)
+        if one_arena:
+            _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def return_freed() -> None:

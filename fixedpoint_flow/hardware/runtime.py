@@ -21,7 +21,8 @@ def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
         because XLA spreads a small network badly over the cores of a single device.
       fast_compile: whether to compile sooner, at the price of slower programs.
     """
-    memory.keep_freed()
+    count = cpu_devices or min(_MOST_CPU_DEVICES, 2 ** (memory.count_cores().bit_length() - 1))
+    memory.keep_freed(one_arena=count == 1)
     if fast_compile:
         jax.config.update("jax_disable_most_optimizations", True)
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -33,6 +34,5 @@ def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
         jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     unset = jax.config.values["jax_num_cpu_devices"] < 0
     if unset and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        count = cpu_devices or min(_MOST_CPU_DEVICES, 2 ** (memory.count_cores().bit_length() - 1))
         with contextlib.suppress(RuntimeError):  # A caller in Python has JAX running already.
             jax.config.update("jax_num_cpu_devices", count)
