@@ -1,6 +1,6 @@
 """Profiles one stage's update on a CPU, and prints a JSON object for each kind of kernel.
 
-  python benchmarks/kernels.py --config=matching --stage=teacher [--config.KEY=VALUE ...]
+  python benchmarks/by_kernel.py --config=matching --stage=teacher [--config.KEY=VALUE ...]
 
 The parameters and the text are random, and the vocabulary has 2,048 tokens. With several devices,
 a time is the sum over them, so one core gives the clearest profile: `taskset -c 0 python ...`.
