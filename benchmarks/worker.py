@@ -53,9 +53,9 @@ class Worker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         for child in multiprocessing.active_children():
-            if child.pid == self._pid:
+            if kind and child.pid == self._pid:
                 child.kill()
         self._pool.shutdown()
 

@@ -125,17 +125,32 @@ def over_rows(function: Callable[..., Tree], mesh: Mesh, **static: Hashable) -> 
     return jax.jit(spread, compiler_options=xla.options())
 
 
-def _require_room(program: jax.stages.Compiled, rows: int, mesh: Mesh) -> None:
+@functools.lru_cache(maxsize=64)
+def _require_room(
+    function: jax.stages.Wrapped,
+    structure: Tree,
+    shapes: tuple[jax.ShapeDtypeStruct, ...],
+    rows: int,
+    mesh: Mesh,
+) -> None:
     """Refuses a program too large for a CPU's memory, for which the system would kill the job.
 
-    An accelerator needs no such check, because it refuses the allocation.
+    An accelerator needs no such check, because it refuses the allocation. The check is cached,
+    because it takes longer than a small network needs to write a batch.
     """
-    sizes = program.memory_analysis()
+    sizes = function.lower(*structure.unflatten(shapes)).compile().memory_analysis()
     if sizes and (needed := sizes.temp_size_in_bytes * mesh.size) > memory.most_bytes():
         raise UserError(
             f"{rows} row(s) at a time need {needed / 1e9:,.0f} GB, and this job can take "
             f"{memory.most_bytes() / 1e9:,.0f} GB; use a smaller length or batch_size"
         )
+
+
+def _shape_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    known = jax.typeof(array)
+    return jax.ShapeDtypeStruct(
+        known.shape, known.dtype, sharding=array.sharding, weak_type=known.weak_type
+    )
 
 
 def map_rows(
@@ -170,7 +185,8 @@ def map_rows(
         batch = jax.tree.map(lambda a, chosen=chosen: np.asarray(a)[chosen], rows)
         batch = jax.device_put(batch, along(mesh, 0))
         if start == 0 and chips.on_cpu():
-            _require_room(compiled.lower(shared, batch).compile(), size, mesh)
+            arrays, structure = jax.tree.flatten((shared, batch))
+            _require_room(compiled, structure, tuple(map(_shape_of, arrays)), size, mesh)
         results.append(jax.device_get(compiled(shared, batch)))
     mine = jax.tree.map(lambda *parts: np.concatenate(parts)[:share], *results)
     joined = mine if processes == 1 else multihost_utils.process_allgather(mine, tiled=True)
