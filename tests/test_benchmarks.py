@@ -58,7 +58,9 @@ def test_latency():
 
 @pytest.mark.cpu
 def test_kernels():
-    found = lines("by_kernel", "--config=teacher:smoke", "--config.teacher.batch_size=4", "--calls=1")
+    found = lines(
+        "by_kernel", "--config=teacher:smoke", "--config.teacher.batch_size=4", "--calls=1"
+    )
     assert {"products", "products of Muon", "reductions"} <= {line["kind"] for line in found}
     assert sum(line["share"] for line in found) == pytest.approx(1, abs=0.01)
 

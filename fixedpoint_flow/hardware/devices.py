@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -127,7 +128,7 @@ def over_rows(function: Callable[..., Tree], mesh: Mesh, **static: Hashable) -> 
 
 @functools.lru_cache(maxsize=64)
 def _require_room(
-    function: jax.stages.Wrapped,
+    function: Tree,
     structure: Tree,
     shapes: tuple[jax.ShapeDtypeStruct, ...],
     rows: int,
@@ -186,7 +187,9 @@ def map_rows(
         batch = jax.device_put(batch, along(mesh, 0))
         if start == 0 and chips.on_cpu():
             arrays, structure = jax.tree.flatten((shared, batch))
-            _require_room(compiled, structure, tuple(map(_shape_of, arrays)), size, mesh)
+            _require_room(
+                cast(Hashable, compiled), structure, tuple(map(_shape_of, arrays)), size, mesh
+            )
         results.append(jax.device_get(compiled(shared, batch)))
     mine = jax.tree.map(lambda *parts: np.concatenate(parts)[:share], *results)
     joined = mine if processes == 1 else multihost_utils.process_allgather(mine, tiled=True)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fixedpoint_flow.core import gaussian_view, pinning
+from fixedpoint_flow.core import chips, gaussian_view, pinning
 from fixedpoint_flow.core.flow import row_times
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
@@ -124,10 +124,12 @@ class DiTModel(TokenModel):
           length: the number of tokens in a row.
 
         Returns:
-          Zeros for the keys and values of each block, each `[B, length, heads, width / heads]`.
+          Zeros for the keys and values of each block, each `[B, heads, length, width / heads]`.
         """
         heads = self.network.heads
-        empty = jnp.zeros((rows, length, heads, self.network.width // heads), self.dtype)
+        # A CPU would convert a whole bfloat16 cache to float32 for every token.
+        dtype = jnp.float32 if chips.on_cpu() else self.dtype
+        empty = jnp.zeros((rows, heads, length, self.network.width // heads), dtype)
         return {f"block_{i}": {"past": (empty, empty)} for i in range(self.network.depth)}
 
     def next_token(self, cache: Tree, ids: Array, at: Array) -> tuple[Readout, Tree]:

@@ -108,6 +108,25 @@ def capped(q: Array, k: Array, v: Array, cap: float) -> Array:
     return mixed.reshape(*q.shape[:2], -1)
 
 
+def to_cache(q: Array, keys: Array, values: Array, is_filled: Array) -> Array:
+    """Computes the attention of one token to a cache, which is read in the layout that it has.
+
+    Args:
+      q: the token's queries, `[B, heads, n]`.
+      keys: the cached keys, `[B, heads, S, n]`.
+      values: the cached values, with the shape of `keys`.
+      is_filled: a mask of the positions to attend to, `[S]`.
+
+    Returns:
+      The attended values with the heads joined, `[B, 1, heads * n]`.
+    """
+    precision = None if q.dtype == jnp.bfloat16 else "highest"
+    scores = jnp.einsum("bhsn,bhn->bhs", keys, q, precision=precision).astype(jnp.float32)
+    weights = jax.nn.softmax(scores * q.shape[-1] ** -0.5, where=is_filled)
+    mixed = jnp.einsum("bhs,bhsn->bhn", weights.astype(q.dtype), values, precision=precision)
+    return mixed.reshape(len(q), 1, -1)
+
+
 def _padded(a: Array, axis: int, multiple: int) -> Array:
     return jnp.pad(a, [(0, -size % multiple * (i == axis)) for i, size in enumerate(a.shape)])
 

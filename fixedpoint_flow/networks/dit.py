@@ -1,7 +1,6 @@
 """MDLM's diffusion transformer, which all the baselines share. LangFlow reuses its blocks."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -63,12 +62,12 @@ class Block(nn.Module):
     def _attend_to_cache(self, q: Array, k: Array, v: Array, at: Array) -> Array:
         past: tuple[Array, Array] = self.get_variable("cache", "past")
         keys, values = past
-        positions = np.arange(keys.shape[1])
-        q, k = (layers.rotate(a, positions, at=at).astype(keys.dtype) for a in (q, k))
-        keys, values = keys.at[:, at].set(k[:, 0]), values.at[:, at].set(v[:, 0])
+        positions = np.arange(keys.shape[2])
+        q, k = (layers.rotate(a, positions, at=at)[:, 0].astype(keys.dtype) for a in (q, k))
+        keys = keys.at[:, :, at].set(k)
+        values = values.at[:, :, at].set(v[:, 0].astype(values.dtype))
         self.put_variable("cache", "past", (keys, values))
-        mixed = jax.nn.dot_product_attention(q, keys, values, mask=(positions <= at)[None])
-        return mixed.reshape(len(q), 1, -1)
+        return attention.to_cache(q, keys, values, jnp.less_equal(positions, at)).astype(v.dtype)
 
     @nn.compact
     def __call__(self, h: Array, level: Array, at: Array | None = None) -> Array:
@@ -88,8 +87,10 @@ class Block(nn.Module):
         modulation = Linear(6 * width, kernel_init=layers.ZEROS, name="modulation")(level)
         shift1, scale1, gate1, shift2, scale2, gate2 = jnp.split(modulation[:, None], 6, axis=-1)
         normed = modulated_norm("norm1", h, shift1, scale1)
-        qkv = Linear(3 * width, False, init, name="qkv").map(width).split(3)
-        q, k, v = (layers.split_heads(project(normed), self.heads) for project in qkv)
+        qkv = Linear(3 * width, False, init, name="qkv").map(width)
+        # For a single token it costs less to split the result than to split the matrix.
+        parts = [to(normed) for to in qkv.split(3)] if at is None else jnp.split(qkv(normed), 3, -1)
+        q, k, v = (layers.split_heads(part, self.heads) for part in parts)
         mixed = self._attend(q, k, v) if at is None else self._attend_to_cache(q, k, v, at)
         h += gate1 * drop(Linear(width, False, init, name="attention_out")(mixed))
         normed = modulated_norm("norm2", h, shift2, scale2)
