@@ -105,6 +105,8 @@ class Prepared:
       figures: what is known without timing it, such as its `flops` and `compile_seconds`.
       repeats: how many times one call does the work.
       peak_bytes: gives the peak memory of an accelerator, or 0 on a CPU.
+      needs_warming: whether each turn starts with a call that does not count. After a large case,
+        the first call of a small one waits for fresh pages of memory.
       program: gives the compiled HLO of an update, whose kernels a profile names.
     """
 
@@ -113,6 +115,7 @@ class Prepared:
     repeats: int = 1
     peak_bytes: Callable[[], int] = int
     program: Callable[[], str | None] = str
+    needs_warming: bool = False
 
 
 def seconds_of(work: Callable[[], object]) -> float:

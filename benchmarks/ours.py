@@ -1,5 +1,6 @@
 """The cases, through the functions that fixedpoint_flow's own jobs call."""
 
+import dataclasses
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -89,7 +90,7 @@ def product(dtype: str) -> Prepared:
     size = 2048 if chips.on_cpu() else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
     call = _over_rows(lambda right, left: dot(left, right), matrix, matrix.T)
-    return _compiled(call, 2.0 * size**3, matrix.dtype)
+    return dataclasses.replace(_compiled(call, 2.0 * size**3, matrix.dtype), needs_warming=True)
 
 
 def _pass(shape: Shape) -> Prepared:

@@ -9,6 +9,7 @@ against a second copy of itself, which shows how small a difference the host can
 
 import contextlib
 import dataclasses
+import functools
 import platform
 import statistics
 import subprocess
@@ -75,7 +76,7 @@ class _Benchmark:
 
     def __init__(self, size: str, folder: str, machine: Json, deadline: float | None):
         self._size, self._folder, self._machine, self._deadline = size, folder, machine, deadline
-        self._best: _Setting | None = None
+        self._is_long = size == "paper" and machine["on_cpu"]
         if size != _QUICK:
             self._shape = _shape(size, folder, machine["on_cpu"])
             with Worker(deadline) as worker:
@@ -105,19 +106,25 @@ class _Benchmark:
             taken = turns.take_turns(sides, _ROUNDS_OF_A_TRIAL)
         return min(settings, key=lambda setting: turns.median_seconds(taken[str(setting)]))
 
-    def _best_setting(self) -> _Setting:
-        """Finds the setting with the official code's fastest pass, by one choice at a time."""
-        if self._best is None:
-            best = _Setting(bfloat16=True)
-            if self._machine["on_cpu"]:
-                preloads = {"", _vendor_override(self._folder)}
-                best = self._faster(best, *(_Setting(preload=preload) for preload in preloads))
-            self._best = self._faster(best, best._replace(compiled=False))
-        return self._best
+    @functools.cached_property
+    def _settings(self) -> list[_Setting]:
+        """The settings in which the official code takes its turns. Its fastest one counts.
+
+        Its pass decides whether it is compiled. On a CPU the best precision differs from case to
+        case, so both take part, unless the cases are too long for that.
+        """
+        settings = [_Setting(bfloat16=True)]
+        if self._machine["on_cpu"]:
+            settings.append(_Setting(preload=_vendor_override(self._folder)))
+        best = self._faster(*settings)
+        compiled = self._faster(best, best._replace(compiled=False)).compiled
+        return [s._replace(compiled=compiled) for s in ([best] if self._is_long else settings)]
 
     def measure(self, case: str) -> Json:
         """Times one case beside the matrix product and the peer, and returns all its figures."""
-        setting = self._best_setting() if _PEER.value not in ("", _SELF) else None
+        peers = [self._ours(case)] * (_PEER.value == _SELF)
+        if _PEER.value not in ("", _SELF):
+            peers = [self._official(case, setting) for setting in self._settings]
         with contextlib.ExitStack() as stack:
             worker, line = stack.enter_context(self._ours(case))
             product = worker.call("ours", "product", line["dtype"])
@@ -125,12 +132,11 @@ class _Benchmark:
                 "ours": turns.side(worker, line, _SECONDS.value),
                 "product": turns.side(worker, product, _SECONDS.value / 2),
             }
-            if _PEER.value:
-                peer = self._official(case, setting) if setting else self._ours(case)
-                peer_worker, of_peer = stack.enter_context(peer)
-                sides["peer"] = turns.side(peer_worker, of_peer, _SECONDS.value)
-            is_long = self._size == "paper" and self._machine["on_cpu"]
-            taken = turns.take_turns(sides, _ROUNDS.value or (3 if is_long else 30))
+            of_peers = {}
+            for number, peer in enumerate(peers):
+                peer_worker, of_peers[f"peer {number}"] = stack.enter_context(peer)
+                sides[f"peer {number}"] = turns.side(peer_worker, of_peers[f"peer {number}"], _SECONDS.value)
+            taken = turns.take_turns(sides, _ROUNDS.value or (3 if self._is_long else 30))
         ours = taken["ours"]
         line |= ours[-1] | {"seconds": turns.median_seconds(ours)}
         if flops := line["flops"]:
@@ -140,8 +146,10 @@ class _Benchmark:
             line["share_of_multiply_rate"] = ratio * flops / product["flops"]
             if peak := self._machine["peak"]:
                 line["share_of_peak"] = flops / line["seconds"] / peak
-        if theirs := taken.get("peer"):
-            of_peer |= theirs[-1] | {"seconds": turns.median_seconds(theirs)}
+        if of_peers:
+            fastest = min(of_peers, key=lambda name: turns.median_seconds(taken[name]))
+            theirs = taken[fastest]
+            of_peer = of_peers[fastest] | theirs[-1] | {"seconds": turns.median_seconds(theirs)}
             line |= {f"peer_{key}": value for key, value in of_peer.items()}
             line |= turns.speedup(ours, theirs)
         return line | {"device": self._machine["device"]}

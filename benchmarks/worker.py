@@ -27,7 +27,10 @@ def _call(module: str, function: str, *arguments: object) -> Json:
 
 def _turn(number: int, seconds: float) -> Json:
     """Runs in the worker. It repeats a case for `seconds`, and at least once."""
-    case, calls, start = _prepared[number], 0, time.perf_counter()
+    case, calls = _prepared[number], 0
+    if case.needs_warming:
+        case.call()
+    start = time.perf_counter()
     while not calls or time.perf_counter() - start < seconds:
         loss, calls = case.call(), calls + 1
     taken = (time.perf_counter() - start) / calls / case.repeats

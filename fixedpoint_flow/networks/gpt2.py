@@ -215,11 +215,14 @@ def abstract(network: GPT2) -> Pretrained:
       network: the architecture.
 
     Returns:
-      The model. The dense layers of its blocks have `network.dtype`, and the rest is float32.
+      The model. The dense layers of its blocks have `network.dtype` on an accelerator, and the
+      rest is float32.
     """
+    # Before a loop over the blocks, a CPU would convert all their bfloat16 parameters to float32.
+    dense = jnp.float32 if chips.on_cpu() else network.dtype
     shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, 1), int))["params"]
     flat = {
-        path: jax.ShapeDtypeStruct(leaf.shape, network.dtype if ".c_" in path else leaf.dtype)
+        path: jax.ShapeDtypeStruct(leaf.shape, dense if ".c_" in path else leaf.dtype)
         for path, leaf in traverse_util.flatten_dict(shapes, sep="/").items()
     }
     return Pretrained(traverse_util.unflatten_dict(flat, sep="/"), network)
@@ -269,7 +272,7 @@ def input_embeddings(name: str) -> np.ndarray:
 
 
 def load(name: str, dtype: DTypeLike = jnp.float32) -> Pretrained:
-    """Loads a GPT-2 into host memory, in the precision in which it computes.
+    """Loads a GPT-2 into host memory, in the dtypes that `abstract` gives.
 
     Args:
       name: the model's name on the Hub, or its folder.
