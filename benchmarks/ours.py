@@ -42,8 +42,7 @@ def _model(shape: Shape, kind: str = "teacher") -> Model:
     """Without weights. ELF* and its student have phase tokens."""
     sizes = dict(shape.network._asdict(), latent_dim=shape.latent_dim, vocab_size=shape.vocab_size)
     sizes |= dict(bottleneck=shape.bottleneck, phase_tokens=4 * (kind in ("elf_star", "offline")))
-    dtype = chips.compute_dtype(shape.precision, shape.network.width)
-    return elf.ELF.build(sizes, {}).with_compute(dtype=dtype)
+    return elf.ELF.build(sizes, {}).with_compute(dtype=chips.compute_dtype(shape.precision))
 
 
 def _pass_flops(model: Model, shape: Shape) -> float:
@@ -111,7 +110,7 @@ def _writing(kind: str, model: Model, shape: Shape, flops: float, **options: Tre
         key, count = jax.random.key(0), shape.samples
         generation.generate(key, run, count, batch_size=count, **options)
 
-    return _compiled(call, shape.samples * flops, run.compute_dtype)
+    return _compiled(call, shape.samples * flops, chips.compute_dtype(shape.precision))
 
 
 def _generate(case: str, shape: Shape) -> Prepared:
@@ -170,6 +169,8 @@ def _update(case: str, shape: Shape) -> Prepared:
     stage["reuse"] = shape.reuse if case == cases.REUSE else 1
     if "diagonal_share" in stage["loss"]:
         stage["loss"]["diagonal_share"] = shape.diagonal_rows / (shape.rows - shape.decoder_rows)
+    dtype = chips.compute_dtype(shape.precision, shape.network.width)
+    shape = dataclasses.replace(shape, precision=dtype.name)
     student = _model(shape, kind)
     teacher = _weighted(_model(shape, stage["parent"])) if stage["parent"] else None
     encoder = gpt2.load(shape.encoder_folder, student.dtype)

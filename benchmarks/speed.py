@@ -135,7 +135,9 @@ class _Benchmark:
             of_peers = {}
             for number, peer in enumerate(peers):
                 peer_worker, of_peers[f"peer {number}"] = stack.enter_context(peer)
-                sides[f"peer {number}"] = turns.side(peer_worker, of_peers[f"peer {number}"], _SECONDS.value)
+                sides[f"peer {number}"] = turns.side(
+                    peer_worker, of_peers[f"peer {number}"], _SECONDS.value
+                )
             taken = turns.take_turns(sides, _ROUNDS.value or (3 if self._is_long else 30))
         ours = taken["ours"]
         line |= ours[-1] | {"seconds": turns.median_seconds(ours)}

@@ -81,8 +81,8 @@ def compute_dtype(precision: str = "auto", width: int = 0) -> np.dtype:
 
     Args:
       precision: a dtype's name, or "auto" for bfloat16 where that is faster and else float32.
-      width: the width of the network, if it has one. On a CPU, converting a narrow network's
-        activations to bfloat16 costs about as much as its faster products save.
+      width: the width of a network that is to be trained. A CPU trains a wide one in bfloat16, if
+        it has such instructions. It samples in float32, so that all CPUs write the same texts.
 
     Returns:
       The dtype to compute in.

@@ -16,6 +16,7 @@ from fixedpoint_flow.data import (
     generated,
     markov,
     sotu,
+    sudoku,
     tables,
     trained_tokenizers,
 )
@@ -188,6 +189,8 @@ def resolve(name: str | Generator, reading: Reading) -> Source:
     """
     if not isinstance(name, str):
         return _generated(name, reading)
+    if sudoku.is_source(name):
+        return _puzzles(name, reading)
     if reading.target_source:
         return _parallel(name, reading)
     found = _resolve(name, reading)
@@ -265,6 +268,13 @@ def _generated(generator: Generator, reading: Reading) -> Source:
         generated.name_of(generator), found.digest, read, set(), reading, found.has_pairs
     )
     return dataclasses.replace(source, places=lambda: documents.places(found.records))
+
+
+def _puzzles(name: str, reading: Reading) -> Source:
+    def read() -> Iterator[Part]:
+        return documents.in_pairs(formats.Record(name, list(pair)) for pair in sudoku.pairs(name))
+
+    return _source(name, name, read, set(), reading, has_pairs=True)
 
 
 def _parallel(name: str, reading: Reading) -> Source:

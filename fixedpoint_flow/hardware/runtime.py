@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import jax
 
 from fixedpoint_flow.hardware import memory
+from fixedpoint_flow.support import files
 
 _MOST_CPU_DEVICES = 4
 
@@ -26,8 +26,7 @@ def start(cpu_devices: int = 1, fast_compile: bool = False) -> None:
     if fast_compile:
         jax.config.update("jax_disable_most_optimizations", True)
     if not jax.config.values["jax_compilation_cache_dir"]:
-        cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-        jax.config.update("jax_compilation_cache_dir", str(cache / "fixedpoint_flow"))
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
         # A key that holds a pointer never matches, and cuDNN's attention can put one there.

@@ -20,6 +20,7 @@ from fixedpoint_flow.objectives.flow_map import token_flow_map_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.support.options import NonNegative, Option
 
+_STATE = "state"
 _MIN_GAP, _FIRST_PULL, _PULL_RANGE, _DOUBLINGS = 0.05, 0.3, 0.2, 8
 
 
@@ -28,6 +29,19 @@ def _readout(model: Trunk, features: Array, columns: Columns | None) -> Readout:
     parts = model.table, model.params["embedding"], model.params["unembed_bias"][:, None]
     kernel = jnp.concatenate([(jnp.asarray(p)[columns.ids] if columns else p).T for p in parts])
     return Readout(features, kernel, columns.bias if columns else 0.0)
+
+
+def _evidence(model: Trunk, s: Array) -> Array:
+    """Returns the factor `s / σ²(1 - s)²` of `x Eᵀ` in the log-likelihood of a token."""
+    return s / (model.flow.noise_scale * jnp.maximum(1 - s, _MIN_GAP)) ** 2
+
+
+def _suggested(model: Trunk, s: Time, t: Time, x: Array) -> Array:
+    """Returns the mean row of the table given each position's state alone, `[B, L, d]`."""
+    start, end = model.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
+    pull = per_row(end - start, x) * _FIRST_PULL / model.flow.noise_scale
+    features = (_evidence(model, per_row(s, x)) + pull) * x
+    return mean_row(Readout(features.astype(model.dtype), model.table.T), model.table)
 
 
 def _logits_and_gain(
@@ -39,14 +53,15 @@ def _logits_and_gain(
     table, `[B, L, width / 2]` for the learned embedding, and `[B, L, 1]` for the log frequencies.
     The head is steered by its temperature, so the trunk is always given a guidance of 1.
     """
-    for_table, own = model.trunk(x, z, s, t, {"phase": read_cond(cond, "phase", FIRST_PHASE, x)})
+    phase = {"phase": read_cond(cond, "phase", FIRST_PHASE, x)}
+    for_table, own = model.trunk(x, z, s, t, phase)
+    x = (cond or {}).get(_STATE, x)
     pull, sharpness, for_embedding = jnp.split(own, [1, 2], axis=-1)
     temperature = per_row(read_cond(cond, "temperature", 1.0, x), x)
     rarity = per_row(read_cond(cond, "rarity", 1.0, x), x)
     start, end = model.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
     span, s, sigma = per_row(end - start, x), per_row(s, x), model.flow.noise_scale
-    evidence = s / (sigma * jnp.maximum(1 - s, _MIN_GAP)) ** 2
-    evidence += span * (_FIRST_PULL + _PULL_RANGE * pull) / sigma
+    evidence = _evidence(model, s) + span * (_FIRST_PULL + _PULL_RANGE * pull) / sigma
     for_prior = jnp.broadcast_to(1 - jnp.log2(rarity) / _DOUBLINGS, pull.shape)
     features = [for_table / temperature + evidence * x, for_embedding / temperature, for_prior]
     gain = 1 + 2 * span * jax.nn.softplus(sharpness)
@@ -56,6 +71,13 @@ def _logits_and_gain(
 def _sharpened(model: Trunk, s: Time, t: Time, x: Array, z: Array | None, cond: Cond) -> Readout:
     logits, gain = _logits_and_gain(model, s, t, None, x, z, cond)
     return logits._replace(features=(gain * logits.features).astype(model.dtype))
+
+
+def _inputs(model: Trunk, s: Time, t: Time, x: Array, z: Array | None, cond: Cond) -> Tree:
+    """Returns the x, z and `cond` to pin. If the trunk reads evidence, `cond` has the state."""
+    if not model.network.reads_evidence:
+        return x, z, cond
+    return _suggested(model, s, t, x), z, {**(cond or {}), _STATE: x}
 
 
 def _shortlist(model: Trunk, key: Array) -> Shortlist | None:
@@ -79,7 +101,7 @@ def classify(
       The logits `[B, L, V]`, in factored form.
     """
     network = functools.partial(_logits_and_gain, model, t, t, columns)
-    return pinned(network, x, z, model.conditioned(cond))[0]
+    return pinned(network, *_inputs(model, t, t, x, z, model.conditioned(cond)))[0]
 
 
 def classify_jump(model: Trunk, x: Array, s: Time, t: Time, cond: Cond = None) -> Readout:
@@ -95,7 +117,8 @@ def classify_jump(model: Trunk, x: Array, s: Time, t: Time, cond: Cond = None) -
     Returns:
       The logits `[B, L, V]`, in factored form.
     """
-    return pinned(functools.partial(_sharpened, model, s, t), x, None, model.conditioned(cond))
+    inputs = _inputs(model, s, t, x, None, model.conditioned(cond))
+    return pinned(functools.partial(_sharpened, model, s, t), *inputs)
 
 
 class Posterior(Head):
@@ -138,9 +161,10 @@ class Posterior(Head):
         def mean(x: Array, z: Array | None, cond: Cond) -> Array:
             return mean_row(_sharpened(model, s, t, x, z, cond), model.table)
 
+        inputs = _inputs(model, s, t, x, z, cond)
         if not cond or "frequency_penalty" not in cond:
-            return pinned(mean, x, z, cond)
-        logits = pinned(functools.partial(_sharpened, model, s, t), x, z, cond)
+            return pinned(mean, *inputs)
+        logits = pinned(functools.partial(_sharpened, model, s, t), *inputs)
         penalty = read_cond(cond, "frequency_penalty", 0.0, x)[0]
         return penalised_mean_row(logits, model.table, penalty, scored(jnp.ones(x.shape[:2]), cond))
 
@@ -155,7 +179,8 @@ class Posterior(Head):
 
         def draft(x: Array, t: Array, z: Array, cond: Cond) -> tuple[Array, Array]:
             network = functools.partial(_logits_and_gain, model, t, 1.0, None)
-            logits, table = pinned(network, x, z, model.conditioned(cond))[0], model.table
+            inputs = _inputs(model, t, 1.0, x, z, model.conditioned(cond))
+            logits, table = pinned(network, *inputs)[0], model.table
             ids = argmax(jax.lax.stop_gradient(logits))
             if shortlist:
                 columns = shortlist.beside(ids)
@@ -176,6 +201,8 @@ class Posterior(Head):
             noise_scale=options["noise_scale"],
             quantile=options["quantile"],
             self_cond_share=0.5 if options.get("plain") else options.get("self_cond_share", 0.5),
+            max_iterate=1 if options.get("plain") else options.get("max_iterate", 1),
+            start_share=options.get("start_share", 0.0),
         )
 
     def flow_map_loss(

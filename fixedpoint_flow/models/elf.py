@@ -31,6 +31,11 @@ class ElfModel(Model):
     def trunk(
         self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, *, decoding: bool = False
     ) -> tuple[Array, Tree]:
+        if self.network.mixing not in (0, x.shape[1]):
+            raise UserError(
+                f"network.mixing is {self.network.mixing}, so rows must have that length; got "
+                f"{x.shape[1]}"
+            )
         guidance, phase = (
             read_cond(cond, "guidance", 1.0, x),
             read_cond(cond, "phase", FIRST_PHASE, x),
@@ -41,7 +46,7 @@ class ElfModel(Model):
         return self.network.apply({"params": self.params}, *inputs, head=head, decoding=decoding)
 
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
-        x, t = jnp.zeros((1, 1, self.latent_dim)), jnp.zeros(1)
+        x, t = jnp.zeros((1, self.network.mixing or 1, self.latent_dim)), jnp.zeros(1)
         head = functools.partial(self.head.layers, x=x, table=self.table)
         return self.network.init(key, x, x, t, t, t, t, head=head)["params"]
 
@@ -57,8 +62,11 @@ class ElfModel(Model):
         head = heads.resolve(self.network.decoder, f"{stage}.network.decoder")
         if space.reads_context and head.needs_table:
             raise UserError(f"contextual latents have no table; set {stage}.network.decoder=head")
-        if self.network.shortlist and not head.predicts_tokens:
-            raise UserError(f"{stage}.network.shortlist needs {stage}.network.decoder=posterior")
+        for name in ("shortlist", "reads_evidence"):
+            if getattr(self.network, name) and not head.predicts_tokens:
+                raise UserError(f"{stage}.network.{name} needs {stage}.network.decoder=posterior")
+        if self.network.mixing and not self.network.broadcast:
+            raise UserError(f"{stage}.network.mixing needs {stage}.network.broadcast=True")
 
     def unused_settings(self) -> dict[str, str]:
         return dict.fromkeys(self.head.unused_settings(), f"network.decoder is {self.head.name}")
@@ -89,7 +97,8 @@ def pass_flops(network: elf.ELF, length: int) -> float:
     mlp = 3 * width * (network.mlp_width or 8 * width // 3)
     ends = (2 * dim + width) * network.bottleneck + width * dim + 4 * network.window * dim * width
     per_position = 2.0 * ends + heads.resolve(network.decoder).flops(network)
-    return network.depth * layers.block_flops(tokens, width, mlp) + length * per_position
+    block = layers.block_flops(tokens, width, mlp, mixes=network.mixing > 0)
+    return network.depth * block + length * per_position
 
 
 ELF = Family("elf", elf.ELF, ElfModel, elf.SIZES, pass_flops)

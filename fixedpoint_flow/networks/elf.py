@@ -28,19 +28,16 @@ SIZES = {
 
 
 class Block(nn.Module):
-    """A transformer block: attention with normalised, rotated queries and keys, and then SwiGLU."""
+    """A transformer block: attention or learned mixing of the positions, and then SwiGLU."""
 
     heads: int
     mlp_width: int
     prefix: int
+    mixes: bool = False
 
-    @nn.compact
-    def __call__(self, h: Array) -> Array:
-        rows, length, width = h.shape
-        positions = np.maximum(np.arange(length) - self.prefix, 0)
-        # Flattened to a matrix, the residual stream keeps the memory layout of the matrix products.
-        h = h.reshape(-1, width)
-        normed = layers.rms_norm(h)
+    def _attend(self, normed: Array, rows: int, length: int) -> Array:
+        """Attention with normalised, rotated queries and keys."""
+        positions, width = np.maximum(np.arange(length) - self.prefix, 0), normed.shape[-1]
 
         def heads(project: layers.Affine) -> Array:
             return project(normed).reshape(rows, length, self.heads, -1)
@@ -48,11 +45,24 @@ class Block(nn.Module):
         def rotated(project: layers.Affine, name: str) -> Array:
             x = heads(project.outputs(lambda a: layers.in_halves(a, self.heads)))
             gain = layers.in_halves(Gain(name=name)(x.shape[-1]), 1)
-            return (layers.rotate(x, positions, gain) * layers.inverse_rms(x)).astype(h.dtype)
+            return (layers.rotate(x, positions, gain) * layers.inverse_rms(x)).astype(normed.dtype)
 
         qkv = Linear(3 * width, name="qkv").map(width).after(Gain(name="norm1")(width))
         to_q, to_k, to_v = qkv.split(3)
-        mixed = attend(rotated(to_q, "q_norm"), rotated(to_k, "k_norm"), heads(to_v))
+        return attend(rotated(to_q, "q_norm"), rotated(to_k, "k_norm"), heads(to_v))
+
+    def _mix(self, normed: Array, rows: int, length: int) -> Array:
+        width = normed.shape[-1]
+        to_values = Linear(width, name="values").map(width).after(Gain(name="norm1")(width))
+        values = to_values(normed).reshape(rows, length, self.heads, -1)
+        return layers.PositionMixer(name="mixer")(values)
+
+    @nn.compact
+    def __call__(self, h: Array) -> Array:
+        rows, length, width = h.shape
+        # Flattened to a matrix, the residual stream keeps the memory layout of the matrix products.
+        h = h.reshape(-1, width)
+        mixed = (self._mix if self.mixes else self._attend)(layers.rms_norm(h), rows, length)
         h += Linear(width, name="attention_out")(mixed.reshape(h.shape))
 
         mlp_in = Linear(2 * self.mlp_width, name="mlp_in").map(width)
@@ -106,6 +116,10 @@ class ELF(nn.Module):
         network with few heads then need not spend any on reading its times and guidance.
       window: each position also directly reads this many neighbours on each side, so that a short
         run need not first learn to attend to them.
+      mixing: if above 0, the blocks mix this many positions by learned matrices, and do not attend.
+        It must be the length of the rows.
+      reads_evidence: whether the head "posterior" gives the trunk the mean latent that each noisy
+        state alone suggests, and not the state.
       decoder: the name of its output head, one of those in `heads/`.
       prior_weight: the weight of the tokens' log frequencies in the logits of the head "nearest".
       shortlist: the head "posterior" trains its softmax on this many sampled tokens and those of
@@ -129,6 +143,8 @@ class ELF(nn.Module):
     embed_std: Positive = 0.02
     broadcast: bool = False
     window: Annotated[int, Range(0, 16)] = 0
+    mixing: Whole = 0
+    reads_evidence: bool = False
     decoder: str = "head"
     prior_weight: NonNegative = 0.0
     shortlist: Whole = 0
@@ -194,9 +210,8 @@ class ELF(nn.Module):
         h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
         leading = h.shape[1] - x.shape[1]
         mlp_width = self.mlp_width or 8 * self.width // 3
-        blocks = [
-            Block(self.heads, mlp_width, leading, name=f"block_{i}") for i in range(self.depth)
-        ]
+        form = self.heads, mlp_width, leading, self.mixing > 0
+        blocks = [Block(*form, name=f"block_{i}") for i in range(self.depth)]
         h = layers.run_blocks(blocks, h, remat=self.remat)[:, leading:]
         out = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
         estimate = out.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))

@@ -125,6 +125,32 @@ class Linear(nn.Module):
         return self.map(x.shape[-1])(x)
 
 
+class PositionMixer(nn.Module):
+    """Mixes the positions of a row by a learned matrix for each head, in place of attention.
+
+    Where the positions that matter to each other are always the same, as on a board, these matrices
+    are learned far sooner than queries and keys that would find them.
+    """
+
+    @nn.compact
+    def __call__(self, values: Array) -> Array:
+        """Computes `Σₖ M[head, q, k] values[k, head]` for each position q.
+
+        Args:
+          values: the values, `[B, S, heads, n]`.
+
+        Returns:
+          The mixed values with the heads joined, `[B, S, heads * n]`.
+        """
+        rows, length, heads, _ = values.shape
+        init = nn.initializers.normal(1 / length)
+        matrices = self.param("kernel", init, (heads * length, length)).astype(values.dtype)
+        precision = None if values.dtype == jnp.bfloat16 else "highest"
+        matrices = matrices.reshape(heads, length, length)
+        mixed = jnp.einsum("hqk,bkhn->bqhn", matrices, values, precision=precision)
+        return mixed.reshape(rows, length, -1)
+
+
 class Gain(nn.Module):
     """The learned gain of an RMS norm, held apart so that the next operation can absorb it."""
 
@@ -331,18 +357,19 @@ def check_heads(stage: str, width: int, heads: int) -> None:
         raise UserError(f"{stage}.network.width must be a multiple of twice the {heads} heads")
 
 
-def block_flops(tokens: int, width: int, mlp_weights: int) -> float:
+def block_flops(tokens: int, width: int, mlp_weights: int, *, mixes: bool = False) -> float:
     """Counts the FLOPs of the matrix products in one transformer block's forward pass.
 
     Args:
       tokens: the sequence length.
       width: the width of the hidden states.
       mlp_weights: the number of entries in the MLP's kernels.
+      mixes: whether the block has a `PositionMixer`, which halves the work outside the MLP.
 
     Returns:
       The FLOPs for one row.
     """
-    return 2.0 * tokens * (4 * width**2 + mlp_weights + 2 * tokens * width)
+    return 2.0 * tokens * ((1 if mixes else 2) * (2 * width**2 + tokens * width) + mlp_weights)
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
-from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.support.options import Positive, Share
+from fixedpoint_flow.objectives import iterates, rows
+from fixedpoint_flow.support.options import Count, Positive, Share
 
 
 def cross_entropy_loss(
@@ -22,6 +22,8 @@ def cross_entropy_loss(
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = None,
     self_cond_share: Share = 0.5,
+    max_iterate: Count = 1,
+    start_share: Share = 0.0,
 ) -> rows.Loss:
     """Computes the cross-entropy of the logits `classify(I_t, t, z)` against the clean tokens.
 
@@ -37,15 +39,20 @@ def cross_entropy_loss(
       quantile: the quantile function of the training times.
       guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
       self_cond_share: the share of rows that are self-conditioned.
+      max_iterate: the self-conditioned rows read the model's own first to `max_iterate`-th
+        estimate, in equal parts. The paper trains on the first alone.
+      start_share: the probability that a row has t = 0.
 
     Returns:
       The scalar loss, and an empty dict of metrics.
     """
+    quantile = iterates.with_start(quantile, start_share)
     draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, guidance).given(batch)
     x = draw.state(batch["x1"])
     z = jnp.zeros_like(x)
     if conditioned := rows.count_rows(self_cond_share, len(x)):
-        first, _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
-        z = jnp.concatenate([jax.lax.stop_gradient(denoise(*first)), z[conditioned:]])
+        (x_m, t_m, z0, cond), _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
+        z0 = iterates.advanced(denoise, x_m, t_m, z0, cond, max_iterate)
+        z = jnp.concatenate([jax.lax.stop_gradient(denoise(x_m, t_m, z0, cond)), z[conditioned:]])
     surprise = cross_entropy(classify(x, draw.t, z, draw.cond), batch["tokens"])
     return pinning.scored(surprise, draw.cond).mean(), {}

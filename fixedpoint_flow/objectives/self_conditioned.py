@@ -7,7 +7,8 @@ from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.support.options import Positive, Share
+from fixedpoint_flow.objectives.iterates import advanced, with_start
+from fixedpoint_flow.support.options import Count, Positive, Share
 
 
 def self_conditioned_loss(
@@ -21,6 +22,8 @@ def self_conditioned_loss(
     self_cond_share: Share = 0.5,
     min_gap: float = 0.05,
     plain: bool = False,
+    max_iterate: Count = 1,
+    start_share: Share = 0.0,
 ) -> rows.Loss:
     """Computes the loss of a self-conditioned denoiser D, with guidance trained in.
 
@@ -38,19 +41,29 @@ def self_conditioned_loss(
       self_cond_share: the share of rows with m = 1. At 0 the model has no self-conditioning.
       min_gap: the lower bound on `1 - t`.
       plain: whether to use the paper's Eq. 7, `(mse(D(x, t, 0), x1) + mse(D(x, t, z1), x1)) / 2`.
+      max_iterate: the self-conditioned rows read the model's own first to `max_iterate`-th
+        estimate, in equal parts. The paper trains on the first alone.
+      start_share: the probability that a row has t = 0.
 
     Returns:
       The scalar loss, and the metric `mse`; with `plain`, the metrics `first` and `second`.
     """
-    x1 = batch["x1"]
+    x1, quantile = batch["x1"], with_start(quantile, start_share)
     draw = rows.draw_noising(key, x1, noise_scale, quantile, guidance).given(batch)
     if plain:
         return evaluate_plain(denoise, x1, draw)
-    return evaluate(denoise, x1, draw, rows.count_rows(self_cond_share, len(x1)), min_gap=min_gap)
+    conditioned = rows.count_rows(self_cond_share, len(x1))
+    return evaluate(denoise, x1, draw, conditioned, min_gap=min_gap, max_iterate=max_iterate)
 
 
 def evaluate(
-    denoise: Denoise, x1: Array, draw: rows.Noising, conditioned: int, *, min_gap: float = 0.05
+    denoise: Denoise,
+    x1: Array,
+    draw: rows.Noising,
+    conditioned: int,
+    *,
+    min_gap: float = 0.05,
+    max_iterate: int = 1,
 ) -> rows.Loss:
     """Computes `self_conditioned_loss` for given random draws.
 
@@ -60,6 +73,7 @@ def evaluate(
       draw: the times, noise and conditioning.
       conditioned: the number of leading rows that are self-conditioned.
       min_gap: the lower bound on `1 - t`.
+      max_iterate: the latest of its own estimates that a self-conditioned row reads.
 
     Returns:
       The scalar loss, and the unweighted error as the metric `mse`.
@@ -70,7 +84,7 @@ def evaluate(
         weight = (cond or {}).get("guidance")
         iterates = fixed_point(
             lambda estimate: denoise(x_m, t_m, estimate, cond),
-            z0,
+            advanced(denoise, x_m, t_m, z0, cond, max_iterate),
             max_evals=1 if weight is None else 2,
             record=lambda estimate: estimate,
         ).trace

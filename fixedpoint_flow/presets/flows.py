@@ -38,7 +38,7 @@ def teacher(preset: str) -> Json:
         preset,
         parent="",
         steps=pick(500, 3200, 40_000, PAPER_STEPS),
-        loss=dict(self_cond_share=0.5, plain=False),
+        loss=dict(self_cond_share=0.5, plain=False, max_iterate=1, start_share=0.0),
         network=shared.elf_network(preset),
         **shared.latent_space(preset),
         sample=_flow_sampler(preset, churn=pick(0.0, 0.05, 1.5, 1.5), warm_start=True),

@@ -245,5 +245,7 @@ def elf_network(preset: str) -> Json:
         time_scale=pick(1.0, 10.0, 1.0, 1.0),
         embed_std=pick(0.12, 0.12, 0.02, 0.02),
         window=0,
+        mixing=0,
+        reads_evidence=False,
         shortlist=0,
     )

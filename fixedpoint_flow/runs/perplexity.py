@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.methods.base import Likelihood
@@ -37,7 +38,7 @@ def perplexity(key: Array, run: Run, tokens: np.ndarray) -> dict[str, float]:
     """
     if not (run.sampler and run.method and (likelihood := run.method.likelihood)):
         return {}
-    model = run.model.with_compute(dtype=run.compute_dtype)
+    model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
     size = devices.rows_at_a_time(tokens.shape[1] * (_DRAWS if likelihood.is_bound else 1))
     rows = np.arange(len(tokens)), run.ids(tokens)
     each = devices.map_rows(_surprise, (key, model), rows, size, of=likelihood)

@@ -223,8 +223,8 @@ class Run:
         return self.vocabulary.ids(tokens)
 
     @property
-    def compute_dtype(self) -> np.dtype:
-        """The dtype in which the run trains and samples on the current chip."""
+    def training_dtype(self) -> np.dtype:
+        """The dtype in which the run trains on the current chip."""
         return chips.compute_dtype(self.metadata.precision, getattr(self.model.network, "width", 0))
 
     def encoder(self, dtype: DTypeLike = jnp.float32) -> Encoder | None:

@@ -135,7 +135,7 @@ class Writer:
         # A zero stays static, so that what it turns off is left out of the program.
         floats = {k: np.float32(v) for k, v in settings.items() if isinstance(v, float) and v}
         static = tuple(sorted(item for item in settings.items() if item[0] not in floats))
-        model = run.model.with_compute(dtype=run.compute_dtype)
+        model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
         fixed = {"sampler": sampler, "controls": controls_in(run, settings), "static": static}
         return (key, model, floats), fixed
 
@@ -187,7 +187,7 @@ class Writer:
         if count == 1 or self.settings["choose_by"] == BY_SCORE:
             return self._write_once(key, numbers, length, prompts)
         run, sampler, size = self.run, sampler_of(self.run), self.batch_size(length)
-        model = run.model.with_compute(dtype=run.compute_dtype)
+        model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
         controls = jax.tree.map(lambda value: np.full(1, value), run.usual_cond) or None
         shared = jax.random.fold_in(key, _FIRST_DRAW), model, controls
 

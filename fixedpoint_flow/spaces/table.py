@@ -93,6 +93,24 @@ class RandomTable(_Table):
         return {"table": np.concatenate([table, more])}
 
 
+class OneHotTable(_Table):
+    """One axis for each token, which suits a vocabulary of at most `dim` tokens."""
+
+    name = "one_hot"
+
+    def constants(self, corpus: Corpus, vocabulary: np.ndarray) -> Constants:
+        return self.grown({}, vocabulary)
+
+    def grown(self, constants: Constants, vocabulary: np.ndarray) -> Constants:
+        dim = constants["table"].shape[1] if constants else self.dim
+        if len(vocabulary) > dim:
+            raise UserError(
+                f"one-hot latents of {len(vocabulary)} tokens need a latents.dim of at least that; "
+                f"got {dim}"
+            )
+        return {"table": _unit_rms(np.eye(len(vocabulary), dim))}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EmbeddingTable(_Table):
     """The first `dim` principal components of the token embeddings of the GPT-2 `encoder`."""

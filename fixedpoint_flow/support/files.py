@@ -75,6 +75,11 @@ def staged(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def cache_folder() -> Path:
+    """Returns the user's folder for what this package can make again, such as compiled programs."""
+    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "fixedpoint_flow")
+
+
 def require_local(name: str) -> None:
     """Refuses a URL such as `gs://bucket/runs`, which `Path` would turn into a local folder.
 

@@ -223,7 +223,7 @@ def networks(stage: Stage, run: Run, teacher: Run | None, encoder: Encoder | Non
     Returns:
       The `Networks`.
     """
-    dtype = run.compute_dtype
+    dtype = run.training_dtype
     student, auxiliaries = run.model.replace(params=None), {}
     for auxiliary in stage.method.auxiliaries:
         name, settings = f"{stage.name}.{auxiliary.name}", stage.auxiliaries[auxiliary.name].network
@@ -305,5 +305,5 @@ def abstract(experiment: Experiment, name: str, vocab_size: int) -> tuple[Run, N
         teacher = untrained(experiment, experiment.teacher_of(stage), vocab_size)
         teacher = _with_abstract_params(teacher)
     size = len(run.constants["vocabulary"]) if run.constants else vocab_size
-    encoder = run.space.abstract_encoder(size, run.compute_dtype)
+    encoder = run.space.abstract_encoder(size, run.training_dtype)
     return run, networks(stage, run, teacher, encoder)

@@ -72,7 +72,7 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
     """
     stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
     assert folder
-    dtype, mesh = run.compute_dtype, share_devices(stage, jax.devices())
+    dtype, mesh = run.training_dtype, share_devices(stage, jax.devices())
     seed = inputs.seed_of(experiment, stage, job.init)
     with _exclusive(folder):
         if manifest.is_finished(folder):

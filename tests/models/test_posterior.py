@@ -92,3 +92,13 @@ def test_the_flow_map_loss_is_stationary_where_the_student_is_its_teacher():
     gradient = jax.jit(jax.grad(loss))
     np.testing.assert_allclose(gradient(jnp.log(COUNTS)), 0, atol=1e-5)
     np.testing.assert_allclose(gradient(jnp.zeros(5)), 0.2 - COUNTS / COUNTS.sum(), atol=1e-5)
+
+
+def test_a_trunk_that_reads_evidence_sees_no_noise_at_the_start_and_keeps_bayes_rule(model):
+    reading = model.resized(reads_evidence=True).replace(params=model.params)
+    np.testing.assert_allclose(reading.denoise(X, 0.6, X), model.denoise(X, 0.6, X), atol=1e-5)
+    trained = reading.replace(params=jax.tree.map(lambda a: a + 0.1, model.params))
+    cond = prompt_of(TABLE[jnp.zeros((2, 6), int)], jnp.eye(2, 6, dtype=bool))
+    at_start = [trained.denoise(x, 0.0, X, cond) for x in (X, -X)]
+    np.testing.assert_allclose(*at_start, atol=1e-6)
+    assert not np.allclose(trained.denoise(X, 0.0, X)[:, 2:], at_start[0][:, 2:], atol=1e-6)
