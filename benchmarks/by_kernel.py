@@ -41,6 +41,8 @@ def _kind(name: str, definition: str) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
+    # Otherwise a cached program could bring the names of an earlier version of the source.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     case = ours.quick(_CONFIG.value, _STAGE.value, flags=argv[1:])
     definitions = dict(_INSTRUCTION.findall(case.program() or ""))
     case.call()

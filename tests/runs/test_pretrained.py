@@ -11,8 +11,11 @@ from conftest import ROOT, STORED_TEACHER, cli
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
 from fixedpoint_flow.config.stamps import as_json
+from fixedpoint_flow.methods.teacher import TEACHER
+from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.runs import places, workdir
 from fixedpoint_flow.scores import judge
+from fixedpoint_flow.support import options
 
 
 def test_together_they_take_at_most_16_megabytes():
@@ -20,11 +23,15 @@ def test_together_they_take_at_most_16_megabytes():
 
 
 def test_they_were_trained_as_the_scaling_experiment_says():
+    """A setting that was added after their training must be unset, or have its declared default."""
     recipe = configs.read("scaling:quick")
+    declared = {"network": ELF.options, "loss": TEACHER.loss_options(TEACHER.loss)}
+    added_since = dict(configs.flatten({k: options.defaults(v) for k, v in declared.items()}))
     for name, stage in zip(places.NAMES, ("matching", "teacher"), strict=True):
         stored = fpf.load_run(name).metadata.config[stage]
         then, now = (dict(configs.flatten(s)) for s in (stored, as_json(recipe[stage].to_dict())))
-        assert dict.fromkeys(now) | then == now
+        unset = {key: None if now[key] is None else added_since.get(key) for key in now}
+        assert unset | then == now
 
 
 def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(tmp_path, monkeypatch):
