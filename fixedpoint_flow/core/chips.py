@@ -82,7 +82,7 @@ def compute_dtype(precision: str = "auto", width: int = 0) -> np.dtype:
     Args:
       precision: a dtype's name, or "auto" for bfloat16 where that is faster and else float32.
       width: the width of a network that is to be trained. A CPU trains a wide one in bfloat16, if
-        it has such instructions. It samples in float32, so that all CPUs write the same texts.
+        it has such instructions. It still samples in float32.
 
     Returns:
       The dtype to compute in.

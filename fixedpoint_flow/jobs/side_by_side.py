@@ -1,20 +1,16 @@
 """Training the points of a sweep side by side, each in a process with its own CPU cores.
 
-XLA gains little from a second core within one update of a small network, so independent jobs use
-the cores better than one job does.
+One job spreads a small network over at most four CPU devices, so this is for hosts with more cores.
 """
 
 import collections
 import contextlib
 import logging
 import os
-import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import FrameType
 
 import jax
 import numpy as np
@@ -22,7 +18,8 @@ import psutil
 
 from fixedpoint_flow.core import chips
 from fixedpoint_flow.hardware import memory
-from fixedpoint_flow.support.errors import Stopped, UserError
+from fixedpoint_flow.support import files
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.training import building, cost
 from fixedpoint_flow.training.pipeline import Pipeline
 
@@ -65,17 +62,6 @@ def _pinned(cores: list[int]) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
-
-
-@contextlib.contextmanager
-def _stopped_by_sigterm() -> Iterator[None]:
-    def stop(number: int, frame: FrameType | None) -> None:
-        raise Stopped(None, number)
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
-        yield
 
 
 def _run_together(arguments: Mapping[str, list[str]]) -> None:
@@ -128,7 +114,7 @@ def train(
         return
     free = min(psutil.virtual_memory().available, memory.most_bytes(swap=False))
     at_once = min(at_once, int(free // max(_peak_bytes(pipelines[label]) for label in waiting)))
-    with _stopped_by_sigterm():
+    with files.stopping_cleanly():
         while len(wave := waiting[:at_once]) > 1:
             _run_together({label: arguments[label] for label in wave})
             del waiting[:at_once]
