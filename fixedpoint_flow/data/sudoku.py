@@ -150,6 +150,18 @@ def _part(part: str) -> np.ndarray:
     return np.asarray(np.load(file))
 
 
+def level_of(name: str) -> str:
+    """Finds the level that a value of `data.source` names.
+
+    Args:
+      name: any source.
+
+    Returns:
+      "easy", "medium" or "hard"; empty if the source is not one of these puzzles.
+    """
+    return named[1] if (named := _NAME.fullmatch(name)) else ""
+
+
 def is_source(name: str) -> bool:
     """Tells whether a value of `data.source` names these puzzles.
 

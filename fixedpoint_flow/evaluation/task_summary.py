@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from fixedpoint_flow.evaluation.task_evaluator import VARIETY, TaskEvaluator
-from fixedpoint_flow.reports import sentences
+from fixedpoint_flow.reports import published, sentences
 from fixedpoint_flow.reports.findings import (
     Findings,
     Passage,
@@ -169,11 +169,11 @@ def summarise(runs: Mapping[str, Run], evaluator: TaskEvaluator, num_steps: int 
         for name, run in runs.items()
         for steps in ([num_steps] if num_steps and name == goal else run.metadata.eval_steps)
     ]
-    everything = [*evaluator.controls, *rows]
+    everything, records = [*evaluator.controls, *rows], published.on_source(rows[-1]["source"])
     return Findings(
         runs[goal].metadata.id,
         everything,
-        [table(evaluator, everything, ("model", "steps", "passes"), ())],
+        [table(evaluator, everything, ("model", "steps", "passes"), ()), *records],
         [plot(evaluator, rows, "model")],
         list(runs.values()),
         note="Intervals are 95%, over the samples. They leave out the training seed.",

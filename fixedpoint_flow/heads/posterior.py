@@ -15,7 +15,7 @@ from fixedpoint_flow.core.types import Array, Cond, Time, Tree
 from fixedpoint_flow.heads.base import FACTOR, Drafter, Head, Trunk, read_cond
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
-from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
+from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss, unrolled_cross_entropy_loss
 from fixedpoint_flow.objectives.flow_map import token_flow_map_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.support.options import NonNegative, Option
@@ -193,17 +193,21 @@ class Posterior(Head):
     def teacher_loss(self, key: Array, model: Trunk, batch: Batch, **options: Tree) -> Loss:
         shortlist = _shortlist(model, key)
         columns = shortlist.including(batch["tokens"]) if shortlist else None
-        return cross_entropy_loss(
-            key,
-            functools.partial(classify, model, columns=columns),
-            model.denoise,
-            {**batch, "tokens": columns.places} if columns else batch,
-            noise_scale=options["noise_scale"],
-            quantile=options["quantile"],
-            self_cond_share=0.5 if options.get("plain") else options.get("self_cond_share", 0.5),
-            max_iterate=1 if options.get("plain") else options.get("max_iterate", 1),
-            start_share=options.get("start_share", 0.0),
-        )
+        batch = {**batch, "tokens": columns.places} if columns else batch
+        network = functools.partial(classify, model, columns=columns)
+        draws = {name: options[name] for name in ("noise_scale", "quantile")}
+        draws["start_share"] = options.get("start_share", 0.0)
+        if not options.get("plain"):
+            share = options.get("self_cond_share", 0.5)
+            return cross_entropy_loss(
+                key, network, model.denoise, batch, self_cond_share=share, **draws
+            )
+
+        def to_latents(logits: Readout) -> Array:
+            return mean_row(_readout(model, logits.features, None), model.table)
+
+        calls = options.get("calls", 2)
+        return unrolled_cross_entropy_loss(key, network, to_latents, batch, calls=calls, **draws)
 
     def flow_map_loss(
         self, key: Array, student: Trunk, teacher: Trunk, batch: Batch, **options: Tree

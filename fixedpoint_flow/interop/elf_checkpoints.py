@@ -86,6 +86,7 @@ def _check_export(model: Model) -> None:
         "network.mode_tokens above 0": model.network.mode_tokens > 0,
         "network.broadcast=False": not model.network.broadcast,
         "network.window=0": not model.network.window,
+        "network.tied=False": not model.network.tied,
         "flow.warp=False": not model.flow.warp,
     }
     if unmet := [need for need, met in needs.items() if not met]:

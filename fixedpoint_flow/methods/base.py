@@ -67,6 +67,7 @@ class Sampler:
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
       confidence: `confidence(key, model, batch, cond)` rates finished texts in one pass, for
         `best_of`. A model of latents needs none: it is rated by how well it denoises them.
+      reads_probabilities: whether it needs a head that predicts tokens in every pass.
     """
 
     sample: SampleFunction
@@ -75,6 +76,7 @@ class Sampler:
     by_token: bool = False
     masks: tuple[str, ...] = ()
     confidence: Callable[[Array, Tree, Batch, Cond], Array] | None = None
+    reads_probabilities: bool = False
 
     def __post_init__(self) -> None:
         if "num_steps" not in self.options:

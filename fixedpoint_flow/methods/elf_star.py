@@ -1,14 +1,21 @@
 """ELF*: a student that predicts its teacher's fixed point in one call."""
 
+import functools
+
+import jax.numpy as jnp
+
 from fixedpoint_flow.core.types import Array, Tree
+from fixedpoint_flow.heads.posterior import classify
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.samplers import FLOW_SAMPLER
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.objectives.cdeq import cdeq_loss
-from fixedpoint_flow.objectives.regression import regression_loss
-from fixedpoint_flow.objectives.rows import Batch, Loss
+from fixedpoint_flow.objectives.iterates import with_start
+from fixedpoint_flow.objectives.regression import fixed_point_cross_entropy, regression_loss
+from fixedpoint_flow.objectives.rows import Batch, Loss, draw_noising
 from fixedpoint_flow.support import options
-from fixedpoint_flow.support.options import Json, Positive
+from fixedpoint_flow.support.errors import UserError
+from fixedpoint_flow.support.options import Json, Positive, Share
 
 
 def cdeq(key: Array, student: Model, teacher: Model, batch: Batch, **options: Tree) -> Loss:
@@ -57,12 +64,48 @@ def regression(
     return regression_loss(key, student.denoise, teacher.denoise, batch, tol=tol, **flow | read)
 
 
+def cross_entropy(
+    key: Array,
+    student: Model,
+    teacher: Model,
+    batch: Batch,
+    *,
+    start_share: Share = 0.0,
+    **options: Tree,
+) -> Loss:
+    """Computes the cross-entropy of one call against the token probabilities of the fixed point.
+
+    Args:
+      key: a JAX random key.
+      student: the model in training.
+      teacher: the frozen model to distil. Both need the posterior head.
+      batch: one group of rows.
+      start_share: the probability that a row has t = 0.
+      **options: `max_evals` and `solver`, as for `regression_loss`.
+
+    Returns:
+      The loss, and no metrics.
+    """
+    if not (student.head.predicts_tokens and teacher.head.predicts_tokens):
+        raise UserError(
+            "the objective cross_entropy needs a teacher with network.decoder=posterior"
+        )
+    x1, flow = batch["x1"], student.flow
+    quantile = with_start(flow.quantile, start_share)
+    draw = draw_noising(key, x1, flow.noise_scale, quantile, None).given(batch)
+    inputs = draw.state(x1), draw.t, jnp.zeros_like(x1), draw.cond
+    logits, taught = classify(student, *inputs), functools.partial(classify, teacher)
+    solve = {name: options[name] for name in ("max_evals", "solver")}
+    return fixed_point_cross_entropy(logits, taught, teacher.table, *inputs, tol=None, **solve), {}
+
+
 def _passes(objective: str, loss: Json) -> float:
     return float(loss["max_evals"] + (9 if objective == "cdeq" else 3))
 
 
 def _unused_options(objective: str, loss: Json, teacher: Model) -> dict[str, str]:
-    unread = loss.keys() - options.of(regression_loss).keys() if objective == "regression" else ()
+    read = {*options.of(regression_loss), *options.of(cross_entropy)}
+    unread = () if objective == "cdeq" else loss.keys() - read
     return dict.fromkeys(sorted(unread), "only the objective cdeq reads it")
 
 
@@ -70,7 +113,7 @@ ELF_STAR = Method(
     kind="elf_star",
     loss=cdeq,
     options_of=cdeq_loss,
-    alternatives=(regression,),
+    alternatives=(regression, cross_entropy),
     sampler=FLOW_SAMPLER,
     adapt=lambda model: model.with_phase(),
     pins=True,

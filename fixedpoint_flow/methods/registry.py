@@ -17,6 +17,7 @@ from fixedpoint_flow.methods import (
     matching,
     mdlm,
     sdtt,
+    search,
     sources,
     teacher,
 )
@@ -35,6 +36,7 @@ METHODS = {
         flow_map.OFFLINE,
         flow_map.ONLINE,
         matching.MATCHING,
+        search.SEARCH,
         langflow.LANGFLOW_TEACHER,
         autoregressive.AUTOREGRESSIVE,
         mdlm.MDLM,

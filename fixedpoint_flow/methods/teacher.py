@@ -30,19 +30,18 @@ def self_conditioned(
     return student.head.teacher_loss(key, student, batch, **student.flow.loss_options() | options)
 
 
-def _calls_without_gradient(loss: Json) -> float:
-    """Counts the mean calls for each row that make the estimate which the trained call reads."""
-    return 0.5 if loss["plain"] else loss["self_cond_share"] * (1 + loss["max_iterate"]) / 2
-
-
 def _passes(objective: str, loss: Json) -> float:
-    return 6.0 if loss["plain"] else 3.0 + _calls_without_gradient(loss) + loss["self_cond_share"]
+    return float(3 * loss["calls"] if loss["plain"] else 3 + 2 * loss["self_cond_share"])
+
+
+def _listed_passes(loss: Json) -> tuple[float, float]:
+    return (0.0, 3.0 * loss["calls"]) if loss["plain"] else (loss["self_cond_share"], 3.0)
 
 
 def _unused_options(objective: str, loss: Json, model: Model) -> dict[str, str]:
     if loss["plain"]:
-        return dict.fromkeys(("self_cond_share", "max_iterate"), "loss.plain is set")
-    return {} if loss["self_cond_share"] else {"max_iterate": "loss.self_cond_share is 0"}
+        return {"self_cond_share": "loss.plain is set"}
+    return {"calls": "only the loss with plain=True reads it"}
 
 
 TEACHER = Method(
@@ -53,7 +52,7 @@ TEACHER = Method(
     family=ELF,
     pins=True,
     passes=_passes,
-    listed_passes=lambda loss: (_calls_without_gradient(loss), 3.0),
+    listed_passes=_listed_passes,
     recipe="teacher",
     unused_options=_unused_options,
 )

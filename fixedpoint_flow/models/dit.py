@@ -111,6 +111,7 @@ class DiTModel(TokenModel):
         return for_text(self.classify(state, c, latent, key=key))
 
     def _apply(self, state: Array, c: Array, **inputs: Tree) -> Readout:
+        layers.check_length(self.network.mixing, state.shape[1])
         return self.network.apply({"params": self.params}, state, c, **inputs)  # type: ignore[return-value]
 
     def logits(self, ids: Array, t: Time) -> Array:
@@ -147,6 +148,9 @@ class DiTModel(TokenModel):
         logits, changed = self.network.apply(variables, ids, c, at=at, mutable="cache")
         return logits, changed["cache"]
 
+    def fresh_params(self, key: Array, length: int = 1) -> Tree:
+        return super().fresh_params(key, self.network.mixing or length)
+
     def params_from_counts(self, counts: np.ndarray) -> Tree:
         """Starts the output bias at the tokens' log frequencies, if a shortlist is drawn by it."""
         return (
@@ -161,6 +165,9 @@ class DiTModel(TokenModel):
         layers.check_heads(stage, self.network.width, self.network.heads)
         if self.network.shortlist and not self.network.causal:
             raise UserError(f"{stage}.network.shortlist is for a left-to-right model")
+        for name in ("mixing", "tied"):
+            if getattr(self.network, name) and self.network.causal:
+                raise UserError(f"{stage}.network.{name} cannot be set in a left-to-right model")
 
 
 class OneHotModel(DiTModel):
@@ -253,8 +260,9 @@ def pass_flops(network: dit.DiT, length: int) -> float:
       The FLOPs of the matrix products for one row.
     """
     width, tables = network.width, 1 + network.capped
-    blocks = network.depth * layers.block_flops(length + network.mixture, width, 8 * width**2)
-    return blocks + 2.0 * length * width * tables * (network.vocab_size + 1)
+    tokens = network.mixing or length + network.mixture
+    block = layers.block_flops(tokens, width, 8 * width**2, mixes=network.mixing > 0)
+    return network.depth * block + 2.0 * length * width * tables * (network.vocab_size + 1)
 
 
 DIT = Family("dit", dit.DiT, DiTModel, elf.SIZES, pass_flops)

@@ -31,11 +31,7 @@ class ElfModel(Model):
     def trunk(
         self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, *, decoding: bool = False
     ) -> tuple[Array, Tree]:
-        if self.network.mixing not in (0, x.shape[1]):
-            raise UserError(
-                f"network.mixing is {self.network.mixing}, so rows must have that length; got "
-                f"{x.shape[1]}"
-            )
+        layers.check_length(self.network.mixing, x.shape[1])
         guidance, phase = (
             read_cond(cond, "guidance", 1.0, x),
             read_cond(cond, "phase", FIRST_PHASE, x),

@@ -1,5 +1,7 @@
 """MDLM's diffusion transformer, which all the baselines share. LangFlow reuses its blocks."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,7 @@ class Block(nn.Module):
       causal: whether each position attends only to itself and to earlier positions.
       capped: whether the attention scores have a soft bound.
       unrotated: the number of tokens at the end that the rotary embedding leaves unchanged.
+      mixes: whether a `PositionMixer` takes the place of attention.
     """
 
     heads: int
@@ -51,6 +54,7 @@ class Block(nn.Module):
     causal: bool = False
     capped: bool = False
     unrotated: int = 0
+    mixes: bool = False
 
     def _attend(self, q: Array, k: Array, v: Array) -> Array:
         positions = np.pad(np.arange(q.shape[1] - self.unrotated), (0, self.unrotated))
@@ -68,6 +72,18 @@ class Block(nn.Module):
         values = values.at[:, :, at].set(v[:, 0].astype(values.dtype))
         self.put_variable("cache", "past", (keys, values))
         return attention.to_cache(q, keys, values, jnp.less_equal(positions, at)).astype(v.dtype)
+
+    def _attention(self, normed: Array, at: Array | None) -> Array:
+        width = normed.shape[-1]
+        qkv = Linear(3 * width, False, self.kernel_init, name="qkv").map(width)
+        # For a single token it costs less to split the result than to split the matrix.
+        parts = [to(normed) for to in qkv.split(3)] if at is None else jnp.split(qkv(normed), 3, -1)
+        q, k, v = (layers.split_heads(part, self.heads) for part in parts)
+        return self._attend(q, k, v) if at is None else self._attend_to_cache(q, k, v, at)
+
+    def _mix(self, normed: Array) -> Array:
+        values = Linear(normed.shape[-1], False, self.kernel_init, name="values")(normed)
+        return layers.PositionMixer(name="mixer")(layers.split_heads(values, self.heads))
 
     @nn.compact
     def __call__(self, h: Array, level: Array, at: Array | None = None) -> Array:
@@ -87,11 +103,7 @@ class Block(nn.Module):
         modulation = Linear(6 * width, kernel_init=layers.ZEROS, name="modulation")(level)
         shift1, scale1, gate1, shift2, scale2, gate2 = jnp.split(modulation[:, None], 6, axis=-1)
         normed = modulated_norm("norm1", h, shift1, scale1)
-        qkv = Linear(3 * width, False, init, name="qkv").map(width)
-        # For a single token it costs less to split the result than to split the matrix.
-        parts = [to(normed) for to in qkv.split(3)] if at is None else jnp.split(qkv(normed), 3, -1)
-        q, k, v = (layers.split_heads(part, self.heads) for part in parts)
-        mixed = self._attend(q, k, v) if at is None else self._attend_to_cache(q, k, v, at)
+        mixed = self._mix(normed) if self.mixes else self._attention(normed, at)
         h += gate1 * drop(Linear(width, False, init, name="attention_out")(mixed))
         normed = modulated_norm("norm2", h, shift2, scale2)
         hidden = nn.gelu(Linear(4 * width, True, init, name="mlp_in")(normed))
@@ -141,8 +153,12 @@ class DiT(nn.Module):
       heads: the number of attention heads.
       cond_width: the width of the noise level's embedding.
       dropout: the dropout rate of each branch's output, in a call that has a dropout key.
+      mixing: if above 0, the blocks mix this many positions by learned matrices, and do not attend.
+        It must be the length of the rows.
+      tied: whether all the blocks share one set of parameters.
       causal: whether each position attends only to itself and to earlier positions.
-      mixture: whether this is Di4C's student, which reads a latent as one more token.
+      mixture: whether this is Di4C's student, which reads a latent as one more token. With
+        `mixing`, that token is added to every position.
       capped: whether attention scores and logits have the one-hot flows' soft bounds.
       jumps: whether this is a flow map, which also reads the end of its jump.
       plain_time: whether the network is conditioned on flow time, as in DFM, and not on FLM's τ.
@@ -159,6 +175,8 @@ class DiT(nn.Module):
     heads: Count = 12
     cond_width: Count = 128
     dropout: Decay = 0.1
+    mixing: Whole = 0
+    tied: bool = False
     causal: bool = False
     mixture: bool = False
     capped: bool = False
@@ -202,18 +220,19 @@ class DiT(nn.Module):
             level += embed(c if end is None else end)
         if self.mixture:
             latent = jnp.full(len(h), 0.5) if latent is None else latent
-            h = jnp.concatenate([h, _LatentToken(self.width, name="latent")(latent)], axis=1)
+            token = _LatentToken(self.width, name="latent")(latent)
+            h = h + token if self.mixing else jnp.concatenate([h, token], axis=1)
         if self.weighted and self.is_initializing():
             LossScale(name="loss_scale")(c, c)
         h, level = h.astype(self.dtype), nn.silu(level).astype(self.dtype)
 
         form = self.heads, _UNIFORM, self.dropout, self.causal, self.capped, int(self.mixture)
-        blocks = [Block(*form, name=f"block_{i}") for i in range(self.depth)]
+        block = functools.partial(Block, *form, self.mixing > 0)
+        blocks = layers.stack(block, self.depth, tied=self.tied)
         if at is None:
             h = layers.run_blocks(blocks, h, level, remat=self.remat, key=key)
         else:
-            for block in blocks:
-                h = block(h, level, at)
+            h = functools.reduce(lambda h, block: block(h, level, at), blocks, h)
         modulation = Linear(2 * self.width, kernel_init=layers.ZEROS, name="modulation")(level)
         shift, scale = jnp.split(modulation[:, None], 2, axis=-1)
         h = modulated_norm("final_norm", h[:, : state.shape[1]], shift, scale)

@@ -1,5 +1,6 @@
 """ELF: a bidirectional transformer that is conditioned on its times by prefix tokens."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated
 
@@ -118,6 +119,7 @@ class ELF(nn.Module):
         run need not first learn to attend to them.
       mixing: if above 0, the blocks mix this many positions by learned matrices, and do not attend.
         It must be the length of the rows.
+      tied: whether all the blocks share one set of parameters.
       reads_evidence: whether the head "posterior" gives the trunk the mean latent that each noisy
         state alone suggests, and not the state.
       decoder: the name of its output head, one of those in `heads/`.
@@ -144,6 +146,7 @@ class ELF(nn.Module):
     broadcast: bool = False
     window: Annotated[int, Range(0, 16)] = 0
     mixing: Whole = 0
+    tied: bool = False
     reads_evidence: bool = False
     decoder: str = "head"
     prior_weight: NonNegative = 0.0
@@ -210,8 +213,8 @@ class ELF(nn.Module):
         h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
         leading = h.shape[1] - x.shape[1]
         mlp_width = self.mlp_width or 8 * self.width // 3
-        form = self.heads, mlp_width, leading, self.mixing > 0
-        blocks = [Block(*form, name=f"block_{i}") for i in range(self.depth)]
+        block = functools.partial(Block, self.heads, mlp_width, leading, self.mixing > 0)
+        blocks = layers.stack(block, self.depth, tied=self.tied)
         h = layers.run_blocks(blocks, h, remat=self.remat)[:, leading:]
         out = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
         estimate = out.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))

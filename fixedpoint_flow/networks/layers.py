@@ -144,9 +144,9 @@ class PositionMixer(nn.Module):
         """
         rows, length, heads, _ = values.shape
         init = nn.initializers.normal(1 / length)
-        matrices = self.param("kernel", init, (heads * length, length)).astype(values.dtype)
+        # With three axes the kernel gets Adam, which finds these matrices sooner than Muon does.
+        matrices = self.param("kernel", init, (heads, length, length)).astype(values.dtype)
         precision = None if values.dtype == jnp.bfloat16 else "highest"
-        matrices = matrices.reshape(heads, length, length)
         mixed = jnp.einsum("hqk,bkhn->bqhn", matrices, values, precision=precision)
         return mixed.reshape(rows, length, -1)
 
@@ -243,6 +243,22 @@ class ScalarEmbedder(nn.Module):
         h = nn.silu(Linear(self.features, kernel_init=init, name="hidden")(h))
         last_init = ZEROS if self.starts_at_zero else init
         return Linear(self.features, kernel_init=last_init, name="out")(h)
+
+
+def stack(make: Callable[..., nn.Module], depth: int, *, tied: bool) -> list[nn.Module]:
+    """Makes the blocks of a trunk, inside a compact Flax method.
+
+    Args:
+      make: `make(name=...)` makes one block.
+      depth: the number of blocks that a pass goes through.
+      tied: whether they are all the same block, with one set of parameters.
+
+    Returns:
+      The blocks in order, for `run_blocks`.
+    """
+    if tied:
+        return [make(name="block_0")] * depth
+    return [make(name=f"block_{i}") for i in range(depth)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -355,6 +371,20 @@ def check_heads(stage: str, width: int, heads: int) -> None:
     """
     if width % (2 * heads):
         raise UserError(f"{stage}.network.width must be a multiple of twice the {heads} heads")
+
+
+def check_length(mixing: int, length: int) -> None:
+    """Checks that a row has as many positions as the `PositionMixer`s of a network have.
+
+    Args:
+      mixing: the network's field `mixing`, which is 0 if its blocks attend.
+      length: the length of the row.
+
+    Raises:
+      UserError: if the two differ.
+    """
+    if mixing not in (0, length):
+        raise UserError(f"network.mixing is {mixing}, so rows must have that length; got {length}")
 
 
 def block_flops(tokens: int, width: int, mlp_weights: int, *, mixes: bool = False) -> float:

@@ -9,7 +9,7 @@ from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
 from fixedpoint_flow.objectives import iterates, rows
-from fixedpoint_flow.support.options import Count, Positive, Share
+from fixedpoint_flow.support.options import Positive, Share
 
 
 def cross_entropy_loss(
@@ -22,7 +22,6 @@ def cross_entropy_loss(
     quantile: Quantile = rows.QUANTILE,
     guidance: rows.GuidanceRange = None,
     self_cond_share: Share = 0.5,
-    max_iterate: Count = 1,
     start_share: Share = 0.0,
 ) -> rows.Loss:
     """Computes the cross-entropy of the logits `classify(I_t, t, z)` against the clean tokens.
@@ -39,8 +38,6 @@ def cross_entropy_loss(
       quantile: the quantile function of the training times.
       guidance: the range of the log-uniform weight in `cond["guidance"]`, or None for no weight.
       self_cond_share: the share of rows that are self-conditioned.
-      max_iterate: the self-conditioned rows read the model's own first to `max_iterate`-th
-        estimate, in equal parts. The paper trains on the first alone.
       start_share: the probability that a row has t = 0.
 
     Returns:
@@ -52,7 +49,44 @@ def cross_entropy_loss(
     z = jnp.zeros_like(x)
     if conditioned := rows.count_rows(self_cond_share, len(x)):
         (x_m, t_m, z0, cond), _ = rows.split_rows((x, draw.t, z, draw.cond), conditioned)
-        z0 = iterates.advanced(denoise, x_m, t_m, z0, cond, max_iterate)
         z = jnp.concatenate([jax.lax.stop_gradient(denoise(x_m, t_m, z0, cond)), z[conditioned:]])
     surprise = cross_entropy(classify(x, draw.t, z, draw.cond), batch["tokens"])
     return pinning.scored(surprise, draw.cond).mean(), {}
+
+
+def unrolled_cross_entropy_loss(
+    key: Array,
+    classify: Callable[[Array, Array, Array, Cond], Readout],
+    to_latents: Callable[[Readout], Array],
+    batch: rows.Batch,
+    *,
+    noise_scale: float,
+    quantile: Quantile,
+    calls: int,
+    start_share: float = 0.0,
+) -> rows.Loss:
+    """Computes the mean cross-entropy of the first `calls` iterates of a self-conditioned network.
+
+    Args:
+      key: a JAX random key.
+      classify: the network in training, `classify(x, t, z, cond)`, which returns token logits.
+      to_latents: turns a call's logits into the estimate `[B, L, d]` that the next call reads.
+      batch: holds the clean latents `x1`, `[B, L, d]`, their `tokens`, `[B, L]`, and any prompt.
+      noise_scale: the standard deviation of the noise at t = 0.
+      quantile: the quantile function of the training times.
+      calls: the number of successive calls, of which the first reads z = 0.
+      start_share: the probability that a row has t = 0.
+
+    Returns:
+      The scalar loss, and the metrics of `unrolled_loss`.
+    """
+    quantile = iterates.with_start(quantile, start_share)
+    draw = rows.draw_noising(key, batch["x1"], noise_scale, quantile, None).given(batch)
+    x = draw.state(batch["x1"])
+
+    def call(z: Array) -> tuple[Array, Array]:
+        logits = classify(x, draw.t, z, draw.cond)
+        surprise = pinning.scored(cross_entropy(logits, batch["tokens"]), draw.cond)
+        return to_latents(logits), surprise.mean()
+
+    return iterates.unrolled_loss(call, jnp.zeros_like(x), calls)

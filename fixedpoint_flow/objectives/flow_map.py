@@ -17,10 +17,8 @@ from fixedpoint_flow.core.readout import Readout, mean_row, mixture_cross_entrop
 from fixedpoint_flow.core.solvers import SolverOrName, fixed_point, picard
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile, TwoTime
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.objectives.regression import Classify, fixed_point_cross_entropy
 from fixedpoint_flow.support.options import Count, Positive, Share
-
-Classify = Callable[[Array, Array, Array, Cond], Readout]
-"""A network with token logits: `classify_jump(x, s, t, cond)` or `teacher(x, t, z, cond)`."""
 
 
 class Draw(NamedTuple):
@@ -288,17 +286,10 @@ def token_flow_map_loss(
         x, s, _, _, cond = part
         own = logits._replace(features=features)
         z = to_latents(own) if student_start else jnp.zeros_like(x)
-        if max_evals > 1:
-            z = fixed_point(
-                lambda z: to_latents(teacher(x, s, z, cond)),
-                z,
-                max_evals=max_evals - 1,
-                solver=solver,
-                tol=tol,
-                known=known_in(cond),
-            ).value
-        target = teacher(x, s, jax.lax.stop_gradient(z), cond)
-        return scored(mixture_cross_entropy(own, [(jnp.ones_like(s), target)]), cond).mean(), {}
+        loss = fixed_point_cross_entropy(
+            own, teacher, table, x, s, z, cond, max_evals=max_evals, solver=solver, tol=tol
+        )
+        return loss, {}
 
     def semigroup_term(features: Array, part: _Jumps) -> Array:
         x, s, u, t, cond = part

@@ -1,37 +1,40 @@
 """Training a self-conditioned teacher on its own later iterates, and on pure noise."""
 
-import math
+from collections.abc import Callable
+from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 
-from fixedpoint_flow.core.gradients import without_gradient
-from fixedpoint_flow.core.types import Array, Cond, Denoise, Quantile
+from fixedpoint_flow.core.types import Array, Quantile
 from fixedpoint_flow.objectives import rows
+from fixedpoint_flow.support.options import Range
+
+Calls = Annotated[int, Range(2, 16)]
+_ORDINALS = ("first", "second")
 
 
-def advanced(denoise: Denoise, x: Array, t: Array, z: Array, cond: Cond, parts: int) -> Array:
-    """Iterates equal parts of a batch `parts - 1`, ..., 1 and 0 times.
+def unrolled_loss(call: Callable[[Array], tuple[Array, Array]], z: Array, calls: int) -> rows.Loss:
+    """Averages a loss over the first calls of a fixed-point iteration.
+
+    Each call reads the estimate of the one before it, and no gradient flows through that estimate.
+    Every pass is therefore trained, and none is spent only to make an input.
 
     Args:
-      denoise: the denoiser in training, `denoise(x, t, z, cond)`.
-      x: the states, `[B, L, d]`.
-      t: their times, `[B]`.
-      z: the estimates to start from, `[B, L, d]`.
-      cond: the conditioning.
-      parts: the number of parts.
+      call: maps an estimate `[B, L, d]` to the next one, and to the scalar loss of that call.
+      z: the estimate to start from.
+      calls: the number of calls, at least 2.
 
     Returns:
-      The iterates `[B, L, d]`, through which no gradient flows.
+      The mean loss. The metrics `first` and `second` are the losses of those calls, and `last` is
+      that of the last call if there are more.
     """
-
-    def iterate(leading: Array) -> Array:
-        (x_part, t_part, cond_part), _ = rows.split_rows((x, t, cond), len(leading))
-        return denoise(x_part, t_part, leading, cond_part)
-
-    for part in range(parts - 1, 0, -1):
-        count = math.ceil(len(z) * part / parts)
-        z = z.at[:count].set(without_gradient(iterate, z[:count]))
-    return z
+    losses = []
+    for _ in range(calls):
+        z, loss = call(jax.lax.stop_gradient(z))
+        losses.append(loss)
+    later = {"last": losses[-1]} if calls > len(_ORDINALS) else {}
+    return sum(losses[1:], losses[0]) / calls, dict(zip(_ORDINALS, losses, strict=False)) | later
 
 
 def with_start(quantile: Quantile, share: float) -> Quantile:

@@ -1,14 +1,13 @@
 """The teacher's loss: predict the data, then correct that prediction."""
 
-import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Denoise, Quantile
 from fixedpoint_flow.objectives import rows
-from fixedpoint_flow.objectives.iterates import advanced, with_start
-from fixedpoint_flow.support.options import Count, Positive, Share
+from fixedpoint_flow.objectives.iterates import Calls, unrolled_loss, with_start
+from fixedpoint_flow.support.options import Positive, Share
 
 
 def self_conditioned_loss(
@@ -22,7 +21,7 @@ def self_conditioned_loss(
     self_cond_share: Share = 0.5,
     min_gap: float = 0.05,
     plain: bool = False,
-    max_iterate: Count = 1,
+    calls: Calls = 2,
     start_share: Share = 0.0,
 ) -> rows.Loss:
     """Computes the loss of a self-conditioned denoiser D, with guidance trained in.
@@ -41,29 +40,22 @@ def self_conditioned_loss(
       self_cond_share: the share of rows with m = 1. At 0 the model has no self-conditioning.
       min_gap: the lower bound on `1 - t`.
       plain: whether to use the paper's Eq. 7, `(mse(D(x, t, 0), x1) + mse(D(x, t, z1), x1)) / 2`.
-      max_iterate: the self-conditioned rows read the model's own first to `max_iterate`-th
-        estimate, in equal parts. The paper trains on the first alone.
+      calls: with `plain`, the number of successive calls whose errors are averaged.
       start_share: the probability that a row has t = 0.
 
     Returns:
-      The scalar loss, and the metric `mse`; with `plain`, the metrics `first` and `second`.
+      The scalar loss, and the metric `mse`; with `plain`, the metrics of `unrolled_loss`.
     """
     x1, quantile = batch["x1"], with_start(quantile, start_share)
     draw = rows.draw_noising(key, x1, noise_scale, quantile, guidance).given(batch)
     if plain:
-        return evaluate_plain(denoise, x1, draw)
+        return evaluate_plain(denoise, x1, draw, calls)
     conditioned = rows.count_rows(self_cond_share, len(x1))
-    return evaluate(denoise, x1, draw, conditioned, min_gap=min_gap, max_iterate=max_iterate)
+    return evaluate(denoise, x1, draw, conditioned, min_gap=min_gap)
 
 
 def evaluate(
-    denoise: Denoise,
-    x1: Array,
-    draw: rows.Noising,
-    conditioned: int,
-    *,
-    min_gap: float = 0.05,
-    max_iterate: int = 1,
+    denoise: Denoise, x1: Array, draw: rows.Noising, conditioned: int, *, min_gap: float = 0.05
 ) -> rows.Loss:
     """Computes `self_conditioned_loss` for given random draws.
 
@@ -73,7 +65,6 @@ def evaluate(
       draw: the times, noise and conditioning.
       conditioned: the number of leading rows that are self-conditioned.
       min_gap: the lower bound on `1 - t`.
-      max_iterate: the latest of its own estimates that a self-conditioned row reads.
 
     Returns:
       The scalar loss, and the unweighted error as the metric `mse`.
@@ -84,7 +75,7 @@ def evaluate(
         weight = (cond or {}).get("guidance")
         iterates = fixed_point(
             lambda estimate: denoise(x_m, t_m, estimate, cond),
-            advanced(denoise, x_m, t_m, z0, cond, max_iterate),
+            z0,
             max_evals=1 if weight is None else 2,
             record=lambda estimate: estimate,
         ).trace
@@ -96,19 +87,22 @@ def evaluate(
     return jnp.mean(error / jnp.maximum(1 - draw.t, min_gap) ** 2), {"mse": error.mean()}
 
 
-def evaluate_plain(denoise: Denoise, x1: Array, draw: rows.Noising) -> rows.Loss:
+def evaluate_plain(denoise: Denoise, x1: Array, draw: rows.Noising, calls: int = 2) -> rows.Loss:
     """Computes the paper's Eq. 7, `self_conditioned_loss` with `plain`, for given random draws.
 
     Args:
       denoise: the denoiser in training, `denoise(x, t, z, cond)`.
       x1: the clean latents, `[B, L, d]`.
       draw: the times, noise and conditioning.
+      calls: the number of successive calls whose errors are averaged.
 
     Returns:
-      The scalar loss, and the errors of the two calls as the metrics `first` and `second`.
+      The scalar loss, and the metrics of `unrolled_loss`.
     """
     x = draw.state(x1)
-    z1 = denoise(x, draw.t, jnp.zeros_like(x), draw.cond)
-    z2 = denoise(x, draw.t, jax.lax.stop_gradient(z1), draw.cond)
-    first, second = (rows.mse(z, x1, draw.cond).mean() for z in (z1, z2))
-    return (first + second) / 2, {"first": first, "second": second}
+
+    def call(z: Array) -> tuple[Array, Array]:
+        z = denoise(x, draw.t, z, draw.cond)
+        return z, rows.mse(z, x1, draw.cond).mean()
+
+    return unrolled_loss(call, jnp.zeros_like(x), calls)

@@ -36,6 +36,8 @@ def _teacher(preset: str, settings: Json, **changes: Json) -> Json:
         **shared.unset_sizes(),
         cond_width=pick(16, 32, 128, 128),
         dropout=pick(0.0, 0.1, 0.1, 0.1),
+        mixing=0,
+        tied=False,
     )
     usual = choose(
         preset,

@@ -38,7 +38,7 @@ def teacher(preset: str) -> Json:
         preset,
         parent="",
         steps=pick(500, 3200, 40_000, PAPER_STEPS),
-        loss=dict(self_cond_share=0.5, plain=False, max_iterate=1, start_share=0.0),
+        loss=dict(self_cond_share=0.5, plain=False, calls=2, start_share=0.0),
         network=shared.elf_network(preset),
         **shared.latent_space(preset),
         sample=_flow_sampler(preset, churn=pick(0.0, 0.05, 1.5, 1.5), warm_start=True),
@@ -46,10 +46,28 @@ def teacher(preset: str) -> Json:
     )
 
 
+def search(preset: str) -> Json:
+    """Returns the stage that trains ELF to answer questions that have one right answer.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
+    changes = dict(
+        shared.token_posterior(preset),
+        loss=dict(plain=True, calls=3, start_share=0.75),
+        eval_steps=(1, 2, 4, 8, 16),
+    )
+    sample = dict(num_steps=16, sure=0.9, patience=3, solver="picard")
+    return shared.merged(teacher(preset), changes) | dict(latents=changes["latents"], sample=sample)
+
+
 def elf_star(preset: str) -> Json:
     """Returns the stage that distils the teacher's fixed point into one call of ELF*.
 
-    Its `objective` is "cdeq" or "regression".
+    Its `objective` is "cdeq", "regression" or "cross_entropy".
 
     Args:
       preset: smoke, quick, gpu or paper.
@@ -188,4 +206,4 @@ def langflow(preset: str) -> Json:
     )
 
 
-RECIPES = (teacher, elf_star, offline, online, matching, langflow)
+RECIPES = (teacher, search, elf_star, offline, online, matching, langflow)

@@ -221,6 +221,23 @@ def latent_space(preset: str) -> Json:
     return dict(latents=latents, flow=flow)
 
 
+def token_posterior(preset: str) -> Json:
+    """Returns the settings in which a teacher of few tokens differs from a teacher of text.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The changes to `latents`, `flow` and `network`, for random latents and the posterior head.
+    """
+    flow = latent_space("smoke" if preset == "smoke" else "quick")["flow"]
+    return dict(
+        latents=dict(kind="random", dim=chooser(preset)(8, 16, 32, 32)),
+        flow=choose(preset, flow, quick=dict(time_loc=-1.5, time_scale=0.8)),
+        network=dict(decoder="posterior", window=2),
+    )
+
+
 def elf_network(preset: str) -> Json:
     """Returns the settings of an ELF network.
 
@@ -246,6 +263,7 @@ def elf_network(preset: str) -> Json:
         embed_std=pick(0.12, 0.12, 0.02, 0.02),
         window=0,
         mixing=0,
+        tied=False,
         reads_evidence=False,
         shortlist=0,
     )

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from fixedpoint_flow.data.generated import Generator
 from fixedpoint_flow.data.tokenizer import CHARACTERS
 from fixedpoint_flow.presets import shared, stages
-from fixedpoint_flow.presets.shared import choose, chooser
+from fixedpoint_flow.presets.shared import choose
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.tasks import base as tasks
 from fixedpoint_flow.tasks.base import ScoreFunction
@@ -14,13 +14,10 @@ from fixedpoint_flow.tasks.base import ScoreFunction
 def _stage(preset: str, kind: str) -> ConfigDict:
     """Fits a method's stage to a task: random latents, the posterior head, and short samplers."""
     stage = stages.stage(preset, kind)
-    if kind == "teacher":
-        stage.latents = dict(kind="random", dim=chooser(preset)(8, 16, 32, 32))
-        stage.flow.update(shared.latent_space("smoke" if preset == "smoke" else "quick")["flow"])
-        stage.network.update(decoder="posterior", window=2)
-        stage.update(
-            choose(preset, quick=dict(steps=2000, flow=dict(time_loc=-1.5, time_scale=0.8)))
-        )
+    if kind in ("teacher", "search"):
+        changes = shared.token_posterior(preset)
+        stage.latents = changes.pop("latents")
+        stage.update(choose(preset, changes, quick=dict(steps=2000)))
     if kind in ("teacher", "elf_star"):
         stage.sample.update(temperature=1.0, churn=0.0, random_grid=False)
     if kind == "online":
@@ -31,7 +28,7 @@ def _stage(preset: str, kind: str) -> ConfigDict:
         del stage.epoch_limit  # That limit is for free text, which it soon recites.
     if not stage.parent:
         stage.update(full_vocabulary=False)
-        stage.update({} if kind == "autoregressive" else dict(eval_steps=(1, 4, 16)))
+        stage.update({} if kind in ("autoregressive", "search") else dict(eval_steps=(1, 4, 16)))
         stage.update(choose(preset, quick=dict(batch_size=64)))
     return stage
 

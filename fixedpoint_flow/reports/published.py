@@ -1,5 +1,9 @@
-"""The figures that Yoo et al. report (arXiv:2607.00714v2). None of them was measured here."""
+"""Published figures, none of which was measured here.
 
+`TABLES` holds those of Yoo et al. (arXiv:2607.00714v2).
+"""
+
+from fixedpoint_flow.data import sudoku
 from fixedpoint_flow.reports.findings import Table
 
 LENGTH = 1024
@@ -38,6 +42,31 @@ TABLES = (
         ("hours", "18", "18", "20", "23", "32", "82"),
     ),
 )
+
+
+_SUDOKU = {
+    "easy": ("81.4", "94.4", "99.7", "99.8", "99.9"),
+    "medium": ("47.8", "85.75", "97.65", "99.15", "99.35"),
+    "hard": ("14.4", "17.7", "86.05", "95.0", "97.45"),
+}
+
+
+def on_source(source: str) -> list[Table]:
+    """Looks up the best published scores on a benchmark.
+
+    Args:
+      source: the name of the data that was scored, such as `sudoku-hard:test`.
+
+    Returns:
+      A table if the data is of a benchmark that comes with the package; else an empty list.
+    """
+    if not (level := sudoku.level_of(source)):
+        return []
+    title = (
+        f"Best published % solved of sudoku-{level}:test, by transformers of 25 to 30 million "
+        "parameters (one pass: arXiv:2610.42018; the rest: arXiv:2609.15903)"
+    )
+    return [_table(title, ("1 pass", "2", "4", "8", "16"), _SUDOKU[level])]
 
 
 def table_1(kind: str, steps: int) -> tuple[float, float] | None:

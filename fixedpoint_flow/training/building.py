@@ -208,6 +208,8 @@ def build(
     )
     _check_prompts(stage, run)
     model.check(stage.name, space)
+    if run.sampler and run.sampler.reads_probabilities and not model.head.predicts_tokens:
+        raise UserError(f"the sampler of {stage.name} needs {stage.name}.network.decoder=posterior")
     return run
 
 

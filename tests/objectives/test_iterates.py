@@ -5,41 +5,58 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import expit
 
+from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.times import logit_normal
 from fixedpoint_flow.objectives import iterates
-from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss
+from fixedpoint_flow.objectives.cross_entropy import unrolled_cross_entropy_loss
+from fixedpoint_flow.objectives.regression import fixed_point_cross_entropy
 from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
 
 KEY, ROWS = jax.random.key(0), 16
 BATCH = {"x1": jnp.zeros((ROWS, 1, 1)), "tokens": jnp.zeros((ROWS, 1), int)}
-READ = [4] * 2 + [3] * 2 + [2] * 2 + [1] * 2 + [0] * 8
-"""The iterate that each row's trained call reads, with half of them self-conditioned."""
 
 
 def count_calls(x, t, z, cond=None):
     return z + 1
 
 
-class Advanced(chex.TestCase):
+class Unrolled(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
-    def test_equal_parts_get_each_number_of_calls(self):
-        advance = self.variant(lambda z: iterates.advanced(count_calls, z, z[:, 0, 0], z, None, 4))
-        assert advance(jnp.zeros((8, 1, 1))).ravel().tolist() == [3, 3, 2, 2, 1, 1, 0, 0]
+    def test_every_call_is_trained_and_no_gradient_passes_between_them(self):
+        def loss(w):
+            return iterates.unrolled_loss(lambda z: (w * z, w * z), jnp.ones(()), 3)
+
+        (value, metrics), slope = self.variant(jax.value_and_grad(loss, has_aux=True))(2.0)
+        assert metrics == {"first": 2, "second": 4, "last": 8}
+        assert (value, slope) == pytest.approx(((2 + 4 + 8) / 3, (1 + 2 + 4) / 3))
 
 
-def test_the_regression_loss_reads_each_iterate():
-    options = dict(guidance=None, max_iterate=4, start_share=1.0)
-    loss, _ = self_conditioned_loss(KEY, count_calls, BATCH, **options)
-    assert loss == pytest.approx(np.mean(np.add(READ, 1) ** 2))
+def test_the_regression_loss_averages_the_iterates():
+    loss, _ = self_conditioned_loss(KEY, count_calls, BATCH, plain=True, calls=4)
+    assert loss == pytest.approx(np.mean([1, 4, 9, 16]))
 
 
-def test_the_cross_entropy_reads_each_iterate():
+def test_the_cross_entropy_averages_the_iterates():
     def classify(x, t, z, cond):
-        return jnp.concatenate([jnp.zeros_like(z), z], axis=-1)
+        return Readout(z + 1, jnp.array([[0.0, 1.0]]))
 
-    loss, _ = cross_entropy_loss(KEY, classify, count_calls, BATCH, max_iterate=4)
-    assert loss == pytest.approx(np.mean(np.logaddexp(0, READ)))
+    options = dict(noise_scale=1.0, quantile=logit_normal(), calls=3)
+    loss, _ = unrolled_cross_entropy_loss(KEY, classify, lambda r: r.features, BATCH, **options)
+    assert loss == pytest.approx(np.mean(np.logaddexp(0, [1, 2, 3])))
+
+
+def test_a_student_is_scored_against_its_teachers_last_call():
+    """With the latents 0 and 1, the iteration is `z ← sigmoid(z + 1)`."""
+
+    def teacher(x, t, z, cond):
+        return Readout(z + 1, jnp.array([[0.0, 1.0]]))
+
+    z, target = BATCH["x1"], expit(expit(expit(1) + 1) + 1)
+    given = teacher(z, 0, z + 1, None), teacher, jnp.array([[0.0], [1.0]]), z, z[:, 0, 0], z, None
+    loss = fixed_point_cross_entropy(*given, max_evals=3, solver="picard", tol=None)
+    assert loss == pytest.approx(np.logaddexp(0, 2) - 2 * target, rel=1e-5)
 
 
 def test_a_share_of_the_times_is_zero_and_the_rest_keep_their_distribution():
