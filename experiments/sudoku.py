@@ -40,10 +40,10 @@ def get_config(preset: str = "quick") -> ConfigDict:
             quick=dict(depth=8, width=64, heads=4, mlp_width=128, bottleneck=32),
         )
     )
-    teacher.update(steps=pick(50, 4000, 16_000, 16_000), muon_rate=0.015, adam_rate=0.005)
-    config.elf_star.update(objective="cross_entropy", steps=pick(10, 600, 3000, 3000))
+    teacher.update(steps=pick(50, 3000, 12_000, 12_000), muon_rate=0.015, adam_rate=0.005)
+    config.elf_star.update(objective="cross_entropy", steps=pick(10, 500, 1500, 1500))
     config.elf_star.loss = dict(max_evals=4, solver="picard", start_share=0.75)
-    config.online.update(steps=pick(10, 600, 3000, 3000))
+    config.online.update(steps=pick(10, 500, 1500, 1500))
     config.online.loss.max_evals = 4
     for name in config.stages:
         config[name].update(batch_size=16, group_size=8)

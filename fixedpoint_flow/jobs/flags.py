@@ -45,7 +45,7 @@ FLAGS: dict[str, tuple[Callable[..., object], str, dict[str, object]]] = {
     "coordinator": (_STRING, "HOST:PORT of process 0, to join hosts by hand.", {}),
     "num_processes": (_INTEGER, "With --coordinator: how many processes.", {"lower_bound": 1}),
     "process_id": (_INTEGER, "With --coordinator: this one's index.", {"lower_bound": 0}),
-    "run": (_STRING, "A folder, sotu, sotu-teacher or hf:OWNER/NAME. Repeat it to compare.", {}),
+    "run": (_STRING, "A folder, a pretrained model or hf:OWNER/NAME. Repeat it to compare.", {}),
     "num_steps": (_INTEGER, "Steps of flow time.", {"lower_bound": 1, "upper_bound": MOST}),
     "num_samples": (_INTEGER, "How many texts.", {"lower_bound": 1, "upper_bound": MOST_SAMPLES}),
     "length": (_INTEGER, "Tokens in each sample.", {"lower_bound": 2, "upper_bound": MOST}),

@@ -18,7 +18,7 @@ from fixedpoint_flow.core.types import Array, Cond, Quantile, Tree
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.objectives.flow_map import draw_levels
 
-_DATA_FLOOR, _JUMP_FLOOR, _LEAST_BRACKET = 1e-2, 1e-6, 1e-6
+_DISTANCE_FLOOR, _MOST_GROWTH, _TINY = 1e-2, 4.0, 1e-30
 
 
 class Network(NamedTuple):
@@ -113,7 +113,9 @@ def eulerian(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target
     """Builds the target for δ under which a jump's end stays put as its start follows the flow.
 
     The target is `softmax(ln δ_{s,s} - ln((1 - t) - (1 - s)(t - s) D ln δ_{s,t}))`, where D is the
-    derivative in s along the flow. The bracket has a lower bound of 1e-6.
+    derivative in s along the flow. Until δ is exact, the bracket of an unlikely token can be near
+    or below zero, which would give that token all the mass. So a token's target is at most four
+    times its present δ, before normalising. The exact δ is still its own target.
 
     Args:
       network: the flow map that makes the target.
@@ -131,8 +133,10 @@ def eulerian(network: Network, x: Array, s: Array, u: Array, t: Array) -> Target
 
     def probs(start: Array, features: Array, change: Array, left: Array, span: Array) -> Array:
         slope = jax.jvp(here.log_probs, (features,), (change,))[1]
-        bracket = jnp.maximum(left[..., None] - span[..., None] * slope, _LEAST_BRACKET)
-        return jax.nn.softmax(here.log_probs(start) - jnp.log(bracket))
+        bracket = left[..., None] - span[..., None] * slope
+        ratio = jnp.log(jnp.maximum(left[..., None], _TINY)) - jnp.log(jnp.maximum(bracket, _TINY))
+        most = here.log_probs(features) + jnp.log(_MOST_GROWTH)
+        return jax.nn.softmax(jnp.minimum(here.log_probs(start) + ratio, most))
 
     times = (per_position(time, x) for time in (1 - t, (1 - s) * (t - s)))
     return Target(probs, (here.features, features, change, *times))
@@ -258,7 +262,7 @@ def dfm_loss(key: Array, network: Network, batch: rows.Batch, *, quantile: Quant
     tokens = batch["tokens"]
     wanted = Target(lambda k: jax.nn.one_hot(k, len(network.table)), (tokens,))
     logits = _diagonal(key, network.given(batch), tokens, quantile)
-    return scored(weighted_divergence(logits, wanted, _DATA_FLOOR), batch).mean(), {}
+    return scored(weighted_divergence(logits, wanted, _DISTANCE_FLOOR), batch).mean(), {}
 
 
 def dfm_jump_loss(
@@ -276,8 +280,9 @@ def dfm_jump_loss(
 ) -> rows.Loss:
     """Computes the loss of a discrete flow map, which needs no teacher.
 
-    The loss is `dfm_loss` on the rows with s = t, plus the mean of `e^(-ω) weighted_divergence + ω`
-    on the other rows.
+    The loss is `dfm_loss` on the rows with s = t, plus the mean of
+    `e^(-ω) (1 + weighted_divergence) + ω` on the other rows. The 1 keeps the best weight `e^(-ω)`
+    below 1. Without it the weight grows as the jumps agree, until it drowns the loss on the data.
 
     Args:
       key: a JAX random key.
@@ -301,9 +306,9 @@ def dfm_jump_loss(
     x = embed_state(jax.random.split(keys[1], tokens.shape), student.table, tokens, s)
     wanted = make_target(target.given(off), jax.lax.stop_gradient(x), s, u, t)
     logits = student.given(off).classify(x, s, t)
-    each = scored(weighted_divergence(logits, wanted, _JUMP_FLOOR), off).mean(axis=1)
+    each = scored(weighted_divergence(logits, wanted, _DISTANCE_FLOOR), off).mean(axis=1)
     omega = log_scale(s, t)
-    jumps = (jnp.exp(-omega) * each + omega).mean()
+    jumps = (jnp.exp(-omega) * (1 + each) + omega).mean()
     diagonal, _ = dfm_loss(keys[2], student, on, quantile=quantile)
     return diagonal + jumps, {"diagonal": diagonal, "jumps": jumps}
 

@@ -7,7 +7,7 @@ from fixedpoint_flow.runs import manifest
 from fixedpoint_flow.support import files, hub
 
 PRETRAINED = Path(__file__).resolve().parents[1] / "pretrained"
-NAMES = ("sotu", "sotu-teacher")
+NAMES = ("sotu", "sotu-teacher", "sudoku")
 Place = str | os.PathLike[str]
 
 

@@ -186,6 +186,27 @@ def test_the_exact_flow_map_is_its_own_target(target):
     np.testing.assert_allclose(found, exact, atol=1e-4)
 
 
+def test_a_steep_tail_cannot_take_over_the_eulerian_target():
+    """The rare token's log-probability has a slope of 100 in s, so its bracket is negative."""
+
+    def steep(x, s, t):
+        return logits_of(jnp.log(jnp.array([1.0, 1e-4])) + per_row(100 * s, x) * jnp.arange(2.0))
+
+    s, t = jnp.zeros(1), jnp.full(1, 0.5)
+    target = one_hot.eulerian(one_hot.Network(steep, jnp.eye(2)), jnp.zeros((1, 1, 2)), s, s, t)
+    assert target.probs(*target.inputs)[0, 0, 1] == pytest.approx(4e-4, rel=0.02)
+
+
+def test_jumps_that_agree_get_no_more_than_their_first_weight():
+    network = one_hot.Network(lambda x, s, t: always(PI)(x), EYE)
+
+    def loss(omega):
+        given = network, network, one_hot.semigroup, lambda s, t: omega, {"tokens": TOKENS[:4]}
+        return one_hot.dfm_jump_loss(KEY, *given, quantile=lambda p: p)[0]
+
+    assert jax.grad(loss)(0.0) == pytest.approx(0, abs=1e-4) and jax.grad(loss)(-1.0) < -1
+
+
 def test_dfms_weight_scales_the_gradient_and_takes_none():
     q, values = jnp.asarray(PI)[None, None], jnp.zeros((1, 1, V))
 

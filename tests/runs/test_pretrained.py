@@ -1,5 +1,6 @@
-"""The two models that come with the package."""
+"""The models that come with the package."""
 
+import json
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from conftest import ROOT, STORED_TEACHER, cli
 import fixedpoint_flow as fpf
 from fixedpoint_flow import configs
 from fixedpoint_flow.config.stamps import as_json
+from fixedpoint_flow.data import sudoku
 from fixedpoint_flow.methods.teacher import TEACHER
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.runs import places, workdir
@@ -18,20 +20,37 @@ from fixedpoint_flow.scores import judge
 from fixedpoint_flow.support import options
 
 
-def test_together_they_take_at_most_16_megabytes():
-    assert workdir.size_of(places.PRETRAINED) <= 16e6
+def test_together_they_take_at_most_17_megabytes():
+    assert workdir.size_of(places.PRETRAINED) <= 17e6
 
 
-def test_they_were_trained_as_the_scaling_experiment_says():
+@pytest.mark.parametrize(
+    "name, experiment, stage",
+    [
+        ("sotu", "scaling:quick", "matching"),
+        ("sotu-teacher", "scaling:quick", "teacher"),
+        ("sudoku", "sudoku:paper", "teacher"),
+    ],
+)
+def test_they_were_trained_as_their_experiments_say(name, experiment, stage):
     """A setting that was added after their training must be unset, or have its declared default."""
-    recipe = configs.read("scaling:quick")
+    recipe, stored = configs.read(experiment)[stage], fpf.load_run(name).metadata.config[stage]
     declared = {"network": ELF.options, "loss": TEACHER.loss_options(TEACHER.loss)}
     added_since = dict(configs.flatten({k: options.defaults(v) for k, v in declared.items()}))
-    for name, stage in zip(places.NAMES, ("matching", "teacher"), strict=True):
-        stored = fpf.load_run(name).metadata.config[stage]
-        then, now = (dict(configs.flatten(s)) for s in (stored, as_json(recipe[stage].to_dict())))
-        unset = {key: None if now[key] is None else added_since.get(key) for key in now}
-        assert unset | then == now
+    then, now = (dict(configs.flatten(s)) for s in (stored, as_json(recipe.to_dict())))
+    unset = {key: None if now[key] is None else added_since.get(key) for key in now}
+    assert unset | then == now
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("passes, least", [(2, 35), (8, 46)])
+def test_the_sudoku_solver_solves_most_puzzles_within_its_passes(passes, least, tmp_path):
+    puzzles, solutions = zip(*list(sudoku.pairs("sudoku-hard:validation"))[:50], strict=True)
+    (file := tmp_path / "puzzles.txt").write_text("\n".join(puzzles).replace("0", ".", 1000))
+    flags = "--mode=sample", "--run=sudoku", f"--prompts={file}", f"--num_steps={passes}"
+    lines = [json.loads(line) for line in cli(*flags).out.splitlines()]
+    assert max(line["passes"] for line in lines) <= passes
+    assert sum(a["written"] == b for a, b in zip(lines, solutions, strict=True)) >= least
 
 
 def test_a_users_run_of_that_name_comes_first_and_a_folder_of_text_does_not(tmp_path, monkeypatch):
