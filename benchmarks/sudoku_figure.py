@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
     puzzles = [puzzle for puzzle, _ in pairs]
     samples = generate_texts(jax.random.key(0), run, len(pairs), prompt=puzzles)
     puzzle, solution = pairs[[sample["passes"] for sample in samples].index(_PASSES)]
-    figure = Figure(figsize=(2.6 * _PASSES, 2.8), layout="constrained")
+    figure = Figure(figsize=(2.6 * _PASSES, 3.1), layout="constrained")
     panels = zip(figure.subplots(1, _PASSES), _probabilities(run, puzzle, solution), strict=True)
     for number, (axes, probs) in enumerate(panels, 1):
         axes.set_title(f"pass {number}: {_draw(axes, puzzle, solution, probs)} wrong")

@@ -13,9 +13,6 @@ from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.solvers import SOLVERS, SolverOrName
 from fixedpoint_flow.core.types import Array, Cond, Tree
 
-_BRANCH = 2
-"""The pass whose estimate every restart begins from. It has narrowed the choices and made few."""
-
 
 class _State(NamedTuple):
     """All that changes from one pass to the next.
@@ -25,7 +22,7 @@ class _State(NamedTuple):
       age: the number of passes since the start or the last restart.
       z: the estimate that the next pass reads, `[1, L, d]`.
       memory: the state of the solver.
-      branch: the token probabilities after pass `_BRANCH`, `[1, L, V]`.
+      first: the token probabilities after the first pass, `[1, L, V]`.
       stuck: the mean of the probabilities at which the tries so far ended, `[1, L, V]`.
       guess: true at the one position and token that is being tried, if any, `[1, L, V]`.
       tried: true at every guess so far, `[1, L, V]`.
@@ -36,7 +33,7 @@ class _State(NamedTuple):
     age: Array
     z: Array
     memory: Tree
-    branch: Array
+    first: Array
     stuck: Array
     guess: Array
     tried: Array
@@ -49,19 +46,19 @@ def _certainty(probs: Array, cond: Cond) -> tuple[Array, Array]:
     return highest.sum(), highest.min()
 
 
-def next_guess(branch: Array, stuck: Array, allowed: Array) -> Array:
-    """Picks the token that was likely early on and that the stuck iteration has most ruled out.
+def next_guess(first: Array, stuck: Array, allowed: Array) -> Array:
+    """Picks the token that was likely at first and that the stuck iteration has most ruled out.
 
     Args:
-      branch: the token probabilities of an early pass, `[1, L, V]`.
+      first: the token probabilities of the first pass, `[1, L, V]`.
       stuck: those at which the iteration got stuck, `[1, L, V]`.
       allowed: the positions and tokens that may be picked, `[1, L, V]`.
 
     Returns:
-      A mask `[1, L, V]` that is true where `branch (1 - stuck)` is largest among those allowed. It
+      A mask `[1, L, V]` that is true where `first (1 - stuck)` is largest among those allowed. It
       is false throughout if nothing is allowed.
     """
-    merit = jnp.where(allowed, branch * (1 - stuck), -1.0)
+    merit = jnp.where(allowed, first * (1 - stuck), -1.0)
     return allowed & (jnp.arange(merit.size) == merit.argmax()).reshape(merit.shape)
 
 
@@ -78,8 +75,8 @@ def search(
     """Iterates a denoiser on one row until it is sure of every position, and guesses when stuck.
 
     An iteration that is still unsure after a few passes has usually committed to a wrong token, and
-    further passes do not undo that. The search then returns to its second estimate, and adds the
-    `next_guess` to the prompt in place of any earlier guess. It checks no answer: all that it reads
+    further passes do not undo that. The search then starts again from z = 0, with the `next_guess`
+    added to the prompt in place of any earlier guess. It checks no answer: all that it reads
     is the network's own probabilities.
 
     Args:
@@ -88,8 +85,8 @@ def search(
       cond: the conditioning of the row, which must hold a prompt.
       max_passes: the largest number of calls of `predict`.
       sure: the search ends once every free position has a token of at least this probability.
-      patience: the passes that each guess gets. The first try gets one more, since it starts from
-        nothing. At 0 the search never guesses.
+      patience: the passes that each guess gets. The first try, which is the likeliest to succeed,
+        gets two more. At 0 the search never guesses.
       solver: the solver that proposes each next input, or its name.
 
     Returns:
@@ -106,8 +103,8 @@ def search(
 
     def restarted(state: _State, probs: Array) -> _State:
         stuck = state.stuck + (probs - state.stuck) / (1 + state.tried.sum())
-        guess = next_guess(state.branch, stuck, ~(state.tried | known[..., None]))
-        z = state.branch @ table
+        guess = next_guess(state.first, stuck, ~(state.tried | known[..., None]))
+        z = jnp.zeros_like(state.z)
         fresh = dict(stuck=stuck, guess=guess, tried=state.tried | guess, memory=rule.init(z))
         return state._replace(age=jnp.int32(0), z=z, **fresh)
 
@@ -125,12 +122,12 @@ def search(
             age=state.age + 1,
             z=z,
             memory=memory,
-            branch=jnp.where(state.passes < _BRANCH, probs, state.branch),
+            first=jnp.where(state.passes == 0, probs, state.first),
             best=jnp.where(is_best, probs, state.best),
         )
         if not patience:
             return state
-        is_stuck = (state.age >= patience) & (state.passes > patience)
+        is_stuck = (state.age >= patience) & (state.passes >= patience + 2)
         chosen: _State = optax.tree.where(is_stuck, restarted(state, probs), state)
         return chosen
 

@@ -39,7 +39,9 @@ def _teacher_controls(run: Run) -> dict[str, Option]:
     known = run.metadata
     if known.teacher:
         return {}
-    of_head = {} if known.code else run.model.head.teacher_controls
+    # A head applies these to its estimate, which a sampler that reads probabilities never asks for.
+    is_bypassed = known.code or sampler_of(run).reads_probabilities
+    of_head = {} if is_bypassed else run.model.head.teacher_controls
     return {**(PROMPT_GUIDANCE if (known.prompts or {}).get("drop") else {}), **of_head}
 
 

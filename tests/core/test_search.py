@@ -15,10 +15,9 @@ STUCK = jnp.array([[[0.4, 0.3, 0.3], [0.98, 0.01, 0.01], [0.8, 0.1, 0.1]]])
 
 
 def misled(z, cond):
-    """Drifts from `EARLY` to `STUCK` in its third call, unless the last cell is pinned to 2."""
+    """Drifts from `EARLY` to `STUCK` in its second call, unless the last cell is pinned to 2."""
     is_rescued = cond["known"][0, 2] & (cond["prompt"][0, 2, 2] > 0)
-    start = z[0, 2, 0] / 2
-    usual = jnp.where(start == 0, 1 / 3, jnp.where(start < 0.4, EARLY, STUCK))
+    usual = jnp.where(z.any(), STUCK, EARLY)
     return jnp.where(is_rescued, jnp.eye(3)[None, jnp.array([0, 1, 2])], usual)
 
 
@@ -29,9 +28,9 @@ def answer(sample):
 class Search(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_the_second_guess_is_right_and_ends_the_search(self):
-        """It takes four passes, then three with the middle cell pinned to 1, and then one."""
+        """It takes five passes, then three with the middle cell pinned to 1, and then one."""
         run = self.variant(lambda cond: search(misled, TABLE, cond, max_passes=16))
-        assert answer(run(COND)) == ([2, 1, 2], 4 + 3 + 1)
+        assert answer(run(COND)) == ([2, 1, 2], 5 + 3 + 1)
 
 
 @pytest.mark.parametrize("passes", [1, 3, 16])
@@ -40,7 +39,7 @@ def test_without_guesses_it_uses_its_passes_and_keeps_the_prompt(passes):
 
 
 def test_it_stops_at_the_first_pass_that_is_sure_enough():
-    assert answer(search(misled, TABLE, COND, max_passes=16, sure=0.75)) == ([2, 0, 0], 3)
+    assert answer(search(misled, TABLE, COND, max_passes=16, sure=0.75)) == ([2, 0, 0], 2)
 
 
 def test_the_answer_is_that_of_the_surest_pass():

@@ -20,8 +20,15 @@ from fixedpoint_flow.scores import judge
 from fixedpoint_flow.support import options
 
 
-def test_together_they_take_at_most_17_megabytes():
-    assert workdir.size_of(places.PRETRAINED) <= 17e6
+@pytest.mark.parametrize("names, most", [(("sotu", "sotu-teacher"), 16e6), (("sudoku",), 6e6)])
+def test_they_are_small(names, most):
+    assert sum(workdir.size_of(places.PRETRAINED / name) for name in names) <= most
+
+
+def test_the_search_refuses_a_penalty_that_it_would_not_apply():
+    with pytest.raises(ValueError, match="frequency_penalty does not apply"):
+        run = fpf.load_run("sudoku")
+        fpf.generate(jax.random.key(0), run, 1, prompt="0" * 81, frequency_penalty=1.0)
 
 
 @pytest.mark.parametrize(
