@@ -18,6 +18,7 @@ from fixedpoint_flow.objectives.matching import critic_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.self_conditioned import self_conditioned_loss
 from fixedpoint_flow.support import kinds
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import NonNegative, Option, Range
 
 FACTOR = Option(Annotated[float, Range(0, 100, open_low=True)], 1.0)
@@ -171,6 +172,21 @@ class Head(kinds.Named):
           The estimate, `[B, L, d]`.
         """
         return pinning.pinned(lambda x, z, cond: model.trunk(x, z, s, t, cond)[0], x, z, cond)
+
+    def classify(self, model: Trunk, x: Array, t: Time, z: Array, cond: Cond) -> Readout:
+        """Predicts the clean tokens, in one pass. Only a head with `predicts_tokens` can.
+
+        Args:
+          model: the model that has this head.
+          x: the state, `[B, L, d]`.
+          t: its time, a number or `[B]`.
+          z: the earlier estimate, `[B, L, d]`.
+          cond: the controls, and any prompt.
+
+        Returns:
+          The logits `[B, L, V]`, in factored form.
+        """
+        raise UserError("this loss or sampler reads token logits, so set network.decoder=posterior")
 
     def readout(self, model: Trunk, x: Array, cond: Cond) -> Readout:
         """Decodes finished latents.

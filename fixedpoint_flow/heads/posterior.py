@@ -168,6 +168,9 @@ class Posterior(Head):
         penalty = read_cond(cond, "frequency_penalty", 0.0, x)[0]
         return penalised_mean_row(logits, model.table, penalty, scored(jnp.ones(x.shape[:2]), cond))
 
+    def classify(self, model: Trunk, x: Array, t: Time, z: Array, cond: Cond) -> Readout:
+        return classify(model, x, t, z, cond)
+
     def drafter(self, model: Trunk, key: Array | None = None) -> Drafter:
         """Drafts the likeliest tokens' rows, with the gradient of the mean row.
 

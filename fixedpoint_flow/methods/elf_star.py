@@ -5,7 +5,6 @@ import functools
 import jax.numpy as jnp
 
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.heads.posterior import classify
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.methods.samplers import FLOW_SAMPLER
 from fixedpoint_flow.models.base import Model
@@ -14,7 +13,6 @@ from fixedpoint_flow.objectives.iterates import with_start
 from fixedpoint_flow.objectives.regression import fixed_point_cross_entropy, regression_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss, draw_noising
 from fixedpoint_flow.support import options
-from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json, Positive, Share
 
 
@@ -86,15 +84,12 @@ def cross_entropy(
     Returns:
       The loss, and no metrics.
     """
-    if not (student.head.predicts_tokens and teacher.head.predicts_tokens):
-        raise UserError(
-            "the objective cross_entropy needs a teacher with network.decoder=posterior"
-        )
     x1, flow = batch["x1"], student.flow
     quantile = with_start(flow.quantile, start_share)
     draw = draw_noising(key, x1, flow.noise_scale, quantile, None).given(batch)
     inputs = draw.state(x1), draw.t, jnp.zeros_like(x1), draw.cond
-    logits, taught = classify(student, *inputs), functools.partial(classify, teacher)
+    logits = student.head.classify(student, *inputs)
+    taught = functools.partial(teacher.head.classify, teacher)
     solve = {name: options[name] for name in ("max_evals", "solver")}
     return fixed_point_cross_entropy(logits, taught, teacher.table, *inputs, tol=None, **solve), {}
 

@@ -11,7 +11,6 @@ from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.search import search
 from fixedpoint_flow.core.solvers import SolverOrName
 from fixedpoint_flow.core.types import Array, Cond
-from fixedpoint_flow.heads import posterior
 from fixedpoint_flow.methods.base import Sampler
 from fixedpoint_flow.methods.teacher import TEACHER
 from fixedpoint_flow.models.base import Model
@@ -34,7 +33,7 @@ def _search(
         cond = pinning.with_prompt(cond, pinning.prompt_of(x, jnp.zeros((1, length), bool)))
 
     def predict(z: Array, cond: Cond) -> Array:
-        return jax.nn.softmax(posterior.classify(model, x, jnp.zeros(1), z, cond).logits())
+        return jax.nn.softmax(model.head.classify(model, x, jnp.zeros(1), z, cond).logits())
 
     table = jnp.asarray(model.table)
     return search(

@@ -281,8 +281,8 @@ def dfm_jump_loss(
     """Computes the loss of a discrete flow map, which needs no teacher.
 
     The loss is `dfm_loss` on the rows with s = t, plus the mean of
-    `e^(-ω) (1 + weighted_divergence) + ω` on the other rows. The 1 keeps the best weight `e^(-ω)`
-    below 1. Without it the weight grows as the jumps agree, until it drowns the loss on the data.
+    `e^(-ω) (1 + weighted_divergence) + ω - 1` on the other rows. The best weight `e^(-ω)` is then
+    below 1. A weight that grew as the jumps came to agree would drown the loss on the data.
 
     Args:
       key: a JAX random key.
@@ -308,7 +308,7 @@ def dfm_jump_loss(
     logits = student.given(off).classify(x, s, t)
     each = scored(weighted_divergence(logits, wanted, _DISTANCE_FLOOR), off).mean(axis=1)
     omega = log_scale(s, t)
-    jumps = (jnp.exp(-omega) * (1 + each) + omega).mean()
+    jumps = (jnp.exp(-omega) * (1 + each) + omega - 1).mean()
     diagonal, _ = dfm_loss(keys[2], student, on, quantile=quantile)
     return diagonal + jumps, {"diagonal": diagonal, "jumps": jumps}
 
