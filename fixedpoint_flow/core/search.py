@@ -13,13 +13,15 @@ from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.solvers import SOLVERS, SolverOrName
 from fixedpoint_flow.core.types import Array, Cond, Tree
 
+_HEAD_START = 2
+"""The passes that the first try gets beyond `patience`."""
+
 
 class _State(NamedTuple):
     """All that changes from one pass to the next.
 
     Attributes:
       passes: the number of passes so far.
-      age: the number of passes since the start or the last restart.
       z: the estimate that the next pass reads, `[1, L, d]`.
       memory: the state of the solver.
       first: the token probabilities after the first pass, `[1, L, V]`.
@@ -30,7 +32,6 @@ class _State(NamedTuple):
     """
 
     passes: Array
-    age: Array
     z: Array
     memory: Tree
     first: Array
@@ -105,8 +106,9 @@ def search(
         stuck = state.stuck + (probs - state.stuck) / (1 + state.tried.sum())
         guess = next_guess(state.first, stuck, ~(state.tried | known[..., None]))
         z = jnp.zeros_like(state.z)
-        fresh = dict(stuck=stuck, guess=guess, tried=state.tried | guess, memory=rule.init(z))
-        return state._replace(age=jnp.int32(0), z=z, **fresh)
+        return state._replace(
+            z=z, memory=rule.init(z), stuck=stuck, guess=guess, tried=state.tried | guess
+        )
 
     def advance(state: _State) -> _State:
         is_guessed = state.guess.any(axis=-1)
@@ -119,7 +121,6 @@ def search(
         is_best = ~(total <= _certainty(state.best, cond)[0]) | (least >= jnp.log(sure))
         state = state._replace(
             passes=state.passes + 1,
-            age=state.age + 1,
             z=z,
             memory=memory,
             first=jnp.where(state.passes == 0, probs, state.first),
@@ -127,13 +128,14 @@ def search(
         )
         if not patience:
             return state
-        is_stuck = (state.age >= patience) & (state.passes >= patience + 2)
+        spent = state.passes - _HEAD_START
+        is_stuck = (spent > 0) & (spent % patience == 0)
         chosen: _State = optax.tree.where(is_stuck, restarted(state, probs), state)
         return chosen
 
     z, nothing = jnp.zeros_like(cond[pinning.PROMPT]), jnp.zeros((*known.shape, len(table)))
-    zero, none = jnp.int32(0), nothing > 0
-    start = _State(zero, zero, z, rule.init(z), nothing, nothing, none, none, nothing)
+    none = nothing > 0
+    start = _State(jnp.int32(0), z, rule.init(z), nothing, nothing, none, none, nothing)
     last = jax.lax.while_loop(unfinished, advance, start)
     # An argmax would hide a probability that is not a number, which the caller must see.
     x = jnp.where(jnp.isfinite(last.best).all(), table[last.best.argmax(axis=-1)], jnp.nan)

@@ -227,12 +227,13 @@ class DiT(nn.Module):
         h, level = h.astype(self.dtype), nn.silu(level).astype(self.dtype)
 
         form = self.heads, _UNIFORM, self.dropout, self.causal, self.capped, int(self.mixture)
-        block = functools.partial(Block, *form, self.mixing > 0)
-        blocks = layers.stack(block, self.depth, tied=self.tied)
+        make = functools.partial(Block, *form, self.mixing > 0)
+        blocks = layers.stack(make, self.depth, tied=self.tied)
         if at is None:
             h = layers.run_blocks(blocks, h, level, remat=self.remat, key=key)
         else:
-            h = functools.reduce(lambda h, block: block(h, level, at), blocks, h)
+            for block in blocks:
+                h = block(h, level, at)
         modulation = Linear(2 * self.width, kernel_init=layers.ZEROS, name="modulation")(level)
         shift, scale = jnp.split(modulation[:, None], 2, axis=-1)
         h = modulated_norm("final_norm", h[:, : state.shape[1]], shift, scale)
