@@ -6,7 +6,7 @@
 #                            on the paper's method, experiments/online.py
 #   ./run.sh test [ARG...]   the tests; each ARG goes to pytest
 #
-# EXTRAS=hf (or torch, mauve, wandb; comma-separated) adds optional packages. A machine with an
+# EXTRAS=hf (or chem, torch, mauve, wandb; comma-separated) adds optional packages. A machine with an
 # NVIDIA GPU also gets the CUDA packages that suit it, unless EXTRAS has cuda, cuda12, tpu or cpu.
 # VENV names the environment's folder, and PYTHON the interpreter that makes it.
 set -euo pipefail

@@ -58,6 +58,7 @@ setup(
         "tpu": ["jax[tpu]>=0.10"],
         "torch": ["torch>=2.6"],
         "hf": ["datasets>=4"],
+        "chem": ["rdkit>=2024.9"],
         "mauve": ["mauve-text>=0.4"],
         "wandb": ["wandb>=0.19"],
         "dev": [
@@ -68,6 +69,7 @@ setup(
             "nbclient",
             "pytest",
             "pytest-xdist",
+            "rdkit>=2024.9",
             "ruff",
         ],
     },

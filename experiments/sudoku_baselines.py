@@ -42,6 +42,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
             stage.network.update({key: ours.teacher.network[key] for key in _TRUNK}, dropout=0.0)
             stage.update(muon_rate=ours.teacher.muon_rate, adam_rate=ours.teacher.adam_rate)
             stage.eval_steps += () if is_smoke else (128,)
-        elif "di4c" not in name:
-            stage.update(muon_rate=1e-3, adam_rate=5e-4)
+        else:
+            rate = 3e-4 if "di4c" in name else 1e-3
+            stage.update(muon_rate=rate, adam_rate=rate / 2)
     return config

@@ -63,7 +63,7 @@ class Data:
         """The settings that decide how the source becomes tokens."""
         names = options.of(documents.Reading).keys() & options.of(Data).keys()
         own = {name: getattr(self, name) for name in names}
-        return documents.Reading(**own, strips=self.task.has_examples)
+        return documents.Reading(**own, **self.task.reading_options())
 
     @property
     def files(self) -> dict[str, str | Generator]:

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 # The state, the last estimate, and a count of calls.
 _Carry = tuple[Array, Array, Array]
-# (x, z, a, b, last, fresh noise) -> (x, z, calls)
+# (x, z, a, b, the number of the step, fresh noise) -> (x, z, calls)
 _Step = Callable[[Array, Array, Array, Array, Array, Array], _Carry]
 
 
@@ -53,7 +53,7 @@ def _walk(
             noise = jax.random.normal(jax.random.fold_in(key, i), x.shape, x.dtype)
         else:
             noise = fresh[i]
-        x, z, calls = step(x, z, grid[i], grid[i + 1], i == num_steps - 1, noise)
+        x, z, calls = step(x, z, grid[i], grid[i + 1], i, noise)
         return (x.astype(x0.dtype), z, total + calls), keep(x)
 
     start = (x0, jnp.zeros_like(x0), jnp.zeros(len(x0), jnp.int32))
@@ -85,6 +85,7 @@ def sample_flow(
     tol: float | None = None,
     warm_start: bool = True,
     churn: float = 0.0,
+    renoise: float = 0.0,
     record: Record | None = None,
     min_gap: float = 0.05,
     fresh: Array | None = None,
@@ -96,7 +97,7 @@ def sample_flow(
     ELF* uses `warm_start=False`.
 
     Args:
-      key: a JAX random key for the noise that `churn` adds.
+      key: a JAX random key for the noise that `churn` and `renoise` add.
       denoise: the denoiser, `denoise(x, t, z, cond)`.
       x0: the state at `grid[0]`, `[B, ...]`; usually `noise_scale` times standard normal noise.
       grid: N + 1 increasing times, from `time_grid`.
@@ -108,18 +109,22 @@ def sample_flow(
       warm_start: whether each solve starts from the previous step's estimate, and not from zero.
       churn: the amount of new noise. Before every step but the last, the state goes back to time
         `α a` by `x ← α x + (1 - α) noise`, with `α = clip(1 - churn (b - a), 0, 1)`.
+      renoise: how much of the state's noise is drawn afresh after each step, from 0 to 1:
+        `x ← b z + sqrt(1 - renoise²)(x - b z) + renoise (1 - b) noise`. At 1 the next step keeps
+        only the estimate z, so it can still correct any token.
       record: maps the state at each grid time to what the trace keeps of it.
       min_gap: the lower bound on `1 - a`.
-      fresh: standard normal noise `[N - 1, *x0.shape]`, to use in place of draws from `key`.
+      fresh: standard normal noise `[N - 1, *x0.shape]`, for `churn`, in place of draws from `key`.
 
     Returns:
       A `Sample`, whose `x` has the shape of `x0`.
     """
     _check_known("churn", churn, NonNegative)
+    _check_known("renoise", renoise, Share)
 
-    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
+    def step(x: Array, z: Array, a: Array, b: Array, i: Array, noise: Array) -> _Carry:
         if not _is_zero(churn):
-            kept = jnp.where(last, 1.0, jnp.clip(1 - churn * (b - a), 0, 1))
+            kept = jnp.where(i == len(grid) - 2, 1.0, jnp.clip(1 - churn * (b - a), 0, 1))
             x, a = kept * x + (1 - kept) * noise_scale * noise, kept * a
         solution = fixed_point(
             lambda estimate: denoise(x, row_times(a, x), estimate, cond),
@@ -130,6 +135,11 @@ def sample_flow(
             known=known_in(cond),
         )
         x += (b - a) * velocity(solution.value, x, a, min_gap=min_gap)
+        if not _is_zero(renoise):
+            # The numbers below len(grid) give the keys of the noise for `churn`.
+            new = jax.random.normal(jax.random.fold_in(key, len(grid) + i), x.shape, x.dtype)
+            signal, kept = b * solution.value, jnp.sqrt(1 - renoise**2)
+            x = signal + kept * (x - signal) + renoise * (1 - b) * noise_scale * new
         return x, solution.value, solution.num_evals
 
     return _walk(step, key, x0, grid, fresh, record)
@@ -216,7 +226,7 @@ def sample_flow_map(
     _check_known("renoise", renoise, Share)
     jump = RenoisedJump(renoise, noise_scale)
 
-    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
+    def step(x: Array, z: Array, a: Array, b: Array, i: Array, noise: Array) -> _Carry:
         delta = two_time(x, row_times(a, x), row_times(jump.end_time(b), x), cond)
         return jump.next_state(x, delta, a, b, noise), z, jnp.int32(1)
 
@@ -243,7 +253,7 @@ def sample_drafts(
       A `Sample`, whose `x` has the shape of `x0`.
     """
 
-    def step(x: Array, z: Array, a: Array, b: Array, last: Array, noise: Array) -> _Carry:
+    def step(x: Array, z: Array, a: Array, b: Array, i: Array, noise: Array) -> _Carry:
         z = draft(x, row_times(a, x), z, cond)
         return b * z + (1 - b) * noise_scale * noise, z, jnp.int32(1)
 

@@ -1,10 +1,12 @@
 """The noise, times and guidance that a teacher is trained with, and that its students inherit."""
 
 import dataclasses
-from typing import Annotated
+import math
+from typing import Annotated, Self
 
 from fixedpoint_flow.core import times
 from fixedpoint_flow.core.types import Array, Quantile
+from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json, OneOf, Positive
 
 _QUANTILES = {"logit_normal": times.logit_normal, "gumbel": times.gumbel}
@@ -17,7 +19,7 @@ class Flow:
     Attributes:
       noise_scale: the standard deviation of the noise at t = 0.
       times: the family of the distribution of times.
-      time_loc: the location of that distribution.
+      time_loc: the location of that distribution. None leaves it to `for_latents`.
       time_scale: its scale.
       guidance_min: the lowest guidance weight in training.
       guidance_max: the highest.
@@ -27,16 +29,46 @@ class Flow:
 
     noise_scale: Positive = 2.0
     times: Annotated[str, OneOf(tuple(_QUANTILES))] = "logit_normal"
-    time_loc: float = -1.5
+    time_loc: float | None = -1.5
     time_scale: Positive = 0.8
     guidance_min: Positive = 0.5
     guidance_max: Positive = 5.0
     warp: bool = False
 
+    def for_latents(self, vocab_size: int, latent_dim: int) -> Self:
+        """Centres the times where tokens are decided, if `time_loc` is unset.
+
+        A token holds at most `ln V` nats. A state of d dimensions, whose latents have a mean square
+        of 1, carries at most `d ln(1 + SNR) / 2` of them, with `SNR = t² / σ²(1 - t)²`. The median
+        time is the one at which that is half of `ln V`.
+
+        Args:
+          vocab_size: V, the number of tokens.
+          latent_dim: d, the width of their latents.
+
+        Returns:
+          A schedule whose `time_loc` is set.
+
+        >>> round(Flow(time_loc=None).for_latents(50257, 1280).time_loc, 1)  # The paper has -1.5.
+        -1.7
+        """
+        if self.time_loc is not None:
+            return self
+        if self.times != "logit_normal":
+            raise UserError(f"flow.time_loc must be set when flow.times is {self.times}")
+        ratio = max(vocab_size, 2) ** (1 / latent_dim) - 1
+        return dataclasses.replace(self, time_loc=round(math.log(self.noise_scale * ratio**0.5), 2))
+
+    @property
+    def time_shape(self) -> tuple[float, float]:
+        """The location and the scale of the times."""
+        assert self.time_loc is not None, "for_latents must set time_loc first"
+        return self.time_loc, self.time_scale
+
     @property
     def quantile(self) -> Quantile:
         """The distribution of times, as its quantile function."""
-        return _QUANTILES[self.times](self.time_loc, self.time_scale)
+        return _QUANTILES[self.times](*self.time_shape)
 
     @property
     def guidance(self) -> tuple[float, float]:
@@ -60,4 +92,4 @@ class Flow:
         Returns:
           Their quantile levels if `warp` is set, and else the times themselves.
         """
-        return times.logit_normal_level(t, self.time_loc, self.time_scale) if self.warp else t
+        return times.logit_normal_level(t, *self.time_shape) if self.warp else t

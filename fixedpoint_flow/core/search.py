@@ -13,6 +13,9 @@ from fixedpoint_flow.core.sampling import Sample
 from fixedpoint_flow.core.solvers import SOLVERS, SolverOrName
 from fixedpoint_flow.core.types import Array, Cond, Tree
 
+SURE, PATIENCE = 0.9, 3
+"""The defaults of `search`."""
+
 _HEAD_START = 2
 """The passes that the first try gets beyond `patience`."""
 
@@ -69,8 +72,8 @@ def search(
     cond: Cond,
     *,
     max_passes: int,
-    sure: float = 0.9,
-    patience: int = 3,
+    sure: float = SURE,
+    patience: int = PATIENCE,
     solver: SolverOrName = "picard",
 ) -> Sample:
     """Iterates a denoiser on one row until it is sure of every position, and guesses when stuck.

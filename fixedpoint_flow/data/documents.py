@@ -45,6 +45,7 @@ class Reading:
       is_held_out: whether the text is only for scoring, so that it may be short or mostly unknown
         to the tokenizer.
       strips: whether a record's text loses the white space at its ends, as a pair's texts do.
+      standardise: rewrites each document, and gives an empty text for one that is not valid.
     """
 
     column: str = "text"
@@ -57,6 +58,7 @@ class Reading:
     columns: formats.Column | None = None
     is_held_out: bool = False
     strips: bool = False
+    standardise: Callable[[str], str] | None = None
 
     def __post_init__(self) -> None:
         if self.unit not in UNITS:

@@ -116,6 +116,8 @@ class TaskEvaluator:
         self.notes = [name for name in tried if name not in self.names]
         usual = self.names[0] if settings.scores else exam.task.ranked_by
         self.ranked_by = settings.rank_by or usual
+        if self.ranked_by in exam.task.distances:
+            raise UserError(f"rank_by cannot be {self.ranked_by}, for which lower is better")
         if self.ranked_by not in ("", *self.names):
             known = ", ".join(self.names) or "none"
             raise UserError(f"rank_by cannot be {self.ranked_by!r}; this task's scores are {known}")
@@ -165,8 +167,10 @@ class TaskEvaluator:
         return found
 
     def _variety(self, questions: Questions, texts: list[str]) -> Result:
-        """Computes the shares of samples that differ from each other and from the training data."""
+        """Computes the shares of valid samples that differ from each other and from the data."""
         if self.exam.task.has_targets:
+            return {"warnings": []}
+        if not (texts := self.exam.task.spellings(texts)):
             return {"warnings": []}
         found: Result = {"unique": _unique(texts), "warnings": []}
         if found["unique"] < _LEAST_UNIQUE * (usual := _unique(questions.real)):

@@ -41,7 +41,8 @@ def _suggested(model: Trunk, s: Time, t: Time, x: Array) -> Array:
     start, end = model.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
     pull = per_row(end - start, x) * _FIRST_PULL / model.flow.noise_scale
     features = (_evidence(model, per_row(s, x)) + pull) * x
-    return mean_row(Readout(features.astype(model.dtype), model.table.T), model.table)
+    prior = jax.lax.stop_gradient(model.params["unembed_bias"])
+    return mean_row(Readout(features.astype(model.dtype), model.table.T, prior), model.table)
 
 
 def _logits_and_gain(

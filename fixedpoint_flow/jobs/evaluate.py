@@ -45,7 +45,7 @@ def _prepared(run: Run, source: str, workdir: Path, given: Mapping[str, str]) ->
         separator=given.get("separator") or trained.separator,
         tokenizer=run.tokenizer if run.has_tokenizer else GPT2,
         is_held_out=run.task.has_examples,
-        strips=run.task.has_examples,
+        **run.task.reading_options(),
     ).for_another(given.get("column", ""))
     source = source or str(trained.source)
     if has_targets and not stores.at(source):

@@ -35,6 +35,7 @@ from fixedpoint_flow.training.pipeline import Pipeline
 
 # Long enough for the fused kernels of accelerators.
 _LENGTH, _STEPS = 128, 40
+_POSTERIOR = {"decoder": "posterior"}
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 _BACKENDS = ("jaxlib", "jax-cuda", "jax_cuda", "libtpu", "nvidia-cudnn", "nvidia_cudnn")
 
@@ -95,7 +96,15 @@ def _attention_checks(limit: float) -> Iterator[Check]:
 def _experiment(workdir: Path, kinds: Sequence[str]) -> Pipeline:
     """Builds tiny stages of these kinds and their teachers, after ELF on contextual latents."""
     needed = with_teachers("smoke", FIRST_TEACHER, *kinds)
-    config = presets.experiment("smoke", **{kind: presets.stage("smoke", kind) for kind in needed})
+    stages = {}
+    for kind in needed:
+        stage = presets.stage("smoke", kind)
+        if stage.parent and METHODS[kind].sampler.reads_probabilities:
+            # Contextual latents have no table, and so no probabilities in each pass.
+            stages[f"{kind}_teacher"] = presets.stage("smoke", stage.parent, network=_POSTERIOR)
+            stage.parent = f"{kind}_teacher"
+        stages[kind] = stage
+    config = presets.experiment("smoke", **stages)
     first = config[config.stages[0]]
     encoder = gpt2.GPT2(markov.tokenizer().size, _LENGTH, depth=2, width=32, heads=2)
     untrained.write_gpt2(encoder, workdir / "encoder", std=0.1)

@@ -20,6 +20,7 @@ from fixedpoint_flow.methods import (
     search,
     sources,
     teacher,
+    token_matching,
 )
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.base import Family
@@ -36,6 +37,7 @@ METHODS = {
         flow_map.OFFLINE,
         flow_map.ONLINE,
         matching.MATCHING,
+        token_matching.TOKEN_MATCHING,
         search.SEARCH,
         langflow.LANGFLOW_TEACHER,
         autoregressive.AUTOREGRESSIVE,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.sampling import Sample
-from fixedpoint_flow.core.search import search
+from fixedpoint_flow.core.search import PATIENCE, SURE, search
 from fixedpoint_flow.core.solvers import SolverOrName
 from fixedpoint_flow.core.types import Array, Cond
 from fixedpoint_flow.methods.base import Sampler
@@ -24,8 +24,8 @@ def _search(
     cond: Cond,
     *,
     num_steps: int = 16,
-    sure: Annotated[float, Range(0.5, 1)] = 0.9,
-    patience: Whole = 3,
+    sure: Annotated[float, Range(0.5, 1)] = SURE,
+    patience: Whole = PATIENCE,
     solver: SolverOrName = "picard",
 ) -> Sample:
     x = model.flow.noise_scale * jax.random.normal(key, (1, length, model.latent_dim))

@@ -111,7 +111,7 @@ class DiTModel(TokenModel):
         return for_text(self.classify(state, c, latent, key=key))
 
     def _apply(self, state: Array, c: Array, **inputs: Tree) -> Readout:
-        layers.check_length(self.network.mixing, state.shape[1])
+        layers.check_length(self.network.mixing, state.shape[1], "network.mixing is set")
         return self.network.apply({"params": self.params}, state, c, **inputs)  # type: ignore[return-value]
 
     def logits(self, ids: Array, t: Time) -> Array:
@@ -165,7 +165,7 @@ class DiTModel(TokenModel):
         layers.check_heads(stage, self.network.width, self.network.heads)
         if self.network.shortlist and not self.network.causal:
             raise UserError(f"{stage}.network.shortlist is for a left-to-right model")
-        for name in ("mixing", "tied"):
+        for name in ("mixing", "positions", "tied"):
             if getattr(self.network, name) and self.network.causal:
                 raise UserError(f"{stage}.network.{name} cannot be set in a left-to-right model")
 

@@ -31,7 +31,7 @@ class ElfModel(Model):
     def trunk(
         self, x: Array, z: Array | None, s: Time, t: Time, cond: Cond, *, decoding: bool = False
     ) -> tuple[Array, Tree]:
-        layers.check_length(self.network.mixing, x.shape[1])
+        layers.check_length(self.network.mixing, x.shape[1], "network.mixing is set")
         guidance, phase = (
             read_cond(cond, "guidance", 1.0, x),
             read_cond(cond, "phase", FIRST_PHASE, x),
@@ -42,7 +42,7 @@ class ElfModel(Model):
         return self.network.apply({"params": self.params}, *inputs, head=head, decoding=decoding)
 
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
-        x, t = jnp.zeros((1, self.network.mixing or 1, self.latent_dim)), jnp.zeros(1)
+        x, t = jnp.zeros((1, self.network.mixing or length, self.latent_dim)), jnp.zeros(1)
         head = functools.partial(self.head.layers, x=x, table=self.table)
         return self.network.init(key, x, x, t, t, t, t, head=head)["params"]
 

@@ -34,7 +34,7 @@ class LangFlowModel(Model):
         z = jnp.zeros_like(x) if z is None else z
         s, t = row_times(s, x), row_times(t, x)
         y = x / per_row(jnp.hypot(s, 1 - s), x)
-        _, noisiest = times.gumbel_levels(self.flow.time_loc, self.flow.time_scale)
+        _, noisiest = times.gumbel_levels(*self.flow.time_shape)
         inside = jnp.clip(s, 1e-6, 1 - 1e-4)
         level = jnp.minimum(2 * jnp.log((1 - inside) / inside), noisiest)
         logits, table = self.network.apply({"params": self.params}, y, z, level, t - s)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.networks import attention, layers
+from fixedpoint_flow.networks import attention, layers, stacks
 from fixedpoint_flow.networks.layers import Linear, ScalarEmbedder
 from fixedpoint_flow.support.options import Count, Decay, Whole
 
@@ -112,13 +112,14 @@ class Block(nn.Module):
 
 class _LatentToken(nn.Module):
     width: int
+    last_init: nn.initializers.Initializer
 
     @nn.compact
     def __call__(self, latent: Array) -> Array:
         angles = latent[:, None] * (1000 * 10000 ** (-np.arange(64, dtype=np.float32) / 63))
         h = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
         h = nn.gelu(Linear(_LATENT_WIDTH, True, _UNIFORM, name="hidden")(h), approximate=False)
-        return Linear(self.width, True, _UNIFORM, name="out")(h)[:, None]
+        return Linear(self.width, True, self.last_init, name="out")(h)[:, None]
 
 
 class LossScale(nn.Module):
@@ -155,6 +156,7 @@ class DiT(nn.Module):
       dropout: the dropout rate of each branch's output, in a call that has a dropout key.
       mixing: if above 0, the blocks mix this many positions by learned matrices, and do not attend.
         It must be the length of the rows.
+      positions: whether each position of a row has a learned vector, which fixes the rows' length.
       tied: whether all the blocks share one set of parameters.
       causal: whether each position attends only to itself and to earlier positions.
       mixture: whether this is Di4C's student, which reads a latent as one more token. With
@@ -176,6 +178,7 @@ class DiT(nn.Module):
     cond_width: Count = 128
     dropout: Decay = 0.1
     mixing: Whole = 0
+    positions: bool = False
     tied: bool = False
     causal: bool = False
     mixture: bool = False
@@ -214,13 +217,17 @@ class DiT(nn.Module):
         shape = (self.vocab_size + 1, self.width)
         table = self.param("embedding", _UNIFORM_ROWS, shape)
         h = jnp.asarray(table)[state] if state.ndim == 2 else state
+        if self.positions:  # At the scale of the embedding table.
+            h += layers.Positions(name="positions")(*h.shape[1:]) * self.width**-0.5
         level = ScalarEmbedder(self.cond_width, _EMBEDDER_STD, name="level_embedder")(c)
         if self.jumps:
             embed = ScalarEmbedder(self.cond_width, _EMBEDDER_STD, True, name="end_embedder")
             level += embed(c if end is None else end)
         if self.mixture:
             latent = jnp.full(len(h), 0.5) if latent is None else latent
-            token = _LatentToken(self.width, name="latent")(latent)
+            # Added to every position, a random token would undo some of the teacher's training.
+            last_init = layers.ZEROS if self.mixing else _UNIFORM
+            token = _LatentToken(self.width, last_init, name="latent")(latent)
             h = h + token if self.mixing else jnp.concatenate([h, token], axis=1)
         if self.weighted and self.is_initializing():
             LossScale(name="loss_scale")(c, c)
@@ -228,9 +235,9 @@ class DiT(nn.Module):
 
         form = self.heads, _UNIFORM, self.dropout, self.causal, self.capped, int(self.mixture)
         make = functools.partial(Block, *form, self.mixing > 0)
-        blocks = layers.stack(make, self.depth, tied=self.tied)
+        blocks = stacks.stack(make, self.depth, tied=self.tied)
         if at is None:
-            h = layers.run_blocks(blocks, h, level, remat=self.remat, key=key)
+            h = stacks.run_blocks(blocks, h, level, remat=self.remat, key=key)
         else:
             for block in blocks:
                 h = block(h, level, at)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.precision import dot
 from fixedpoint_flow.core.types import Array, Tree
-from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks import layers, stacks
 from fixedpoint_flow.networks.attention import attend
 from fixedpoint_flow.networks.layers import Gain, Linear
 from fixedpoint_flow.support.options import Count, NonNegative, Positive, Range, Whole
@@ -119,6 +119,7 @@ class ELF(nn.Module):
         run need not first learn to attend to them.
       mixing: if above 0, the blocks mix this many positions by learned matrices, and do not attend.
         It must be the length of the rows.
+      positions: whether each position of a row has a learned vector, which fixes the rows' length.
       tied: whether all the blocks share one set of parameters.
       reads_evidence: whether the head "posterior" gives the trunk the mean latent that each noisy
         state alone suggests, and not the state.
@@ -146,6 +147,7 @@ class ELF(nn.Module):
     broadcast: bool = False
     window: Annotated[int, Range(0, 16)] = 0
     mixing: Whole = 0
+    positions: bool = False
     tied: bool = False
     reads_evidence: bool = False
     decoder: str = "head"
@@ -210,12 +212,14 @@ class ELF(nn.Module):
         text = Inlet(self.bottleneck, self.width, name="inlet")(x.astype(self.dtype), z)
         if self.window:
             text += Neighbours(self.window, self.width, name="neighbours")(x.astype(self.dtype), z)
+        if self.positions:
+            text += layers.Positions(name="positions")(*text.shape[1:]).astype(self.dtype)
         h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
         leading = h.shape[1] - x.shape[1]
         mlp_width = self.mlp_width or 8 * self.width // 3
         block = functools.partial(Block, self.heads, mlp_width, leading, self.mixing > 0)
-        blocks = layers.stack(block, self.depth, tied=self.tied)
-        h = layers.run_blocks(blocks, h, remat=self.remat)[:, leading:]
+        blocks = stacks.stack(block, self.depth, tied=self.tied)
+        h = stacks.run_blocks(blocks, h, remat=self.remat)[:, leading:]
         out = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
         estimate = out.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))
         bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from fixedpoint_flow.core.readout import Readout
 from fixedpoint_flow.core.types import Array
-from fixedpoint_flow.networks import layers
+from fixedpoint_flow.networks import layers, stacks
 from fixedpoint_flow.networks.dit import Block, modulated_norm
 from fixedpoint_flow.networks.layers import Linear
 from fixedpoint_flow.support.options import Count
@@ -84,7 +84,7 @@ class LangFlow(nn.Module):
         merge = Linear(self.width, False, layers.ZEROS, name="merge")
         h = (y + merge(jnp.concatenate([y, z], axis=-1).astype(self.dtype))).astype(self.dtype)
         blocks = [Block(self.heads, name=f"block_{i}") for i in range(self.depth)]
-        h = layers.run_blocks(blocks, h, level, remat=self.remat)
+        h = stacks.run_blocks(blocks, h, level, remat=self.remat)
         modulation = Linear(2 * self.width, kernel_init=layers.ZEROS, name="modulation")(level)
         h = modulated_norm("final_norm", h, *jnp.split(modulation[:, None], 2, axis=-1))
 

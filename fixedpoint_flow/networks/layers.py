@@ -1,8 +1,7 @@
 """Layers that the networks share."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -151,6 +150,30 @@ class PositionMixer(nn.Module):
         return mixed.reshape(rows, length, -1)
 
 
+class Positions(nn.Module):
+    """A learned vector for each position of a row, which tells a network where a token stands.
+
+    The rotary embedding gives only the distances between tokens. From those alone, a network that
+    reads noise finds it hard to tell how far it is from either end.
+    """
+
+    @nn.compact
+    def __call__(self, length: int, width: int) -> Array:
+        """Returns the vectors. Their number is that of the rows at initialisation.
+
+        Args:
+          length: L, the length of a row.
+          width: the width of the hidden states.
+
+        Returns:
+          The vectors, `[L, width]`.
+        """
+        if self.has_variable("params", "embedding"):
+            trained = len(self.get_variable("params", "embedding"))
+            check_length(trained, length, "network.positions is set")
+        return self.param("embedding", nn.initializers.normal(0.5), (length, width))
+
+
 class Gain(nn.Module):
     """The learned gain of an RMS norm, held apart so that the next operation can absorb it."""
 
@@ -245,73 +268,6 @@ class ScalarEmbedder(nn.Module):
         return Linear(self.features, kernel_init=last_init, name="out")(h)
 
 
-def stack(make: Callable[..., nn.Module], depth: int, *, tied: bool) -> list[nn.Module]:
-    """Makes the blocks of a trunk, inside a compact Flax method.
-
-    Args:
-      make: `make(name=...)` makes one block.
-      depth: the number of blocks that a pass goes through.
-      tied: whether they are all the same block, with one set of parameters.
-
-    Returns:
-      The blocks in order, for `run_blocks`.
-    """
-    if tied:
-        return [make(name="block_0")] * depth
-    return [make(name=f"block_{i}") for i in range(depth)]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _through(block: nn.Module, own: Tree, h: Array, extras: Sequence[Array]) -> Array:
-    """Applies one block. It is jitted so that JAX traces and differentiates one block for all."""
-    variables, rngs = own
-    return cast(Array, block.apply(variables, h, *extras, rngs=rngs))
-
-
-def run_blocks(
-    blocks: Sequence[nn.Module], h: Array, *extras: Array, remat: bool, key: Array | None = None
-) -> Array:
-    """Applies transformer blocks of one shape in sequence, unrolled or as a loop.
-
-    A loop compiles in a fraction of the time of unrolled blocks, but its backward pass must
-    recompute or copy the activations. An accelerator therefore loops only with `remat` or where no
-    gradient is taken. A CPU is faster with unrolled blocks, and loops only for a gradient with
-    `remat`: unrolled, it would recompute all the blocks first and save no memory.
-
-    Args:
-      blocks: the blocks, which must differ only in their parameters.
-      h: the hidden states, `[B, S, width]`.
-      *extras: further inputs that every block receives.
-      remat: whether the backward pass recomputes each block, to save memory.
-      key: a JAX random key that turns on the blocks' dropout, or None.
-
-    Returns:
-      The hidden states after the last block, `[B, S, width]`.
-    """
-    if blocks[0].is_initializing():
-        return functools.reduce(lambda h, block: block(h, *extras), blocks, h)
-    block, variables = (
-        blocks[0].clone(name=None),
-        [
-            (block.variables, {} if key is None else {"dropout": jax.random.fold_in(key, i)})
-            for i, block in enumerate(blocks)
-        ],
-    )
-
-    def step(h: Array, own: Tree) -> Array:
-        return _through(block, own, h, extras)
-
-    if chips.on_cpu():
-        loops = remat and gradients.is_differentiated()
-    else:
-        loops = remat or not gradients.is_differentiated()
-    if not loops:
-        return functools.reduce(step, variables, h)
-    body = jax.checkpoint(step, prevent_cse=False)
-    stacked = jax.tree.map(lambda *a: jnp.stack(a), *variables)
-    return jax.lax.scan(lambda x, own: (body(x, own), None), h, stacked)[0]
-
-
 def in_halves(channels: Array, heads: int) -> Array:
     """Reorders each head's channels, so that a pair (2i, 2i + 1) becomes (i, i + n/2).
 
@@ -373,18 +329,19 @@ def check_heads(stage: str, width: int, heads: int) -> None:
         raise UserError(f"{stage}.network.width must be a multiple of twice the {heads} heads")
 
 
-def check_length(mixing: int, length: int) -> None:
-    """Checks that a row has as many positions as the `PositionMixer`s of a network have.
+def check_length(required: int, length: int, reason: str) -> None:
+    """Checks that a row has as many positions as a network has parameters for.
 
     Args:
-      mixing: the network's field `mixing`, which is 0 if its blocks attend.
+      required: the network's number of positions, or 0 if it takes any number.
       length: the length of the row.
+      reason: the setting that fixes the length, for the error message.
 
     Raises:
       UserError: if the two differ.
     """
-    if mixing not in (0, length):
-        raise UserError(f"network.mixing is {mixing}, so rows must have that length; got {length}")
+    if required not in (0, length):
+        raise UserError(f"{reason}, so rows must have {required} tokens; got {length}")
 
 
 def block_flops(tokens: int, width: int, mlp_weights: int, *, mixes: bool = False) -> float:

@@ -37,6 +37,7 @@ def _teacher(preset: str, settings: Json, **changes: Json) -> Json:
         cond_width=pick(16, 32, 128, 128),
         dropout=pick(0.0, 0.1, 0.1, 0.1),
         mixing=0,
+        positions=False,
         tied=False,
     )
     usual = choose(

@@ -5,6 +5,7 @@
 
 from ml_collections.config_dict import placeholder
 
+from fixedpoint_flow.core.search import PATIENCE, SURE
 from fixedpoint_flow.presets import shared
 from fixedpoint_flow.presets.shared import PAPER_STEPS, chooser
 from fixedpoint_flow.support.options import Json
@@ -60,7 +61,7 @@ def search(preset: str) -> Json:
         loss=dict(plain=True, calls=3, start_share=0.75),
         eval_steps=(1, 2, 4, 8, 16),
     )
-    sample = dict(num_steps=16, sure=0.9, patience=3, solver="picard")
+    sample = dict(num_steps=16, sure=SURE, patience=PATIENCE, solver="picard")
     return shared.merged(teacher(preset), changes) | dict(latents=changes["latents"], sample=sample)
 
 
@@ -178,6 +179,23 @@ def matching(preset: str) -> Json:
     )
 
 
+def token_matching(preset: str) -> Json:
+    """Returns the stage that distils a teacher with the posterior head by token matching.
+
+    Args:
+      preset: smoke, quick, gpu or paper.
+
+    Returns:
+      The stage's settings.
+    """
+    quick = dict(steps=1000, muon_rate=2e-3, adam_rate=7e-4, critic=dict(adam_rate=2e-3))
+    return shared.choose(preset, matching(preset), quick=quick) | dict(
+        parent="teacher",
+        loss=dict(max_evals=2, time_shift=0.25),
+        sample=dict(num_steps=4, temperature=1.0, noise_factor=1.0),
+    )
+
+
 def langflow(preset: str) -> Json:
     """Returns the stage that trains LangFlow and its table on the text, by cross-entropy.
 
@@ -206,4 +224,4 @@ def langflow(preset: str) -> Json:
     )
 
 
-RECIPES = (teacher, search, elf_star, offline, online, matching, langflow)
+RECIPES = (teacher, search, elf_star, offline, online, matching, token_matching, langflow)

@@ -263,6 +263,7 @@ def elf_network(preset: str) -> Json:
         embed_std=pick(0.12, 0.12, 0.02, 0.02),
         window=0,
         mixing=0,
+        positions=False,
         tied=False,
         reads_evidence=False,
         shortlist=0,

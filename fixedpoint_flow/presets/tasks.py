@@ -12,12 +12,21 @@ from fixedpoint_flow.tasks.base import ScoreFunction
 
 
 def _stage(preset: str, kind: str) -> ConfigDict:
-    """Fits a method's stage to a task: random latents, the posterior head, and short samplers."""
+    """Fits a method's stage to a task: random latents, the posterior head, and short samplers.
+
+    A teacher's times follow from its latents, and it samples with new noise in every step.
+    """
     stage = stages.stage(preset, kind)
     if kind in ("teacher", "search"):
         changes = shared.token_posterior(preset)
         stage.latents = changes.pop("latents")
         stage.update(choose(preset, changes, quick=dict(steps=2000)))
+    if kind == "teacher":
+        stage.latents.dim = 32
+        stage.flow.update(time_loc=None, time_scale=0.5)
+        stage.network.update(positions=True, reads_evidence=True)
+        stage.loss.plain = True
+        stage.sample.renoise = 1.0
     if kind in ("teacher", "elf_star"):
         stage.sample.update(temperature=1.0, churn=0.0, random_grid=False)
     if kind == "online":

@@ -47,7 +47,10 @@ class Task(kinds.Named):
         only if the settings ask for one.
       has_targets: whether an example is a source and its target. Such a task has the mask `source`.
       ranked_by: the one of its own scores that decides a comparison, if any.
+      distances: those of its own scores for which lower is better, and which cannot rank.
       reads_language: whether its scores depend on `eval.language`.
+      standardise: where an example can be spelt in several ways, gives the one spelling of a text
+        that is trained on and counted, or an empty text if it is no valid example.
     """
 
     rows: ClassVar[type[Rows]]
@@ -58,7 +61,26 @@ class Task(kinds.Named):
     has_examples: ClassVar[bool] = False
     has_targets: ClassVar[bool] = False
     ranked_by: ClassVar[str] = ""
+    distances: ClassVar[tuple[str, ...]] = ()
     reads_language: ClassVar[bool] = False
+    standardise: ClassVar[Callable[[str], str] | None] = None
+
+    @classmethod
+    def reading_options(cls) -> Json:
+        """Returns the fields of `Reading` that the task decides."""
+        return {"strips": cls.has_examples, "standardise": cls.standardise}
+
+    @classmethod
+    def spellings(cls, texts: Sequence[str]) -> list[str]:
+        """Spells texts so that equal examples are equal texts.
+
+        Args:
+          texts: examples or samples.
+
+        Returns:
+          The result of `standardise` for the valid ones; without that function, all the texts.
+        """
+        return list(filter(None, map(cls.standardise, texts)) if cls.standardise else texts)
 
     def check_masks(self, key: str, names: Sequence[str]) -> None:
         """Refuses prompts that this task cannot train with.

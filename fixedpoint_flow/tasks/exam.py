@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -96,11 +97,17 @@ class Exam:
             real = tokenizer.decode(train.read(drawn), real=True)
         return Questions([""] * count, [texts] * count, [real[i % len(real)] for i in range(count)])
 
+    @functools.cached_property
+    def _trained_spellings(self) -> set[str]:
+        assert self.corpus
+        trained = self.corpus.examples.texts(self.corpus.parts[TRAIN])
+        return set(self.task.spellings([text for (text,) in trained]))
+
     def is_trained_on(self, texts: Sequence[str], *, as_targets: bool = False) -> np.ndarray | None:
         """Finds the texts that are a training example, or the source of a training pair.
 
         Args:
-          texts: N texts.
+          texts: N texts, in the task's `spellings`.
           as_targets: whether to look among the targets of the pairs instead.
 
         Returns:
@@ -108,4 +115,6 @@ class Exam:
         """
         if not (self.corpus and self.task.has_examples):
             return None
+        if type(self.task).standardise:  # A store prepared apart may have other spellings.
+            return np.array([text in self._trained_spellings for text in texts], bool)
         return self.corpus.examples.holds(texts, self.corpus.parts[TRAIN], as_targets=as_targets)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Prompts, Stage
 from fixedpoint_flow.config.stamps import as_json
+from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.models.absent import AbsentModel
 from fixedpoint_flow.models.base import Family, Model
 from fixedpoint_flow.runs import code, places, storage
@@ -41,23 +42,22 @@ class Networks(NamedTuple):
     prompter: Prompter | None = None
 
 
-def _new_model(prefix: str, family: Family, settings: Json, sizes: Json, flow: Json) -> Model:
+def _new_model(prefix: str, family: Family, settings: Json, sizes: Json, flow: Flow) -> Model:
     fields = family.fields(settings, f"{prefix}.network") | sizes
     options.check_all(f"{prefix}.network.", fields, family.options)
-    return family.build(fields, flow)
+    return family.build(fields, dataclasses.asdict(flow))
 
 
 def _root(stage: Stage, vocab_size: int) -> tuple[Model, Space]:
     """Builds the model of a stage that has no parent and no `init`. A table is a shape."""
-    family, flow, sizes = (
-        stage.root_family,
-        dataclasses.asdict(stage.flow),
-        {"vocab_size": vocab_size},
-    )
+    family, sizes = stage.root_family, {"vocab_size": vocab_size}
     if family.model.own_space or not (space := stage.latents):
-        space = spaces.resolve({"kind": family.model.own_space})
-        return _new_model(stage.name, family, stage.network, sizes, flow), space
+        if stage.flow.time_loc is None:
+            raise UserError(f"{stage.name}.flow.time_loc must be set for a {family.name} network")
+        model = _new_model(stage.name, family, stage.network, sizes, stage.flow)
+        return model, spaces.resolve({"kind": family.model.own_space})
     dim = space.latent_dim()
+    flow = stage.flow.for_latents(vocab_size, dim)
     model = _new_model(stage.name, family, stage.network, sizes | {"latent_dim": dim}, flow)
     table = None if space.reads_context else jax.ShapeDtypeStruct((vocab_size, dim), jnp.float32)
     return model.replace(table=table), space
@@ -78,7 +78,7 @@ def _derived(prefix: str, source: Model, family: Family | None, settings: Json) 
         sizes = {"vocab_size": source.network.vocab_size}
     else:
         raise UserError(f"{prefix}.family needs a teacher with the same tokens or table of latents")
-    model = _new_model(prefix, family, settings, sizes, dataclasses.asdict(source.flow))
+    model = _new_model(prefix, family, settings, sizes, source.flow)
     return model.replace(table=source.table)
 
 

@@ -27,6 +27,8 @@ from fixedpoint_flow.training.step import State, TrainStep
 HELD_OUT, TRAINED, GAP_ERROR = "held_out_loss", "train_loss", "gap_error"
 _SCORES = ("sol", "data_sol", "reverse_ppl", "data_reverse_ppl", "gppl", "entropy")
 _UPDATES_A_BATCH, _MOST_BATCHES = 120, 16
+_FEWEST_GROUPS = 8
+"""The standard error of the gap comes from the spread between groups, which fewer cannot show."""
 _RISE, _GAP, _STANDARD_ERRORS = 0.03, 0.25, 4
 _log = logging.getLogger(__name__)
 
@@ -88,8 +90,9 @@ class Watcher:
         return bool(self._settings.times) and (done % self._every == 0 or done == self._steps)
 
     def _fixed_batches(self, rows: Rows) -> list[jax.Array]:
-        """Reads so few batches that they cost about 1% of the updates between two looks."""
-        count = min(max(self._every // _UPDATES_A_BATCH, 1), _MOST_BATCHES)
+        """Reads batches that cost about 1% of the updates between two looks, or 8 groups."""
+        fewest = math.ceil(_FEWEST_GROUPS / self._step.batch_shape[0])
+        count = min(max(self._every // _UPDATES_A_BATCH, fewest), _MOST_BATCHES)
         wanted, run = count * math.prod(self._step.batch_shape), self._run
         spread = np.linspace(0, rows.count - 1, wanted * bool(rows.count)).astype(np.int64)
         readable = spread[np.isin(rows.read(spread), run.vocabulary.tokens).all(axis=1)]
@@ -117,7 +120,7 @@ class Watcher:
         gaps = found[HELD_OUT] - found[TRAINED]
         if not np.isfinite(gaps).all():
             return {}
-        error = gaps.std(ddof=1) / math.sqrt(len(gaps)) if len(gaps) > 1 else abs(gaps[0])
+        error = gaps.std(ddof=1) / math.sqrt(len(gaps))
         return {name: float(losses.mean()) for name, losses in found.items()} | {
             GAP_ERROR: float(error)
         }

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import fixedpoint_flow as fpf
 from fixedpoint_flow.core import readout, times
+from fixedpoint_flow.core.schedule import Flow
 
 MEAN, STD, NOISE = 1.5, 0.5, 2.0
 X = jax.random.normal(jax.random.key(0), (4, 3, 2))
@@ -181,3 +182,22 @@ def test_importing_the_maths_loads_no_heavy_library():
         "print([name for name in ('flax', 'orbax', 'transformers') if name in sys.modules])"
     )
     assert finish(spawn(program=("-c", code))).out.strip() == "[]"
+
+
+@pytest.mark.parametrize("renoise", [0.0, 0.6, 1.0])
+def test_renoising_a_flow_keeps_the_law_of_the_state_and_forgets_that_much_noise(renoise):
+    """The data is the one point 3, so at t = 1/2 the state is 1.5 plus noise of deviation 1."""
+    x0 = 2 * jax.random.normal(jax.random.key(1), (1, 20_000))
+    flow = jax.random.key(0), lambda x, t, z, cond: jnp.full_like(x, 3.0), x0, fpf.time_grid(2)
+    _, middle, end = fpf.sample_flow(*flow, noise_scale=2, renoise=renoise, record=jnp.ravel).trace
+    found = middle.mean(), middle.std(), np.corrcoef(middle, x0[0])[0, 1]
+    np.testing.assert_allclose(found, (1.5, 1, (1 - renoise**2) ** 0.5), atol=0.03)
+    np.testing.assert_allclose(end, 3, atol=1e-5)
+
+
+@pytest.mark.parametrize("size, dim, noise", [(31, 32, 1.0), (4000, 16, 1.0), (50257, 1280, 2.0)])
+def test_unset_times_are_centred_where_a_state_carries_half_of_a_token(size, dim, noise):
+    t = Flow(noise_scale=noise, time_loc=None).for_latents(size, dim).quantile(0.5)
+    capacity = dim / 2 * np.log1p((t / (noise * (1 - t))) ** 2)
+    assert capacity == pytest.approx(np.log(size) / 2, rel=0.02)
+    assert Flow(time_loc=0.3).for_latents(size, dim).time_loc == 0.3
