@@ -37,7 +37,7 @@ def _evidence(model: Trunk, s: Array) -> Array:
 
 
 def _suggested(model: Trunk, s: Time, t: Time, x: Array) -> Array:
-    """Returns the mean row of the table given each position's state alone, `[B, L, d]`."""
+    """Returns the mean row of the table given each position's state and the prior, `[B, L, d]`."""
     start, end = model.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
     pull = per_row(end - start, x) * _FIRST_PULL / model.flow.noise_scale
     features = (_evidence(model, per_row(s, x)) + pull) * x

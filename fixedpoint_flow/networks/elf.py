@@ -122,7 +122,7 @@ class ELF(nn.Module):
       positions: whether each position of a row has a learned vector, which fixes the rows' length.
       tied: whether all the blocks share one set of parameters.
       reads_evidence: whether the head "posterior" gives the trunk the mean latent that each noisy
-        state alone suggests, and not the state.
+        state and the tokens' frequencies suggest, and not the state.
       decoder: the name of its output head, one of those in `heads/`.
       prior_weight: the weight of the tokens' log frequencies in the logits of the head "nearest".
       shortlist: the head "posterior" trains its softmax on this many sampled tokens and those of

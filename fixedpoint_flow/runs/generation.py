@@ -233,9 +233,9 @@ def generate(
         It may have gaps, marked as `___`.
       suffix: text to end with; or a list, with one for each sample.
       **sampler_options: `length`, `batch_size` for each device, and the options of the run's
-        sampler. A flow map's is `renoise`. A flow's are `churn`, `warm_start`, `max_evals`,
-        `solver` and `tol`, as in `sample_flow`, and `random_grid`. Both take `noise_factor`, which
-        multiplies all their noise. That moves the entropy, as does the `rarity` of an ELF that
+        sampler. A flow's are `churn`, `warm_start`, `max_evals`, `solver` and `tol`, as in
+        `sample_flow`, and `random_grid`. Flows and flow maps take `renoise`, and `noise_factor`,
+        which multiplies their noise. That moves the entropy, as does the `rarity` of an ELF that
         decodes by its table. Every run takes `best_of`, which draws that many samples and keeps the
         one of highest confidence, or with `choose_by="score"` that of the highest `eval.scores`.
 

@@ -9,7 +9,8 @@ from conftest import cli
 
 from fixedpoint_flow.networks.dit import DiT
 from fixedpoint_flow.networks.elf import ELF
-from fixedpoint_flow.networks.layers import PositionMixer
+from fixedpoint_flow.networks.layers import PositionMixer, Positions
+from fixedpoint_flow.support.errors import UserError
 
 
 def test_each_head_applies_its_own_matrix_to_the_positions():
@@ -57,7 +58,7 @@ def test_the_sudoku_experiment_trains_and_keeps_the_clues(tmp_path):
 @pytest.mark.parametrize(
     "setting, cause",
     [
-        ("network.mixing=80", "rows must have that length"),
+        ("network.mixing=80", "rows must have 80 tokens; got 81"),
         ("network.broadcast=False", "broadcast=True"),
         ("network.decoder=nearest", "decoder=posterior"),
         ("latents.dim=8", "latents.dim"),
@@ -66,3 +67,17 @@ def test_the_sudoku_experiment_trains_and_keeps_the_clues(tmp_path):
 def test_settings_that_cannot_work_are_refused(setting, cause, tmp_path):
     outcome = cli("--config=sudoku:smoke", f"--workdir={tmp_path}", f"--config.teacher.{setting}")
     assert outcome.status == 1 and cause in outcome.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_only_learned_positions_tell_equal_inputs_apart(positions):
+    network, (x, _, *times), keywords = elf(depth=1, width=8, heads=2, positions=positions)
+    inputs = np.ones_like(x), np.ones_like(x), *times
+    hidden = network.init_with_output(jax.random.key(0), *inputs, **keywords)[0][1]
+    assert (np.ptp(hidden, axis=1).max() > 1e-3) == positions
+
+
+def test_learned_positions_refuse_a_row_of_another_length():
+    variables = Positions().init(jax.random.key(0), 5, 8)
+    with pytest.raises(UserError, match="rows must have 5 tokens; got 6"):
+        Positions().apply(variables, 6, 8)
