@@ -13,6 +13,7 @@ from train_only import pipeline
 from fixedpoint_flow import configs, presets
 from fixedpoint_flow.config import overrides
 from fixedpoint_flow.config.experiment import Experiment
+from fixedpoint_flow.config.stamps import as_json
 from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.chips import Chip
 from fixedpoint_flow.evaluation import held_out
@@ -80,7 +81,7 @@ def test_every_experiment_has_sound_settings(preset):
     for file in (ROOT / "experiments").glob("[!_]*.py"):
         loaded = overrides.load(f"{file}:{preset}")
         catalogue.needs(Experiment.parse(loaded))
-        assert loaded == overrides.load(f"{file.stem}:{preset}")
+        assert as_json(loaded) == as_json(overrides.load(f"{file.stem}:{preset}"))
 
 
 def test_the_paper_preset_has_the_papers_values():

@@ -39,4 +39,6 @@ def test_the_check_reports_a_wrong_kernel_and_a_crash(monkeypatch):
 def test_a_method_is_checked_after_its_teachers(tmp_path):
     order = self_check._experiment(tmp_path, ["mdlm_di4c", "offline"]).experiment.order
     assert order == ("teacher", "mdlm", "sdtt", "mdlm_di4c", "elf_star", "offline")
+    tokens = self_check._experiment(tmp_path, ["token_matching"]).experiment
+    assert tokens.stages[tokens.stages["token_matching"].parent].network["decoder"] == "posterior"
     assert cli("--mode=check", "--kind=online,elf").is_refusal("--kind", "elf_star")
