@@ -25,7 +25,7 @@ from fixedpoint_flow.hardware import cards, devices, memory, runtime
 from fixedpoint_flow.methods.registry import METHODS
 from fixedpoint_flow.models import dit, elf
 from fixedpoint_flow.models.base import Model
-from fixedpoint_flow.networks import gpt2, untrained
+from fixedpoint_flow.networks import gpt2, pretrained, untrained
 from fixedpoint_flow.runs import generation
 from fixedpoint_flow.runs.run import Run
 from fixedpoint_flow.scores import judge, scoring
@@ -173,7 +173,7 @@ def _update(case: str, shape: Shape) -> Prepared:
     shape = dataclasses.replace(shape, precision=dtype.name)
     student = _model(shape, kind)
     teacher = _weighted(_model(shape, stage["parent"])) if stage["parent"] else None
-    encoder = gpt2.load(shape.encoder_folder, student.dtype)
+    encoder = pretrained.load(shape.encoder_folder, student.dtype)
     constants = np.float32(0), np.float32(1), np.arange(shape.vocab_size, dtype=np.int32)
     networks = Networks(student, teacher, HiddenStates(encoder, *map(np.asarray, constants)), {})
     settings = Stage.parse(kind, stage)
@@ -204,13 +204,13 @@ def quick(config: str, name: str, precision: str = "auto", flags: Sequence[str] 
 
 def _score(shape: Shape) -> Prepared:
     scorer = scoring.Scorer(judge.load_judge(shape.judge_folder))
-    network = gpt2.architecture(shape.judge_folder)
+    network = pretrained.architecture(shape.judge_folder)
 
     def call() -> None:
         scorer.score(shape.texts())
 
     head = 2 * shape.length * network.width * network.vocab_size
-    flops = shape.samples * (gpt2.pass_flops(network, shape.length) + head)
+    flops = shape.samples * (network.pass_flops(shape.length) + head)
     return _compiled(call, flops, np.dtype("float32"))
 
 

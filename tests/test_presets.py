@@ -20,7 +20,7 @@ from fixedpoint_flow.evaluation import held_out
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.models.elf import ELF
-from fixedpoint_flow.networks import gpt2, untrained
+from fixedpoint_flow.networks import gpt2, pretrained, untrained
 from fixedpoint_flow.scores.judge import DEFAULT
 from fixedpoint_flow.spaces.contextual import HiddenStates
 from fixedpoint_flow.studies import catalogue
@@ -96,7 +96,7 @@ def test_the_fast_route_shares_the_teacher_and_takes_a_quarter_of_the_papers_flo
         teachers.append(experiment.given["teacher"])
         student, stage = ELF.build({}, {}), experiment.stages[name]
         large = HiddenStates(
-            gpt2.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20)), 0, 1, None
+            pretrained.Pretrained(None, gpt2.GPT2(50257, 1024, 36, 1280, 20)), 0, 1, None
         )
         networks = building.Networks(student, student, large, {})
         flops[name] = stage.steps * cost.update_flops(stage, networks, 1024)

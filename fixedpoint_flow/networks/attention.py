@@ -108,6 +108,37 @@ def capped(q: Array, k: Array, v: Array, cap: float) -> Array:
     return mixed.reshape(*q.shape[:2], -1)
 
 
+def masked(
+    q: Array,
+    k: Array,
+    v: Array,
+    visible: Array | None,
+    biases: Array | None = None,
+    *,
+    scale: float | None = None,
+) -> Array:
+    """Computes attention under a mask and biases, which the fused kernels do not take.
+
+    Args:
+      q: the queries, `[B, S, heads, n]`.
+      k: the keys, with the shape of `q`.
+      v: the values, with the shape of `q`.
+      visible: a boolean mask `[B, S, S]` or `[B, 1, S]` of the keys that each query may attend to,
+        or None for all of them.
+      biases: terms to add to the scores, `[heads, S, S]`.
+      scale: the factor on the scores; by default `1 / √n`.
+
+    Returns:
+      The attended values with the heads joined, `[B, S, heads * n]`.
+    """
+    dtype, mask = q.dtype, None if visible is None else visible[:, None]
+    is_narrow = dtype == jnp.bfloat16 and chips.current().has_bfloat16
+    q, k, v = (a.astype(dtype if is_narrow else jnp.float32) for a in (q, k, v))
+    with jax.default_matmul_precision("default" if is_narrow else "highest"):
+        mixed = jax.nn.dot_product_attention(q, k, v, biases, mask, scale=scale)
+    return mixed.astype(dtype).reshape(*q.shape[:2], -1)
+
+
 def to_cache(q: Array, keys: Array, values: Array, is_filled: Array) -> Array:
     """Computes the attention of one token to a cache, which is read in the layout that it has.
 

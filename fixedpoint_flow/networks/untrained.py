@@ -7,13 +7,14 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import gpt2, pretrained
+from fixedpoint_flow.networks.architecture import BLOCKS
 
 
 def write_gpt2(network: gpt2.GPT2, folder: Path, std: float = 0.02) -> None:
     """Writes a GPT-2 with random parameters in the Hub's layout, without a tokenizer.
 
-    Both `gpt2.load` and the transformers library can load the folder.
+    Both `pretrained.load` and the transformers library can load the folder.
 
     Args:
       network: the architecture.
@@ -35,8 +36,8 @@ def write_gpt2(network: gpt2.GPT2, folder: Path, std: float = 0.02) -> None:
     (folder / "config.json").write_text(json.dumps(settings), encoding="utf-8")
     random = np.random.default_rng(0)
     tensors: dict[str, np.ndarray] = {}
-    for path, leaf in traverse_util.flatten_dict(gpt2.abstract(network).params).items():
-        shape = leaf.shape[1:] if path[0] == "h" else leaf.shape
+    for path, leaf in traverse_util.flatten_dict(pretrained.abstract(network).params).items():
+        shape = leaf.shape[1:] if path[0] == BLOCKS else leaf.shape
         weight = std * random.standard_normal(shape, np.float32) + (path[-1] == "scale")
-        tensors |= dict.fromkeys(gpt2.hub_names(path, network.depth), weight)
+        tensors |= dict.fromkeys(network.hub_names(path), weight)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,6 +1,7 @@
 """The experiment of a task of one's own, with settings that suit short rows of few tokens."""
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from fixedpoint_flow.data.generated import Generator
 from fixedpoint_flow.data.tokenizer import CHARACTERS
@@ -23,7 +24,7 @@ def _stage(preset: str, kind: str) -> ConfigDict:
         stage.update(choose(preset, changes, quick=dict(steps=2000)))
     if kind == "teacher":
         stage.latents.dim = 32
-        stage.flow.update(time_loc=None, time_scale=0.5)
+        stage.flow.update(time_loc=placeholder(float), time_scale=0.5)
         stage.network.update(positions=True, reads_evidence=True)
         stage.loss.plain = True
         stage.sample.renoise = 1.0

@@ -34,8 +34,8 @@ def _likeliest(shared: tuple[Model, Cond], x: Array) -> Array:
     return shared[0].likeliest(x, shared[1])
 
 
-def _encode(encoder: Encoder, ids: Array) -> Array:
-    return encoder(ids)
+def _encode(encoder: Encoder, rows: tuple[Array, Array | None]) -> Array:
+    return encoder(*rows)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -242,22 +242,25 @@ class Run:
             raise UserError(f"the encoder {name} has changed since {known.id} was trained")
         return self.space.load_encoder(self.constants, dtype)
 
-    def latents(self, ids: np.ndarray) -> np.ndarray:
+    def latents(self, ids: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
         """Computes clean latents.
 
         Args:
           ids: the model's ids, `[B, L]`.
+          known: a boolean mask `[B, L]` of a prompt's positions, which then read only each other.
 
         Returns:
           Their latents, `[B, L, d]`.
         """
-        return self._latents(ids, self.encoder())
+        return self._latents(ids, self.encoder(), known)
 
-    def _latents(self, ids: np.ndarray, encoder: Encoder | None) -> np.ndarray:
+    def _latents(
+        self, ids: np.ndarray, encoder: Encoder | None, known: np.ndarray | None = None
+    ) -> np.ndarray:
         if encoder is None:
             return np.asarray(self.model.embed(jnp.asarray(ids)))
         size = devices.rows_at_a_time(ids.shape[1])
-        return np.asarray(devices.map_rows(_encode, encoder, ids, size))
+        return np.asarray(devices.map_rows(_encode, encoder, (ids, known), size))
 
     def read(self, latents: np.ndarray) -> np.ndarray:
         """Decodes latents to ids.

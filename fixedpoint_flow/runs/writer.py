@@ -190,10 +190,13 @@ class Writer:
         model = run.model.with_compute(dtype=chips.compute_dtype(run.metadata.precision))
         controls = jax.tree.map(lambda value: np.full(1, value), run.usual_cond) or None
         shared = jax.random.fold_in(key, _FIRST_DRAW), model, controls
+        known = np.asarray(prompts[pinning.KNOWN]) if prompts else None
 
         def draw(key: Array) -> tuple[Written, np.ndarray]:
             ids, passes = self._write_once(key, numbers, length, prompts)
-            batch = {"tokens": ids} | ({"x1": run.latents(ids)} if model.has_latents else {})
+            batch = {"tokens": ids}
+            if model.has_latents:
+                batch["x1"] = run.latents(ids, known)
             rows = numbers, batch, prompts
             return (ids, passes + 1), devices.map_rows(
                 _rate_batch, shared, rows, size, sampler=sampler
@@ -216,7 +219,7 @@ class Writer:
     def _around(self, key: Array, numbers: np.ndarray, canvas: Canvas) -> Written:
         """Samples the unknown positions of rows, with their ids hidden, and copies the rest."""
         ids = np.where(canvas.known, canvas.ids, 0)
-        clean = self.run.latents(ids) if self.run.model.has_latents else ids
+        clean = self.run.latents(ids, canvas.known) if self.run.model.has_latents else ids
         prompts = pinning.prompt_of(jnp.asarray(clean), jnp.asarray(canvas.known))
         found, passes = self.write(key, numbers, ids.shape[1], jax.device_get(prompts))
         return np.where(canvas.known, ids, found), passes

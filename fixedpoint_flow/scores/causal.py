@@ -8,7 +8,7 @@ import numpy as np
 
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import pretrained
 from fixedpoint_flow.support import hub
 from fixedpoint_flow.support.errors import INSTALL_TORCH, UserError, brief
 
@@ -26,7 +26,7 @@ class CausalModel:
     knows_end = True
 
     def __init__(self, name: str):
-        settings = gpt2.read_settings(name)
+        settings = pretrained.read_settings(name)
         if not any(
             kind.endswith(("CausalLM", "LMHeadModel"))
             for kind in settings.get("architectures") or ["CausalLM"]

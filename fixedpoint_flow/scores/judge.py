@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fixedpoint_flow.core.readout import Readout, cross_entropy
 from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.data.tokenizer import DISTILGPT2, Tokenizer
 from fixedpoint_flow.hardware import devices
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import pretrained
+from fixedpoint_flow.networks.gpt2 import GPT2
 from fixedpoint_flow.scores.causal import CausalModel
 from fixedpoint_flow.support import hub
 from fixedpoint_flow.support.errors import UserError
@@ -56,11 +58,12 @@ class Judge(Protocol):
 
 
 def _read(
-    model: gpt2.Pretrained, batch: tuple[Array, Array], likelihood: bool
+    model: pretrained.Pretrained, batch: tuple[Array, Array], likelihood: bool
 ) -> tuple[Array, Array]:
     tokens, lengths = batch
     hidden = model.hidden(tokens)
-    nll = model.nll(hidden, tokens) if likelihood else 0.0
+    logits = Readout(hidden[:, :-1], model.embeddings.T)
+    nll = cross_entropy(logits, tokens[:, 1:]) if likelihood else 0.0
     real = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
     return jnp.where(real, nll, 0.0).sum(axis=1), hidden
 
@@ -82,7 +85,7 @@ class LanguageModel:
 
     def __init__(self, name: str):
         self.name = name
-        self.context = min(1024, gpt2.architecture(name).context)
+        self.context = min(1024, pretrained.architecture(name).context)
         self.tokenizer = Tokenizer.load(name)
 
     @property
@@ -90,8 +93,8 @@ class LanguageModel:
         return hub.content(self.name) + self.tokenizer.content
 
     @functools.cached_property
-    def _model(self) -> gpt2.Pretrained:
-        return jax.device_put(gpt2.load(self.name), devices.along(devices.make_mesh(), None))
+    def _model(self) -> pretrained.Pretrained:
+        return jax.device_put(pretrained.load(self.name), devices.along(devices.make_mesh(), None))
 
     def read(self, rows: Sequence[Sequence[int]], *, likelihood: bool = True) -> Read:
         lengths = np.array([len(row) for row in rows])
@@ -145,7 +148,9 @@ def open_judge(name: str) -> Judge:
     """
     if name == markov.NAME:
         return TrueChain()
-    return CausalModel(name) if gpt2.difference(gpt2.read_settings(name)) else LanguageModel(name)
+    settings = pretrained.read_settings(name)
+    is_plain = settings.get("model_type") in GPT2.model_types and not GPT2.difference(settings)
+    return LanguageModel(name) if is_plain else CausalModel(name)
 
 
 @functools.lru_cache(maxsize=1)

@@ -20,8 +20,22 @@ Constants = dict[str, np.ndarray]
 class Encoder(struct.PyTreeNode):
     """A frozen network that makes latents, as a tree that a compiled function can take."""
 
-    def __call__(self, ids: Array) -> Array:
-        """Returns the latents `[B, L, d]` of the model's ids `[B, L]`."""
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether a token's latent depends on later tokens, so that `known` changes it."""
+        return False
+
+    def __call__(self, ids: Array, known: Array | None = None) -> Array:
+        """Encodes rows.
+
+        Args:
+          ids: the model's ids, `[B, L]`.
+          known: a boolean mask `[B, L]` of a prompt's positions. In an encoder that `reads_ahead`,
+            those read only each other, and the other positions read the whole row.
+
+        Returns:
+          The latents, `[B, L, d]`.
+        """
         raise NotImplementedError
 
     def flops(self, length: int) -> float:
@@ -77,6 +91,10 @@ class Space(kinds.Named):
     def most_tokens(self) -> int:
         """Returns the length of the longest row that the space can encode."""
         return options.MOST
+
+    def hides_gaps(self) -> bool:
+        """Returns whether the latents of a prompt can say nothing of a gap in it."""
+        return not self.reads_context
 
     def check(self, key: str, tokenizer: Tokenizer, length: int) -> None:
         """Refuses settings that cannot work, before any text is read.

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from fixedpoint_flow.data.tokenizer import Tokenizer
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import pretrained
 from fixedpoint_flow.spaces.base import Constants, Space
 from fixedpoint_flow.spaces.contextual import require_same_tokens
 from fixedpoint_flow.support.errors import UserError
@@ -113,7 +113,7 @@ class OneHotTable(_Table):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EmbeddingTable(_Table):
-    """The first `dim` principal components of the token embeddings of the GPT-2 `encoder`."""
+    """The first `dim` principal components of the token embeddings of a pretrained `encoder`."""
 
     name = "table"
     stored = ("encoder",)
@@ -121,14 +121,14 @@ class EmbeddingTable(_Table):
 
     def check(self, key: str, tokenizer: Tokenizer, length: int) -> None:
         require_same_tokens(key, self.encoder, tokenizer)
-        if self.dim > (width := gpt2.architecture(self.encoder).width):
+        if self.dim > (width := pretrained.architecture(self.encoder).width):
             raise UserError(f"{key}.dim must be at most {width} for this encoder")
 
     def constants(self, corpus: Corpus, vocabulary: np.ndarray) -> Constants:
-        embeddings = gpt2.input_embeddings(self.encoder)[vocabulary]
+        embeddings = pretrained.input_embeddings(self.encoder)[vocabulary]
         counts = corpus.train_counts[vocabulary]
         return {"table": whitened_table(embeddings, counts, self.dim)}
 
     def grown(self, constants: Constants, vocabulary: np.ndarray) -> Constants:
-        embeddings = gpt2.input_embeddings(self.encoder)[vocabulary]
+        embeddings = pretrained.input_embeddings(self.encoder)[vocabulary]
         return {"table": extended_table(constants["table"], embeddings)}

@@ -93,6 +93,26 @@ class Prompter:
         """Returns the ids `[B, L]` of a batch's rows."""
         return jnp.where(rows < 0, ~rows, rows) if self.has_marks else rows
 
+    def _choose(self, key: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """Draws a mask for each row, and the numbers that decide whether it is used and dropped."""
+        toss_key, *keys = jax.random.split(key, 1 + len(self.masks))
+        prompted, kind, kept = jax.random.uniform(toss_key, (3, len(rows)))
+        each = jnp.stack([mask(k, rows) for mask, k in zip(self.masks, keys, strict=True)])
+        return each[(kind * len(each)).astype(int), jnp.arange(len(rows))], prompted, kept
+
+    def known(self, key: Array, rows: Array) -> Array:
+        """Draws only the known positions of a batch, as `draw` does with the same key.
+
+        Args:
+          key: a JAX random key.
+          rows: the rows `[B, L]` as they were read, with any marks.
+
+        Returns:
+          A boolean mask `[B, L]`.
+        """
+        known, prompted, _ = self._choose(key, rows)
+        return known & (prompted < self.share)[:, None]
+
     def draw(self, key: Array, batch: Mapping[str, Array], rows: Array) -> dict[str, Array]:
         """Draws the prompts of a batch.
 
@@ -105,10 +125,7 @@ class Prompter:
           The batch's further entries `known` `[B, L]` and `prompt`, which holds latents if the
           batch has them, and otherwise ids.
         """
-        toss_key, *keys = jax.random.split(key, 1 + len(self.masks))
-        prompted, kind, kept = jax.random.uniform(toss_key, (3, len(rows)))
-        each = jnp.stack([mask(k, rows) for mask, k in zip(self.masks, keys, strict=True)])
-        known = each[(kind * len(each)).astype(int), jnp.arange(len(rows))]
+        known, prompted, kept = self._choose(key, rows)
         clean = batch["tokens"]
         if "x1" in batch:
             clean = jnp.where((kept < self.drop)[:, None, None], 0, batch["x1"])

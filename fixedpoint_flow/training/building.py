@@ -145,10 +145,11 @@ def _check_prompts(stage: Stage, run: Run) -> None:
                 f"{key}.drop must be 0, since only a flow on latents has prompt guidance"
             )
     scattered = [mask for mask in (prompts or {}).get("masks", ()) if mask in task.scattered]
-    if scattered and run.space.reads_context:
+    if scattered and not run.space.hides_gaps():
         raise UserError(
-            f"{key}.masks cannot hold {scattered[0]} with contextual latents, since those of a "
-            "later token give away the gap before it; keep prefix alone, or set latents.kind=table"
+            f"{key}.masks cannot hold {scattered[0]} with GPT-2's contextual latents, since those "
+            "of a later token give away the gap before it; keep prefix alone, or set "
+            "latents.kind=table"
         )
     if scattered and stage.method.sampler.by_token:
         remedy = "set data.packing=pairs" if scattered[0] == SOURCE else "keep prefix alone"

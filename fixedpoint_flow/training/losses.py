@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fixedpoint_flow.config.stage import Stage
-from fixedpoint_flow.core.types import Array
+from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.methods.base import LossFunction
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.objectives.decoder import decoder_loss
@@ -61,6 +61,29 @@ def student_loss(
     return (1 - share) * loss + share * decoding, {**metrics, **more}
 
 
+def _batch(key: Array, networks: Networks, marked: Array, reuse: int) -> tuple[Array, rows.Batch]:
+    """Returns a new key, and the rows `reuse` times over with their latents and prompts."""
+
+    def repeated(batch: Tree) -> Tree:
+        return jax.tree.map(lambda a: jnp.concatenate([a] * reuse), batch)
+
+    prompter, encoder = networks.prompter, networks.encoder
+    ids = prompter.unmarked(marked) if prompter else marked
+    if prompter and encoder and encoder.reads_ahead:
+        # The latents depend on the prompt, so the copies of a text share one.
+        key, prompt_key = jax.random.split(key)
+        batch = {"x1": encoder(ids, prompter.known(prompt_key, marked)), "tokens": ids}
+        return key, repeated(batch | prompter.draw(prompt_key, batch, marked))
+    batch = repeated(
+        {"x1": encoder(ids), "tokens": ids} if encoder else networks.student.batch(ids)
+    )
+    if prompter:
+        key, prompt_key = jax.random.split(key)
+        marked = repeated(marked) if prompter.has_marks else batch["tokens"]
+        batch |= prompter.draw(prompt_key, batch, marked)
+    return key, batch
+
+
 def group_loss(
     stage: Stage, auxiliary: str, key: Array, networks: Networks, ids: Array, clocks: Json
 ) -> dict[str, Array]:
@@ -77,17 +100,7 @@ def group_loss(
     Returns:
       The metrics by name, with the scalar loss as `loss`.
     """
-    prompter, marked = networks.prompter, ids
-    ids = prompter.unmarked(marked) if prompter else ids
-    if networks.encoder is None:
-        batch = networks.student.batch(ids)
-    else:
-        batch = {"x1": networks.encoder(ids), "tokens": ids}
-    batch = jax.tree.map(lambda a: jnp.concatenate([a] * stage.reuse), batch)
-    if prompter:
-        key, prompt_key = jax.random.split(key)
-        marked = jnp.concatenate([marked] * stage.reuse) if prompter.has_marks else batch["tokens"]
-        batch |= prompter.draw(prompt_key, batch, marked)
+    key, batch = _batch(key, networks, ids, stage.reuse)
     if auxiliary:
         (function,) = (a.loss for a in stage.method.auxiliaries if a.name == auxiliary)
         loss, metrics = _call(

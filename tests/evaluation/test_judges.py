@@ -10,7 +10,7 @@ from train_only import pipeline
 
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.evaluation.evaluator import Evaluator
-from fixedpoint_flow.networks import gpt2, untrained
+from fixedpoint_flow.networks import gpt2, pretrained, untrained
 
 MARK, SIZE = "<|endoftext|>", markov.tokenizer().size
 GPT2 = dict(model_type="gpt2", n_layer=2, n_embd=16, n_head=2, n_positions=64)
@@ -53,7 +53,7 @@ def test_a_judge_gives_the_likelihood_that_transformers_gives(settings, tmp_path
 def test_a_model_that_cannot_be_followed_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(GPT2 | {"activation_function": "mish"}))
     with pytest.raises(ValueError, match="activation_function mish"):
-        gpt2.architecture(str(tmp_path))
+        pretrained.architecture(str(tmp_path))
     (tmp_path / "config.json").write_text('{"architectures": ["BertForMaskedLM"]}')
     samples = written(tmp_path / "a.jsonl", walks(0))
     outcome = cli("--mode=score", f"--samples={samples}", f"--judge={tmp_path}")

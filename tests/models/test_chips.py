@@ -13,7 +13,7 @@ from fixedpoint_flow.core.chips import Chip
 from fixedpoint_flow.core.gradients import without_gradient
 from fixedpoint_flow.core.precision import dot_to_float32
 from fixedpoint_flow.hardware import xla
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import gpt2, pretrained
 from fixedpoint_flow.scores import judge
 
 H100 = Chip("cuda", 9.0)
@@ -21,7 +21,7 @@ H100 = Chip("cuda", 9.0)
 
 def test_float32_products_ask_for_all_their_digits():
     tokens, model = jnp.zeros((1, 4), int), random_model()
-    scorer = gpt2.abstract(gpt2.GPT2(9, 4, depth=1, width=4, heads=1))
+    scorer = pretrained.abstract(gpt2.GPT2(9, 4, depth=1, width=4, heads=1))
 
     def work(scorer):
         f = lambda z: model.denoise(X, 0.3, z)  # noqa: E731

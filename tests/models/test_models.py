@@ -10,7 +10,7 @@ import pytest
 
 from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.models.elf import ELF, ElfModel
-from fixedpoint_flow.networks import elf, gpt2, langflow
+from fixedpoint_flow.networks import elf, gpt2, langflow, pretrained
 from fixedpoint_flow.spaces.contextual import HiddenStates
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(1, 3, 4)
@@ -83,6 +83,8 @@ def test_remat_keeps_the_gradient_and_saves_memory(name):
 
 def test_contextual_latents_count_through_the_runs_vocabulary():
     network, tokens = gpt2.GPT2(9, 4, depth=1, width=4, heads=1), np.array([[7, 2, 7]])
-    model = gpt2.Pretrained(jax.jit(network.init)(jax.random.key(0), tokens)["params"], network)
+    model = pretrained.Pretrained(
+        jax.jit(network.init)(jax.random.key(0), tokens)["params"], network
+    )
     latents = HiddenStates(model, 1.0, 2.0, np.array([2, 7]))(np.array([[1, 0, 1]]))
     np.testing.assert_allclose(latents, (model.hidden(tokens) - 1) / 2, atol=1e-6)

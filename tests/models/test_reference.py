@@ -13,7 +13,7 @@ from conftest import ROOT
 import fixedpoint_flow as fpf
 from fixedpoint_flow.models.base import Model, count_params
 from fixedpoint_flow.models.elf import ELF
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import pretrained
 from fixedpoint_flow.objectives import cdeq, decoder, flow_map, rows, self_conditioned
 from fixedpoint_flow.scores.judge import DEFAULT, load_judge
 from fixedpoint_flow.scores.scoring import Scorer
@@ -159,7 +159,7 @@ def test_judge():
     for protocol, name in [("paper", "gppl_paper"), ("text", "gppl_text_only")]:
         scores = Scorer(judge, protocol).score(texts)
         close([scores["gppl"], scores["entropy"]], [expected[name], expected["entropy"]])
-    hidden = jax.jit(gpt2.Pretrained.hidden)(
-        gpt2.load(DEFAULT), np.array(judge.tokenizer.encode(texts[:1]))
+    hidden = jax.jit(pretrained.Pretrained.hidden)(
+        pretrained.load(DEFAULT), np.array(judge.tokenizer.encode(texts[:1]))
     )
     close(hidden[0, -1, :8], expected["first_text_last_token_hidden_first_8"])

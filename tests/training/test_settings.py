@@ -13,7 +13,7 @@ from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.config.stage import Stage
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.hardware import devices
-from fixedpoint_flow.networks import gpt2
+from fixedpoint_flow.networks import gpt2, pretrained
 from fixedpoint_flow.runs.sampler_settings import sampler_settings
 from fixedpoint_flow.spaces.table import EmbeddingTable
 from fixedpoint_flow.training import effects, optimizer
@@ -154,7 +154,7 @@ def test_so_is_such_a_value_in_a_file(tmp_path):
 
 @pytest.mark.slow
 def test_no_preset_of_ours_or_example_is_refused(monkeypatch):
-    monkeypatch.setattr(gpt2, "architecture", lambda _: gpt2.GPT2(9, 9, 1, 8, 2))
+    monkeypatch.setattr(pretrained, "architecture", lambda _: gpt2.GPT2(9, 9, 1, 8, 2))
     examples = (ROOT / f"examples/own_{name}.py" for name in ("loss", "method", "network"))
     for file in [*(ROOT / "experiments").glob("[!_]*.py"), *examples]:
         for preset in presets.PRESETS:
