@@ -131,6 +131,7 @@ class Scoring:
       rank_by: the score that decides a comparison; by default the user's first, or the task's.
       language: the language of the targets, which chooses BLEU's tokenizer.
       use_judge: whether a judge scores the samples; None leaves that to `uses_judge`.
+      timed: on a task without a judge, how many texts are also written one at a time, and timed.
     """
 
     judge: str
@@ -145,6 +146,7 @@ class Scoring:
     rank_by: str = ""
     language: str = ""
     use_judge: bool | None = None
+    timed: options.Whole = 0
 
     def uses_judge(self, task: Task) -> bool:
         """Tells whether a judge scores the samples of a task.
@@ -175,6 +177,7 @@ class Scoring:
         """
         found = {} if task.reads_language else {"language": "only the BLEU of pairs reads it"}
         if self.uses_judge(task):
+            found["timed"] = "only a task without a judge is timed"
             return found | ({} if self.scores else {"rank_by": "SOL ranks these samples"})
         reason = "this task has no judge, unless eval.use_judge is True or --judge names one"
         unused = (*_OF_THE_JUDGE, *["match_entropy"] * self.match_entropy)

@@ -266,3 +266,19 @@ def argmax(logits: Readout | Array) -> Array:
         return places.min(axis=-1).astype(jnp.int32)
 
     return reduce_logits(first_peak, logits)
+
+
+def leading_token(latents: Array, table: Array) -> tuple[Array, Array]:
+    """Finds the token that dominates a mixture of a table's rows, and about what share it has.
+
+    Args:
+      latents: mixtures of the rows, `[B, L, d]`. No gradient reaches them.
+      table: a latent for each token `[V, d]`, each with a mean square of 1.
+
+    Returns:
+      The ids `[B, L]` of the nearest rows, and each mixture's length along its row as a share from
+      0 to 1, `[B, L, 1]`.
+    """
+    latents, table = jax.lax.stop_gradient(latents), jnp.asarray(table)
+    ids = argmax(Readout(latents, table.T))
+    return ids, jnp.clip(jnp.mean(latents * table[ids], axis=-1, keepdims=True), 0, 1)

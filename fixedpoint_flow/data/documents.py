@@ -364,3 +364,27 @@ def whole(parts: Iterable[Part], where: str) -> Iterator[str]:
         if ends:
             yield held
             held = ""
+
+
+def standardised(
+    name: str, read: Callable[[], Iterator[Part]], standardise: Callable[[str], str]
+) -> Iterator[Part]:
+    """Rewrites each document in its standard form, such as a molecule in canonical SMILES.
+
+    Args:
+      name: the name of the source, for the error message.
+      read: gives the parts of its documents.
+      standardise: returns a document's standard form, or an empty text if it is invalid.
+
+    Yields:
+      Each document that is not blank, as one part.
+    """
+    number, document = 1, ""
+    for text, ends in read():
+        document += text
+        if ends and (document := document.strip()):
+            if not (standard := standardise(document)):
+                what = f"example {number} of {name}"
+                raise UserError(f"{what} is not valid for this data.packing: {document!r:.80}")
+            yield standard, True
+            number, document = number + 1, ""

@@ -237,7 +237,7 @@ def _source(
         stamps.append({"strips": True})
     if reading.standardise:
         stamps.append({"standardise": reading.standardise.__name__})
-        read = functools.partial(_standardised, name, read, reading.standardise)
+        read = functools.partial(documents.standardised, name, read, reading.standardise)
     is_trained = trained_tokenizers.is_recipe(reading.tokenizer)
     recipe = (str(reading.tokenizer), reading.end_token) if is_trained else ()
 
@@ -253,20 +253,6 @@ def _source(
     reads = reads | {"tokenizer", "end_token"} | (set() if has_pairs else {"separator"})
     known = Source(name, stamps, read, tokenizer, reads, has_pairs=has_pairs, recipe=recipe)
     return dataclasses.replace(known, is_held_out=reading.is_held_out)
-
-
-def _standardised(
-    name: str, read: Callable[[], Iterator[Part]], standardise: Callable[[str], str]
-) -> Iterator[Part]:
-    number, document = 1, ""
-    for text, ends in read():
-        document += text
-        if ends and (document := document.strip()):
-            if not (standard := standardise(document)):
-                what = f"example {number} of {name}"
-                raise UserError(f"{what} is not valid for this data.packing: {document!r:.80}")
-            yield standard, True
-            number, document = number + 1, ""
 
 
 def _texts(read: Callable[[], Iterator[Part]]) -> Iterator[str]:

@@ -47,7 +47,7 @@ _TRAINS_OR_SAMPLES = (
     "presets/",
     "training/",
 )
-_NOT_THE_JUDGES = ("match_entropy", "scores", "rank_by", "language", "use_judge")
+_NOT_THE_JUDGES = ("match_entropy", "scores", "rank_by", "language", "use_judge", "timed")
 _FEWEST_TRIAL_SAMPLES = 8
 _NGRAM_OPTIONS = {
     "temperature": Option(Positive, 1.0),

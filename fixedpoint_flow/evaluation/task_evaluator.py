@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import time
 from typing import NamedTuple
 
 import jax
@@ -27,7 +28,7 @@ from fixedpoint_flow.tasks.base import ScoreFunction
 from fixedpoint_flow.tasks.exam import Exam, Questions
 from fixedpoint_flow.tasks.overlap import PERCENTAGES
 
-VARIETY = ("unique", "novel")
+VARIETY, LATENCY = ("unique", "novel"), "latency"
 _RESERVED = (
     *("model", "name", "steps", "iterations", "passes", "seeds", "sampler", "tuned", "run"),
     *("weights", "defaults", "text", "texts", "prompts", "source", "held_out", "num_samples"),
@@ -110,7 +111,8 @@ class TaskEvaluator:
             of_task.require_same(tried, empty)
         except UserError as error:
             raise UserError(f"{error}; it must score any text, and was given empty ones") from error
-        if taken := [name for name in tried if name in _RESERVED]:
+        reserved = (*_RESERVED, *[LATENCY] * bool(settings.timed))
+        if taken := [name for name in tried if name in reserved]:
             raise UserError(f"a score cannot be named {taken[0]}, which every result has already")
         self.names = [name for name, own in tried.items() if isinstance(own, Measure)]
         self.notes = [name for name in tried if name not in self.names]
@@ -211,6 +213,20 @@ class TaskEvaluator:
         few = self.questions.at_most(8 * _FEW_QUESTIONS)
         return self._answers(run, few, self.settings.seed + 1, options).passes
 
+    def _latency(self, run: Run, options: Json) -> float:
+        """Times texts that are written one at a time, and returns the median in milliseconds.
+
+        The time runs from the typed prompt to the decoded text, and leaves out compilation.
+        """
+        asked = self.questions.at_most(self.settings.timed).prompts
+        prompts = [prompt for prompt in asked if not (prompt and _refusal(run, prompt))]
+        key, seconds = jax.random.key(self.settings.seed), []
+        for prompt in prompts[:1] + prompts:
+            start = time.perf_counter()
+            generation.generate_texts(key, run, 1, prompt=prompt, **options)
+            seconds.append(time.perf_counter() - start)
+        return 1000 * float(np.median(seconds[1:])) if prompts else math.nan
+
     def tuned(self, run: Run, trials: int, **options: Tree) -> Json:
         """Searches for the sampler's settings that score highest on the validation data.
 
@@ -250,6 +266,8 @@ class TaskEvaluator:
         texts, passes, refused = self._answers(run, questions, self.settings.seed, options)
         row |= self._variety(questions, texts) | self._measured_by
         row |= _results(self._measure(questions, texts))
+        if self.settings.timed:
+            row[LATENCY] = self._latency(run, options)
         if refused:
             row["warnings"].append(
                 f"unanswered: {len(refused)} of the {len(texts)} sources are scored as empty "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from fixedpoint_flow.evaluation.task_evaluator import VARIETY, TaskEvaluator
+from fixedpoint_flow.evaluation.task_evaluator import LATENCY, VARIETY, TaskEvaluator
 from fixedpoint_flow.reports import published, sentences
 from fixedpoint_flow.reports.findings import (
     Findings,
@@ -38,7 +38,7 @@ def table(
     """
     first, last = evaluator.ranked_by, rows[-1]
     others = [name for name in evaluator.names if name != first]
-    scores = dict.fromkeys([first, f"{first}_interval", *others, *VARIETY])
+    scores = dict.fromkeys([first, f"{first}_interval", *others, *VARIETY, LATENCY])
     count, part = last["num_samples"], last["held_out"]
     title = f"Of {count} samples, with the {part} text of {last['source']} as references"
     if evaluator.exam.task.has_targets:
@@ -83,6 +83,27 @@ def passages(rows: Sequence[Result]) -> list[Passage]:
             row.get("prompts") or [""] * _SHOWN, row["texts"][:_SHOWN], strict=False
         )
     ]
+
+
+def side_by_side(evaluator: TaskEvaluator, rows: Sequence[Result]) -> list[Table]:
+    """Sets what each model wrote for the first few sources beside their references.
+
+    Args:
+      evaluator: the evaluator that gave the rows.
+      rows: the results of models.
+
+    Returns:
+      One table, or none if the task's targets are not sentences.
+    """
+    if not evaluator.exam.task.reads_language:
+        return []
+    lines: list[Result] = []
+    sources, _, targets = evaluator.questions
+    for i, (source, target) in enumerate(zip(sources[:_SHOWN], targets, strict=False)):
+        written = [{"model": "source", "text": source}, {"model": "reference", "text": target}]
+        written += [{"model": describe(row), "text": row["texts"][i]} for row in rows]
+        lines += [line | {"text": overlap.one_line(line["text"])} for line in written]
+    return [Table("What each model wrote for the first sources", lines, ("model", "text"))]
 
 
 def outputs(evaluator: TaskEvaluator, rows: Sequence[Result]) -> dict[str, list[str]]:
@@ -170,14 +191,16 @@ def summarise(runs: Mapping[str, Run], evaluator: TaskEvaluator, num_steps: int 
         for steps in ([num_steps] if num_steps and name == goal else run.metadata.eval_steps)
     ]
     everything, records = [*evaluator.controls, *rows], published.on_source(rows[-1]["source"])
+    scores = table(evaluator, everything, ("model", "steps", "passes"), ())
+    samples = side_by_side(evaluator, rows)
     return Findings(
         runs[goal].metadata.id,
         everything,
-        [table(evaluator, everything, ("model", "steps", "passes"), ()), *records],
+        [scores, *records, *samples],
         [plot(evaluator, rows, "model")],
         list(runs.values()),
         note="Intervals are 95%, over the samples. They leave out the training seed.",
-        passages=passages([row for row in rows if row["model"] == goal][:1]),
+        passages=[] if samples else passages([row for row in rows if row["model"] == goal][:1]),
         summary=[
             _verdict(evaluator, rows),
             *cautions(evaluator, rows),

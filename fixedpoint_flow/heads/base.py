@@ -27,6 +27,9 @@ FACTOR = Option(Annotated[float, Range(0, 100, open_low=True)], 1.0)
 PROMPT_GUIDANCE = {pinning.PROMPT_GUIDANCE: Option(NonNegative, 1.0)}
 """The control that any teacher also takes, if it was trained with some of its prompts dropped."""
 
+EMBEDDING_STD = 0.1
+"""The standard deviation of the initial `embedding`, in a head that predicts tokens."""
+
 Drafter = Callable[[Array, Array, Array, Cond], tuple[Array, Array | None]]
 """`drafter(x, t, z, cond)` returns a text's latents `[B, L, d]`, and any ids that it chose."""
 

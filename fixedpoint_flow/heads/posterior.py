@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row, row_times
 from fixedpoint_flow.core.gradients import straight_through
-from fixedpoint_flow.core.pinning import pin, pinned, scored
+from fixedpoint_flow.core.pinning import PROMPT_MASK, pin, pinned, scored
 from fixedpoint_flow.core.readout import Readout, argmax, mean_row, penalised_mean_row
 from fixedpoint_flow.core.shortlist import Columns, Shortlist, draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
-from fixedpoint_flow.heads.base import FACTOR, Drafter, Head, Trunk, read_cond
+from fixedpoint_flow.heads.base import EMBEDDING_STD, FACTOR, Drafter, Head, Trunk, read_cond
 from fixedpoint_flow.networks import layers
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
 from fixedpoint_flow.objectives.cross_entropy import cross_entropy_loss, unrolled_cross_entropy_loss
@@ -54,8 +54,10 @@ def _logits_and_gain(
     table, `[B, L, width / 2]` for the learned embedding, and `[B, L, 1]` for the log frequencies.
     The head is steered by its temperature, so the trunk is always given a guidance of 1.
     """
-    phase = {"phase": read_cond(cond, "phase", FIRST_PHASE, x)}
-    for_table, own = model.trunk(x, z, s, t, phase)
+    told = {"phase": read_cond(cond, "phase", FIRST_PHASE, x)}
+    if cond and PROMPT_MASK in cond:
+        told[PROMPT_MASK] = cond[PROMPT_MASK]
+    for_table, own = model.trunk(x, z, s, t, told)
     x = (cond or {}).get(_STATE, x)
     pull, sharpness, for_embedding = jnp.split(own, [1, 2], axis=-1)
     temperature = per_row(read_cond(cond, "temperature", 1.0, x), x)
@@ -145,7 +147,9 @@ class Posterior(Head):
 
     def layers(self, network: nn.Module, h: Array, bias: Array, x: Array, table: Tree) -> Array:
         half = network.width // 2
-        network.param("embedding", nn.initializers.normal(0.1), (network.vocab_size, half))
+        network.param(
+            "embedding", nn.initializers.normal(EMBEDDING_STD), (network.vocab_size, half)
+        )
         own = layers.Linear(half + 2, kernel_init=layers.ZEROS, name="decoder")
         return own(layers.rms_norm(h)).astype(jnp.float32)
 

@@ -64,6 +64,7 @@ class Sampler:
         A comparison tunes it first. It also serves to find the gPPL at the data's entropy, unless
         the head has a rarity or a temperature.
       by_token: whether it takes one step for each token, so `num_steps` is always the length.
+        Where a text ends before its row does, `cond["end"]` holds the id at which it may stop.
       masks: the prompts, "prefix" or "gap", that it follows with no training for them.
       confidence: `confidence(key, model, batch, cond)` rates finished texts in one pass, for
         `best_of`. A model of latents needs none: it is rated by how well it denoises them.

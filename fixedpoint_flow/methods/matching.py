@@ -19,7 +19,8 @@ from fixedpoint_flow.objectives.matching import dmd_loss
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.support.options import Count, Json, NonNegative, Positive
 
-_STEPS = 4
+DRAFTS = 4
+"""The number of drafts of each text in training, and by default in sampling."""
 
 
 class Drafts(NamedTuple):
@@ -52,7 +53,7 @@ def write_drafts(
     Returns:
       The `Drafts`.
     """
-    flow, count = student.flow, -(-len(batch["x1"]) // _STEPS)
+    flow, count = student.flow, -(-len(batch["x1"]) // DRAFTS)
     cond_key, noise_key = jax.random.split(key)
     few, _ = rows.split_rows(batch, count)
     cond, shape = with_prompt(rows.draw_cond(cond_key, count, flow.guidance), few), few["x1"].shape
@@ -66,11 +67,11 @@ def write_drafts(
             student.likeliest(draft) if ids is None else ids,
         )
 
-    noise = flow.noise_scale * jax.random.normal(noise_key, (_STEPS, *shape))
-    times = time_grid(_STEPS, flow.quantile)[:-1]
+    noise = flow.noise_scale * jax.random.normal(noise_key, (DRAFTS, *shape))
+    times = time_grid(DRAFTS, flow.quantile)[:-1]
     written = jax.lax.scan(step, jnp.zeros(shape), (times, noise), unroll=chips.on_cpu())[1]
     x1, tokens = (a.reshape(-1, *a.shape[2:]) for a in written)
-    return Drafts(x1, tokens, jax.tree.map(lambda a: jnp.concatenate([a] * _STEPS), cond))
+    return Drafts(x1, tokens, jax.tree.map(lambda a: jnp.concatenate([a] * DRAFTS), cond))
 
 
 def dmd(
@@ -150,14 +151,14 @@ def _sample(
     length: int,
     cond: Cond,
     *,
-    num_steps: int = _STEPS,
+    num_steps: int = DRAFTS,
     noise_factor: Positive = 1.0,
 ) -> Sample:
     key, x0, grid, scale = jumps_from_noise(key, model, length, num_steps, noise_factor)
     return sample_drafts(key, model.draft, x0, grid, noise_scale=scale, cond=cond)
 
 
-def _passes(objective: str, loss: Json) -> float:
+def passes_with_critic(objective: str, loss: Json) -> float:
     """Counts the network passes for each row, with those of one update of the critic."""
     of_student, of_critic = 3 + 1, 1 + 3  # Each is trained, and calls the other once.
     return float(of_student + of_critic + loss["max_evals"])
@@ -176,8 +177,8 @@ MATCHING = Method(
     auxiliaries=(Auxiliary("critic", denoise_drafts),),
     parents_teacher=True,
     pins=True,
-    passes=_passes,
-    listed_passes=lambda loss: (_passes("dmd", loss) - 2, 2.0),
+    passes=passes_with_critic,
+    listed_passes=lambda loss: (passes_with_critic("dmd", loss) - 2, 2.0),
     recipe="matching",
     unused_options=_unused_options,
 )

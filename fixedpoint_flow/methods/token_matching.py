@@ -14,13 +14,14 @@ from fixedpoint_flow.core.sampling import Sample, sample_drafts
 from fixedpoint_flow.core.solvers import fixed_point
 from fixedpoint_flow.core.types import Array, Cond, Quantile
 from fixedpoint_flow.methods.base import Auxiliary, Method, Sampler
+from fixedpoint_flow.methods.matching import DRAFTS, passes_with_critic
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.objectives import rows
 from fixedpoint_flow.objectives.rows import Batch, Loss
 from fixedpoint_flow.objectives.token_matching import token_dmd_loss
 from fixedpoint_flow.support.options import Count, Json, Positive
 
-_STEPS, _TIME_SHIFT = 4, 0.25
+_TIME_SHIFT = 0.25
 
 
 def draft_times(model: Model, count: int) -> Array:
@@ -49,17 +50,17 @@ def _write_drafts(key: Array, student: Model, batch: Batch) -> tuple[Readout, Ar
 
     Returns the logits, the tokens and the prompts. No gradient flows from a draft to the next.
     """
-    few, _ = rows.split_rows(batch, -(-len(batch["x1"]) // _STEPS))
+    few, _ = rows.split_rows(batch, -(-len(batch["x1"]) // DRAFTS))
     cond, last = with_prompt(None, few), jnp.zeros_like(few["x1"])
-    noises = student.flow.noise_scale * jax.random.normal(key, (_STEPS, *last.shape))
+    noises = student.flow.noise_scale * jax.random.normal(key, (DRAFTS, *last.shape))
     features, tokens = [], []
-    for t, noise in zip(draft_times(student, _STEPS), noises, strict=True):
+    for t, noise in zip(draft_times(student, DRAFTS), noises, strict=True):
         x = interpolate(noise, last, t)
         logits = student.head.classify(student, x, row_times(t, x), last, cond)
         features.append(logits.features)
         tokens.append(argmax(jax.lax.stop_gradient(logits)))
         last = student.embed(tokens[-1])
-    prompts = jax.tree.map(lambda a: jnp.concatenate([a] * _STEPS), cond)
+    prompts = jax.tree.map(lambda a: jnp.concatenate([a] * DRAFTS), cond)
     return logits._replace(features=jnp.concatenate(features)), jnp.concatenate(tokens), prompts
 
 
@@ -129,7 +130,7 @@ def _sample(
     length: int,
     cond: Cond,
     *,
-    num_steps: int = _STEPS,
+    num_steps: int = DRAFTS,
     noise_factor: Positive = 1.0,
 ) -> Sample:
     def draft(x: Array, t: Array, z: Array, cond: Cond = None) -> Array:
@@ -141,12 +142,6 @@ def _sample(
     return sample_drafts(key, draft, x, jnp.append(times, 1.0), noise_scale=scale, cond=cond)
 
 
-def _passes(objective: str, loss: Json) -> float:
-    """Counts the network passes for each row, with those of one update of the critic."""
-    of_student, of_critic = 3 + 1, 1 + 3  # Each is trained, and calls the other once.
-    return float(of_student + of_critic + loss["max_evals"])
-
-
 TOKEN_MATCHING = Method(
     kind="token_matching",
     loss=token_dmd,
@@ -154,6 +149,6 @@ TOKEN_MATCHING = Method(
     auxiliaries=(Auxiliary("critic", denoise_drafts),),
     parents=("teacher",),
     pins=True,
-    passes=_passes,
+    passes=passes_with_critic,
     recipe="token_matching",
 )

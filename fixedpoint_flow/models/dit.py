@@ -133,6 +133,19 @@ class DiTModel(TokenModel):
         empty = jnp.zeros((rows, heads, length, self.network.width // heads), dtype)
         return {f"block_{i}": {"past": (empty, empty)} for i in range(self.network.depth)}
 
+    def read_prompt(self, ids: Array) -> tuple[Readout, Tree]:
+        """Applies a causal network to whole rows in one pass, and keeps their keys and values.
+
+        Args:
+          ids: the input ids, `[B, L]`. Those after the prompt may be anything.
+
+        Returns:
+          The logits `[B, L, V]` in factored form, and a cache for `next_token`.
+        """
+        variables = {"params": self.params, "cache": self.empty_cache(*ids.shape)}
+        logits, changed = self.network.apply(variables, ids, jnp.zeros(len(ids)), mutable="cache")
+        return logits, changed["cache"]
+
     def next_token(self, cache: Tree, ids: Array, at: Array) -> tuple[Readout, Tree]:
         """Advances a causal network by one position.
 

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow.core.flow import row_times
+from fixedpoint_flow.core.pinning import KNOWN, PROMPT_MASK
+from fixedpoint_flow.core.readout import leading_token
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
 from fixedpoint_flow.heads import base as heads
-from fixedpoint_flow.heads.base import Head, read_cond
+from fixedpoint_flow.heads.base import EMBEDDING_STD, Head, read_cond
 from fixedpoint_flow.models.base import Family, Model, log_frequency
 from fixedpoint_flow.networks import elf, layers
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
@@ -39,12 +41,33 @@ class ElfModel(Model):
         s, t = self.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
         head = functools.partial(self.head.layers, x=x, table=self.table)
         inputs = x, z, s, t, guidance, phase
-        return self.network.apply({"params": self.params}, *inputs, head=head, decoding=decoding)
+        extras: dict[str, Array] = {}
+        if self.network.reads_tokens:
+            both = x, jnp.zeros_like(x) if z is None else z
+            extras["tokens"] = jnp.concatenate(list(map(self._embedded_token, both)), axis=-1)
+        if self.network.aligns_prompt:
+            extras["known"] = (cond or {}).get(PROMPT_MASK, jnp.zeros(x.shape[:2], bool))
+        variables = {"params": self.params}
+        return self.network.apply(variables, *inputs, head=head, decoding=decoding, **extras)
+
+    def _embedded_token(self, latents: Array) -> Array:
+        ids, share = leading_token(latents.astype(self.dtype), self.table)
+        return share * jnp.asarray(self.params["embedding"])[ids] / EMBEDDING_STD
+
+    def conditioned(self, cond: Cond) -> Cond:
+        if self.network.aligns_prompt and cond and KNOWN in cond:
+            cond = {**cond, PROMPT_MASK: cond[KNOWN]}
+        return super().conditioned(cond)
 
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
         x, t = jnp.zeros((1, self.network.mixing or length, self.latent_dim)), jnp.zeros(1)
         head = functools.partial(self.head.layers, x=x, table=self.table)
-        return self.network.init(key, x, x, t, t, t, t, head=head)["params"]
+        network, extras = self.network, {}
+        if network.reads_tokens:
+            extras["tokens"] = jnp.zeros((*x.shape[:2], network.width))
+        if network.aligns_prompt:
+            extras["known"] = jnp.zeros(x.shape[:2], bool)
+        return network.init(key, x, x, t, t, t, t, head=head, **extras)["params"]
 
     def params_from_counts(self, counts: np.ndarray) -> Tree:
         return {"unembed_bias": log_frequency(counts)} if self.head.has_prior else {}
@@ -58,11 +81,13 @@ class ElfModel(Model):
         head = heads.resolve(self.network.decoder, f"{stage}.network.decoder")
         if space.reads_context and head.needs_table:
             raise UserError(f"contextual latents have no table; set {stage}.network.decoder=head")
-        for name in ("shortlist", "reads_evidence"):
+        for name in ("shortlist", "reads_evidence", "reads_tokens"):
             if getattr(self.network, name) and not head.predicts_tokens:
                 raise UserError(f"{stage}.network.{name} needs {stage}.network.decoder=posterior")
         if self.network.mixing and not self.network.broadcast:
             raise UserError(f"{stage}.network.mixing needs {stage}.network.broadcast=True")
+        if self.network.reads_tokens and not self.network.reads_evidence:
+            raise UserError(f"{stage}.network.reads_tokens needs {stage}.network.reads_evidence")
 
     def unused_settings(self) -> dict[str, str]:
         return dict.fromkeys(self.head.unused_settings(), f"network.decoder is {self.head.name}")
@@ -92,6 +117,7 @@ def pass_flops(network: elf.ELF, length: int) -> float:
     tokens = length if network.broadcast else length + prefix + network.phase_tokens
     mlp = 3 * width * (network.mlp_width or 8 * width // 3)
     ends = (2 * dim + width) * network.bottleneck + width * dim + 4 * network.window * dim * width
+    ends += network.reads_tokens * (width**2 + 2 * dim * network.vocab_size)
     per_position = 2.0 * ends + heads.resolve(network.decoder).flops(network)
     block = layers.block_flops(tokens, width, mlp, mixes=network.mixing > 0)
     return network.depth * block + length * per_position

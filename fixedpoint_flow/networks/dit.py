@@ -59,6 +59,11 @@ class Block(nn.Module):
     def _attend(self, q: Array, k: Array, v: Array) -> Array:
         positions = np.pad(np.arange(q.shape[1] - self.unrotated), (0, self.unrotated))
         q, k = (layers.rotate(a, positions).astype(v.dtype) for a in (q, k))
+        if self.has_variable("cache", "past"):
+            dtype = self.get_variable("cache", "past")[0].dtype
+            self.put_variable(
+                "cache", "past", tuple(a.swapaxes(1, 2).astype(dtype) for a in (k, v))
+            )
         if self.capped:
             return jnp.asarray(attention.capped(q, k, v, _SCORE_CAP))
         return attention.attend(q, k, v, causal=self.causal)
@@ -94,6 +99,7 @@ class Block(nn.Module):
           level: the embedding of the noise level, `[B, cond_width]`.
           at: a scalar position, for cached decoding. If it is given, h is the one token at that
             position, and the keys and values of earlier tokens are in the `cache` collection.
+            Without it, any such cache is filled with the keys and values of the whole row.
 
         Returns:
           The new hidden states, with the shape of `h`.
@@ -236,7 +242,7 @@ class DiT(nn.Module):
         form = self.heads, _UNIFORM, self.dropout, self.causal, self.capped, int(self.mixture)
         make = functools.partial(Block, *form, self.mixing > 0)
         blocks = stacks.stack(make, self.depth, tied=self.tied)
-        if at is None:
+        if not self.is_mutable_collection("cache") or self.is_initializing():
             h = stacks.run_blocks(blocks, h, level, remat=self.remat, key=key)
         else:
             for block in blocks:

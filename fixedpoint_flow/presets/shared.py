@@ -126,6 +126,7 @@ def experiment(preset: str) -> Json:
             use_judge=placeholder(bool),
             rank_by="",
             language="",
+            timed=0,
         ),
     )
 
@@ -266,5 +267,7 @@ def elf_network(preset: str) -> Json:
         positions=False,
         tied=False,
         reads_evidence=False,
+        reads_tokens=False,
+        aligns_prompt=False,
         shortlist=0,
     )

@@ -35,6 +35,7 @@ LABELS = {
     "nll_interval": "95% interval",
     "to_bayes": "to Bayes",
     "seconds": "seconds a sample",
+    "latency": "ms for one text",
     "published_gppl": "published gPPL",
     "train_seconds": "training seconds",
     "petaflops": "training petaFLOPs",

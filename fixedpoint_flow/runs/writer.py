@@ -70,10 +70,12 @@ def _sample_batch(
     static: tuple[tuple[str, Hashable], ...],
 ) -> tuple[Array, Array]:
     """Samples each row from its number and prompt, and returns the ids and the network passes."""
-    (key, model, floats), (numbers, prompts) = shared, rows
-    settings: Json = dict(static) | floats
+    (key, model, numeric), (numbers, prompts) = shared, rows
+    settings: Json = dict(static) | numeric
     length = settings["length"]
     cond = {name: jnp.full(1, settings[name], jnp.float32) for name in controls} or None
+    if pinning.END in settings:
+        cond = {**(cond or {}), pinning.END: jnp.full(1, settings[pinning.END])}
     keywords = {name: settings[name] for name in sampler.options if name in settings}
 
     def sample_one(number: Array, prompt: Cond) -> tuple[Array, Array]:
@@ -205,8 +207,10 @@ class Writer:
         return best_of(key, count, draw)
 
     def _write_once(self, key: Array, numbers: np.ndarray, length: int, prompts: Cond) -> Written:
-        shared, static = self._arguments(key, length)
-        size = self.batch_size(length)
+        (key, model, numeric), static = self._arguments(key, length)
+        if sampler_of(self.run).by_token and (end := self.run.prompting.end) is not None:
+            numeric[pinning.END] = np.int32(end)
+        shared, size = (key, model, numeric), self.batch_size(length)
         ids, passes = devices.map_rows(_sample_batch, shared, (numbers, prompts), size, **static)
         if ids.min() < 0 or ids.max() > (last := len(self.run.vocabulary.tokens) - 1):
             fault = "a state that is not finite"

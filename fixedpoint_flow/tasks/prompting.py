@@ -83,6 +83,11 @@ class Prompting:
         has_edge = self._has_edges and self.vocabulary.has([self.vocabulary.tokenizer.end])
         return [self.vocabulary.end] if has_edge else []
 
+    @property
+    def end(self) -> int | None:
+        """The id after which `finished` clears a row, or None if a text fills its row."""
+        return None
+
     def mask_for(self, prompt: str, suffix: str) -> str:
         """Names the kind of prompt that a request is.
 
@@ -299,6 +304,10 @@ class PaddedPrompting(Prompting):
 
     can_lengthen = False
 
+    @property
+    def end(self) -> int:
+        return self.vocabulary.end
+
     def _read(self, prompt: str, suffix: str, length: int) -> Ends:
         template = Template.of(prompt, suffix)
         if suffix or (template and template.is_open):
@@ -311,5 +320,4 @@ class PaddedPrompting(Prompting):
     def finished(self, ids: np.ndarray, known: np.ndarray) -> np.ndarray:
         """Ends each example at the first end-of-text after its last known position."""
         is_after = np.cumsum(known[:, ::-1], axis=1)[:, ::-1] == 0
-        end = self.vocabulary.end
-        return np.where(np.cumsum((ids == end) & is_after, axis=1), end, ids)
+        return np.where(np.cumsum((ids == self.end) & is_after, axis=1), self.end, ids)

@@ -16,7 +16,7 @@ from conftest import ROOT, cli
 from train_only import pipeline
 
 import fixedpoint_flow as fpf
-from fixedpoint_flow.core import chips, readout
+from fixedpoint_flow.core import chips, pinning, readout
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.methods.registry import METHODS
@@ -45,6 +45,28 @@ def test_the_cache_gives_the_logits_of_a_whole_pass():
     for at in range(6):
         logits, cache = step(cache, ids[:, at, None], at)
         np.testing.assert_allclose(logits.logits()[:, 0], whole[:, at], atol=1e-4)
+
+
+def test_a_prompt_read_in_one_pass_fills_the_cache():
+    model = imported("teacher", "mdlm").model.resized(causal=True)
+    ids = jax.random.randint(KEY, (2, 6), 0, model.size)
+    whole = jax.jit(model.classify)(ids, 0.0).logits()
+    logits, cache = jax.jit(model.read_prompt)(ids.at[:, 3:].set(0))
+    np.testing.assert_allclose(logits.logits()[:, :3], whole[:, :3], atol=1e-4)
+    logits, _ = jax.jit(model.next_token)(cache, ids[:, 3, None], 3)
+    np.testing.assert_allclose(logits.logits()[:, 0], whole[:, 3], atol=1e-4)
+
+
+def test_left_to_right_counts_only_the_passes_from_its_prompt_to_its_end():
+    model = imported("teacher", "mdlm").model.resized(causal=True)
+    sample = jax.jit(lambda cond: fpf.METHODS["autoregressive"].sampler.sample(KEY, model, 8, cond))
+    free = sample(None)
+    prompt = pinning.prompt_of(free.x, jnp.arange(8)[None] < 3)
+    prompted, ended = sample(prompt), sample(prompt | {pinning.END: free.x[:, 5]})
+    np.testing.assert_array_equal(prompted.x, free.x)
+    written = 1 + free.x[0, 3:].tolist().index(free.x[0, 5])
+    np.testing.assert_array_equal(ended.x[:, : 3 + written], free.x[:, : 3 + written])
+    assert [int(own.num_evals[0]) for own in (free, prompted, ended)] == [8, 5, written]
 
 
 def test_dropout_needs_a_key():
