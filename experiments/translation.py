@@ -39,7 +39,9 @@ def get_config(preset: str = "quick") -> ConfigDict:
     pick, size = presets.chooser(preset), "smoke" if preset == "smoke" else "quick"
     data = dict(source="", length=64, tokenizer="bpe:4000", drop_long=True)
     data = dict(source=made_up, length=16, tokenizer="bpe:400") if preset == "smoke" else data
-    config = presets.task(size, "autoregressive", "token_matching", packing="pairs", **data)
+    config = presets.task(
+        size, "autoregressive", "online", "token_matching", packing="pairs", **data
+    )
     yardstick, teacher = config.autoregressive, config.teacher
     yardstick.sample.temperature = 0.01  # Translation is scored on the likeliest words.
     yardstick.steps = pick(200, 2000, 10_000, 10_000)
@@ -47,4 +49,5 @@ def get_config(preset: str = "quick") -> ConfigDict:
     for stage in (yardstick, teacher) if preset != "smoke" else ():
         stage.network.update(depth=4, width=128, heads=4)
         stage.update(batch_size=32, muon_rate=0.01, adam_rate=0.005)
+    teacher.network.update(reads_tokens=True, aligns_prompt=True)
     return config

@@ -9,12 +9,12 @@ from ml_collections.config_dict import placeholder
 
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.tokenizer import DISTILGPT2, GPT2
+from fixedpoint_flow.spaces.contextual import PAPER_ENCODER, PAPER_MEAN, PAPER_STD
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.base import BLANKS
 
 PRESETS = ("smoke", "quick", "gpu", "paper")
-PAPER_ENCODER, PAPER_MEAN, PAPER_STD = "openai-community/gpt2-large", -0.00913376, 0.92501096
 PAPER_STEPS = 5 * (9_737_184 // 512)
 """The most updates of a stage in `paper`. As in the authors' code, five epochs end it sooner."""
 

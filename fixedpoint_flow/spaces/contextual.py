@@ -10,12 +10,14 @@ from fixedpoint_flow.core.types import Array
 from fixedpoint_flow.data.tokenizer import FILENAME, Tokenizer
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.networks import pretrained
+from fixedpoint_flow.networks.gpt2 import GPT2
 from fixedpoint_flow.spaces.base import Constants, Encoder, Space
 from fixedpoint_flow.support import hub
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Positive
 from fixedpoint_flow.tasks.corpus import Corpus
 
+PAPER_ENCODER, PAPER_MEAN, PAPER_STD = "openai-community/gpt2-large", -0.00913376, 0.92501096
 _STATISTICS_TOKENS = 2**14
 
 
@@ -97,6 +99,11 @@ class Contextual(Space):
     def check(self, key: str, tokenizer: Tokenizer, length: int) -> None:
         if (self.mean is None) != (self.std is None):
             raise UserError(f"{key}.mean and std go together: give both, or neither")
+        if self.std == PAPER_STD and not isinstance(pretrained.architecture(self.encoder), GPT2):
+            raise UserError(
+                f"{key}.mean and std are those of {PAPER_ENCODER}; start from --config=elf_t5, "
+                "which measures them for any encoder"
+            )
         require_same_tokens(key, self.encoder, tokenizer)
         if length > self.most_tokens():
             raise UserError(f"data.length must be at most {self.most_tokens()} for this encoder")

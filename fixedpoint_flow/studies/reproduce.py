@@ -9,11 +9,11 @@ from fixedpoint_flow.config.experiment import Experiment
 from fixedpoint_flow.evaluation.evaluator import Evaluator
 from fixedpoint_flow.interop import conversion, weight_files
 from fixedpoint_flow.methods import registry
-from fixedpoint_flow.presets.shared import PAPER_ENCODER
 from fixedpoint_flow.reports import published, sentences
 from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe, score_table
 from fixedpoint_flow.runs import manifest, storage
 from fixedpoint_flow.runs.run import Run
+from fixedpoint_flow.spaces.contextual import PAPER_ENCODER
 from fixedpoint_flow.studies.study import Goal, OfModels
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Count, Json

@@ -11,7 +11,13 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.networks import pretrained, t5
-from fixedpoint_flow.spaces.contextual import Contextual, HiddenStates, require_same_tokens
+from fixedpoint_flow.spaces.contextual import (
+    PAPER_MEAN,
+    PAPER_STD,
+    Contextual,
+    HiddenStates,
+    require_same_tokens,
+)
 from fixedpoint_flow.spaces.table import EmbeddingTable
 from fixedpoint_flow.tasks.masks import Prompter, gap
 from fixedpoint_flow.training import losses
@@ -128,3 +134,10 @@ def test_a_model_that_would_be_computed_wrongly_is_refused(settings, fault, tmp_
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(ValueError, match=fault):
         pretrained.architecture(str(tmp_path))
+
+
+def test_the_scale_of_the_papers_latents_is_refused_for_another_kind_of_encoder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "vocab_size": SIZE}))
+    space = Contextual(encoder=str(tmp_path), mean=PAPER_MEAN, std=PAPER_STD)
+    with pytest.raises(ValueError, match="are those of openai-community/gpt2-large"):
+        space.check("teacher.latents", markov.tokenizer(), 16)
