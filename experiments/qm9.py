@@ -43,6 +43,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
     teacher, online, student = config.teacher, config.online, config.token_matching
     teacher.steps, online.steps = pick(300, 4000, 14_000, 14_000), pick(20, 2200, 5600, 5600)
     student.steps = pick(60, 1000, 2500, 2500)
+    student.loss.time_shift = 0.35
     online.eval_steps = student.eval_steps = (1, 2, 3, 4)
     if preset != "smoke":
         teacher.network.update(depth=8, width=64, heads=4, mlp_width=128)

@@ -30,7 +30,9 @@ def get_config(preset: str = "quick") -> ConfigDict:
         stage = config[name]
         stage.update(steps=int(ratio * ours.teacher.steps), eval_steps=ours.teacher.eval_steps)
         stage.update({key: ours.teacher[key] for key in ("batch_size", "muon_rate", "adam_rate")})
-        stage.network.update({key: ours.teacher.network[key] for key in ("depth", "width", "heads")})
+        stage.network.update(
+            {key: ours.teacher.network[key] for key in ("depth", "width", "heads")}
+        )
         stage.network.update(dropout=0.0, positions=not stage.network.get("causal", False))
     for name, ratio in STUDENTS.items():
         steps = int(ratio * ours.token_matching.steps)

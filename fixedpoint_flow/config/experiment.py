@@ -197,7 +197,9 @@ class Experiment:
           True if the stage, or one that leads to it, has a user's family, loss or method.
         """
         return any(
-            stage.family or callable(stage.objective) or not registry.is_ours(stage.method)
+            callable(stage.objective)
+            or not registry.is_ours(stage.method)
+            or (stage.family and not registry.is_ours(stage.family))
             for stage in map(self.stages.__getitem__, self.lineage(name))
         )
 

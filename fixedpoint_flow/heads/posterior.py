@@ -26,7 +26,7 @@ _MIN_GAP, _FIRST_PULL, _PULL_RANGE, _DOUBLINGS = 0.05, 0.3, 0.2, 8
 
 def _readout(model: Trunk, features: Array, columns: Columns | None) -> Readout:
     """Builds logits whose kernel stacks the table, the learned embedding and the log-prior."""
-    parts = model.table, model.params["embedding"], model.params["unembed_bias"][:, None]
+    parts = model.table, model.embedding, model.params["unembed_bias"][:, None]
     kernel = jnp.concatenate([(jnp.asarray(p)[columns.ids] if columns else p).T for p in parts])
     return Readout(features, kernel, columns.bias if columns else 0.0)
 

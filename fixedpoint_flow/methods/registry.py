@@ -24,6 +24,7 @@ from fixedpoint_flow.methods import (
 )
 from fixedpoint_flow.methods.base import Method
 from fixedpoint_flow.models.base import Family
+from fixedpoint_flow.models.masked_lm import MASKED_LM_FLOW, MASKED_LM_TOKENS
 from fixedpoint_flow.support import files
 from fixedpoint_flow.support.errors import UserError
 
@@ -55,6 +56,7 @@ METHODS = {
     )
 }
 FAMILIES = {method.family.name: method.family for method in METHODS.values() if method.family}
+FAMILIES |= {family.name: family for family in (MASKED_LM_FLOW, MASKED_LM_TOKENS)}
 _PACKAGE = Path(__file__).parent.parent
 
 

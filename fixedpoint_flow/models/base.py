@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Self, cast
 
 import flax.linen as nn
 import jax
@@ -15,6 +15,7 @@ from fixedpoint_flow.core.pinning import pin
 from fixedpoint_flow.core.readout import Readout, argmax
 from fixedpoint_flow.core.schedule import Flow
 from fixedpoint_flow.core.types import Array, Cond, Denoise, Time, Tree
+from fixedpoint_flow.data.vocabulary import Vocabulary
 from fixedpoint_flow.heads import base as heads
 from fixedpoint_flow.heads.base import Head
 from fixedpoint_flow.objectives.cdeq import FIRST_PHASE
@@ -45,6 +46,8 @@ class Model:
       family: the family that built it.
       one_time: whether these parameters were trained with s = t alone. `two_time` then refuses.
       controls: the entries that `with_controls` adds to every `cond`.
+      base: the frozen parameters of a pretrained model that the network is built on, or None. A run
+        names that model, and does not store it.
       own_space: the name of the space that comes with the network; empty if settings choose one.
       has_latents: False for a model whose state is the tokens themselves.
       has_random_grid: whether `plan_flow` can draw its times at random.
@@ -57,6 +60,7 @@ class Model:
     family: "Family" = dataclasses.field(metadata=_STATIC)
     one_time: bool = dataclasses.field(default=False, metadata=_STATIC)
     controls: tuple[tuple[str, float], ...] = dataclasses.field(default=(), metadata=_STATIC)
+    base: Tree = None
 
     own_space: ClassVar[str] = ""
     has_latents: ClassVar[bool] = True
@@ -91,6 +95,26 @@ class Model:
     def dtype(self) -> np.dtype:
         """The precision that the network computes in."""
         return jnp.dtype(getattr(self.network, "dtype", None) or jnp.float32)
+
+    @property
+    def embedding(self) -> Array:
+        """The learned embedding of each id, `[V, n]`, in a network that predicts tokens."""
+        return cast(Array, self.params["embedding"])
+
+    def base_content(self) -> str | None:
+        """Returns a hash of the pretrained model that `base` comes from, if there is one."""
+        return None
+
+    def with_base(self, vocabulary: Vocabulary | None) -> Self:
+        """Loads the pretrained model that the network is built on, if there is one.
+
+        Args:
+          vocabulary: the run's vocabulary. With None, `base` has only shapes and nothing is read.
+
+        Returns:
+          The model with its `base`.
+        """
+        return self
 
     # What losses and samplers call.
 

@@ -258,8 +258,14 @@ def as_student_of(family: Family, **fields: bool) -> Callable[[Model], Model | N
 
     Returns:
       A function that returns the model with those fields, or None for a model of another family.
+      With no fields to set, it takes any model that is called as the family's own are.
     """
-    return lambda model: model.resized(**fields) if model.family is family else None
+
+    def adapt(model: Model) -> Model | None:
+        fits = model.family is family or (not fields and isinstance(model, family.model))
+        return model.resized(**fields) if fits else None
+
+    return adapt
 
 
 def pass_flops(network: dit.DiT, length: int) -> float:

@@ -41,7 +41,7 @@ class ElfModel(Model):
         s, t = self.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
         head = functools.partial(self.head.layers, x=x, table=self.table)
         inputs = x, z, s, t, guidance, phase
-        extras: dict[str, Array] = {}
+        extras: dict[str, Tree] = {}
         if self.network.reads_tokens:
             both = x, jnp.zeros_like(x) if z is None else z
             extras["tokens"] = jnp.concatenate(list(map(self._embedded_token, both)), axis=-1)
@@ -52,7 +52,7 @@ class ElfModel(Model):
 
     def _embedded_token(self, latents: Array) -> Array:
         ids, share = leading_token(latents.astype(self.dtype), self.table)
-        return share * jnp.asarray(self.params["embedding"])[ids] / EMBEDDING_STD
+        return share * jnp.asarray(self.embedding)[ids] / EMBEDDING_STD
 
     def conditioned(self, cond: Cond) -> Cond:
         if self.network.aligns_prompt and cond and KNOWN in cond:
@@ -62,7 +62,7 @@ class ElfModel(Model):
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
         x, t = jnp.zeros((1, self.network.mixing or length, self.latent_dim)), jnp.zeros(1)
         head = functools.partial(self.head.layers, x=x, table=self.table)
-        network, extras = self.network, {}
+        network, extras = self.network, dict[str, Tree]()
         if network.reads_tokens:
             extras["tokens"] = jnp.zeros((*x.shape[:2], network.width))
         if network.aligns_prompt:

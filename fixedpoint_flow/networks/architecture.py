@@ -121,7 +121,7 @@ class Architecture(nn.Module):
         layer = path[-2] if len(path) > 1 else path[0]
         name = f"{layer}.{'bias' if path[-1] == 'bias' else 'weight'}"
         if path[0] != BLOCKS:
-            return [name]
+            return [layer if layer.endswith(".bias") else name]
         return [f"{self.block_name(i)}.{name}" for i in range(self.depth)]
 
     @nn.nowrap

@@ -60,7 +60,7 @@ class Block(nn.Module):
         positions = np.pad(np.arange(q.shape[1] - self.unrotated), (0, self.unrotated))
         q, k = (layers.rotate(a, positions).astype(v.dtype) for a in (q, k))
         if self.has_variable("cache", "past"):
-            dtype = self.get_variable("cache", "past")[0].dtype
+            dtype: DTypeLike = self.get_variable("cache", "past")[0].dtype
             self.put_variable(
                 "cache", "past", tuple(a.swapaxes(1, 2).astype(dtype) for a in (k, v))
             )

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from fixedpoint_flow.core import chips
 from fixedpoint_flow.core.types import Array, Tree
 from fixedpoint_flow.networks.architecture import BLOCKS, Architecture
-from fixedpoint_flow.networks.bert import Bert
+from fixedpoint_flow.networks.bert import Bert, MaskedLM
 from fixedpoint_flow.networks.gpt2 import GPT2
 from fixedpoint_flow.networks.t5 import T5Encoder
 from fixedpoint_flow.support import files, hub
@@ -88,6 +88,25 @@ def architecture(name: str, dtype: DTypeLike = jnp.float32) -> Architecture:
     return kind.of(settings, dtype)
 
 
+def masked_architecture(name: str) -> MaskedLM:
+    """Builds a BERT or RoBERTa with its head for masked tokens, without reading its parameters.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+
+    Returns:
+      The network, in float32.
+
+    Raises:
+      UserError: if the model is of another kind.
+    """
+    settings = read_settings(name)
+    is_known = (model_type := settings.get("model_type")) in MaskedLM.model_types
+    if fault := MaskedLM.difference(settings) if is_known else f"is a {model_type} model":
+        raise UserError(f"{name} {fault}; a masked model must be a plain BERT or RoBERTa")
+    return MaskedLM.of(settings, jnp.float32)
+
+
 def abstract(network: Architecture) -> Pretrained:
     """Builds a model whose parameters are only shapes and dtypes.
 
@@ -154,7 +173,26 @@ def load(name: str, dtype: DTypeLike = jnp.float32) -> Pretrained:
     Raises:
       UserError: if no architecture can run the model, or a tensor is damaged, missing or misshapen.
     """
-    shaped = abstract(network := architecture(name, dtype))
+    return _with_params(name, architecture(name, dtype))
+
+
+def load_masked(name: str) -> Pretrained:
+    """Loads a BERT or RoBERTa with its head for masked tokens, in float32.
+
+    Args:
+      name: the model's name on the Hub, or its folder.
+
+    Returns:
+      The network with its parameters.
+
+    Raises:
+      UserError: as `load` does, and if the model has no such head.
+    """
+    return _with_params(name, masked_architecture(name))
+
+
+def _with_params(name: str, network: Architecture) -> Pretrained:
+    shaped = abstract(network)
     params = traverse_util.flatten_dict(shaped.params)
     # The largest parameters are read first, since each is in memory twice for a moment.
     for path in sorted(params, key=lambda path: -params[path].size):

@@ -171,7 +171,22 @@ class Run:
           A new run. If its method trains no flow map, its model refuses `two_time`.
         """
         one_time = bool(self.method and self.method.sampler.one_time)
-        return dataclasses.replace(self, model=self.model.replace(params=params, one_time=one_time))
+        is_abstract = any(isinstance(a, jax.ShapeDtypeStruct) for a in jax.tree.leaves(params))
+        model = self.model.with_base(None) if is_abstract else self.with_base().model
+        return dataclasses.replace(self, model=model.replace(params=params, one_time=one_time))
+
+    def with_base(self) -> Self:
+        """Loads any pretrained model that the network is built on, and checks that it is unchanged.
+
+        Returns:
+          A run whose model has its `base`.
+        """
+        known = self.metadata
+        if (content := self.model.base_content()) is None:
+            return self
+        if known.encoder_content not in (None, content):
+            raise UserError(f"{known.network['base']} has changed since {known.id} was trained")
+        return dataclasses.replace(self, model=self.model.with_base(self.vocabulary))
 
     def with_constants(self, constants: Constants) -> Self:
         """Adds or replaces constants.
@@ -237,7 +252,7 @@ class Run:
           The encoder, or None where `model.embed` gives the latents.
         """
         known = self.metadata
-        if known.encoder_content and self.space.content() != known.encoder_content:
+        if known.encoder_content and self.space.content() not in (None, known.encoder_content):
             name = known.latents["encoder"]
             raise UserError(f"the encoder {name} has changed since {known.id} was trained")
         return self.space.load_encoder(self.constants, dtype)

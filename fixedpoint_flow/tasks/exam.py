@@ -115,6 +115,6 @@ class Exam:
         """
         if not (self.corpus and self.task.has_examples):
             return None
-        if self.task.standardise is not None:  # A store prepared apart may have other spellings.
+        if type(self.task).standardise:  # A store prepared apart may have other spellings.
             return np.array([text in self._trained_spellings for text in texts], bool)
         return self.corpus.examples.holds(texts, self.corpus.parts[TRAIN], as_targets=as_targets)

@@ -283,7 +283,7 @@ class Pipeline:
             )
         return dataclasses.replace(run, path=folder).amended(
             id=folder.name,
-            encoder_content=run.space.content(),
+            encoder_content=run.space.content() or run.model.base_content(),
             data={**corpus.identity(), "store": os.path.relpath(corpus.store.path, folder)},
             versions=manifest.versions(),
             hardware=provenance.hardware(),

@@ -70,7 +70,7 @@ def train(job: Job, corpus: Corpus, experiment: Experiment, keep_code: Callable[
       UserError: if another process is training the run, an update does not fit, or training
         diverges.
     """
-    stage, run, folder, compute = job.stage, job.run, job.run.path, experiment.compute
+    stage, run, folder, compute = job.stage, job.run.with_base(), job.run.path, experiment.compute
     assert folder
     dtype, mesh = run.training_dtype, share_devices(stage, jax.devices())
     seed = inputs.seed_of(experiment, stage, job.init)
