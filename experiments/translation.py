@@ -37,17 +37,23 @@ def get_config(preset: str = "quick") -> ConfigDict:
       The config, which flags may then override.
     """
     pick, size = presets.chooser(preset), "smoke" if preset == "smoke" else "quick"
-    data = dict(source="", length=64, tokenizer="bpe:4000", drop_long=True)
+    data = dict(source="", length=56, tokenizer="bpe:4000", drop_long=True)
     data = dict(source=made_up, length=16, tokenizer="bpe:400") if preset == "smoke" else data
-    config = presets.task(
-        size, "autoregressive", "online", "token_matching", packing="pairs", **data
-    )
-    yardstick, teacher = config.autoregressive, config.teacher
-    yardstick.sample.temperature = 0.01  # Translation is scored on the likeliest words.
-    yardstick.steps = pick(200, 2000, 10_000, 10_000)
-    teacher.update(steps=pick(300, 2000, 10_000, 10_000), eval_steps=(1, 4))
-    for stage in (yardstick, teacher) if preset != "smoke" else ():
-        stage.network.update(depth=4, width=128, heads=4)
-        stage.update(batch_size=32, muon_rate=0.01, adam_rate=0.005)
-    teacher.network.update(reads_tokens=True, aligns_prompt=True)
+    config = presets.task(size, "autoregressive", "online", packing="pairs", **data)
+    yardstick, teacher, student = config.autoregressive, config.teacher, config.online
+    yardstick.steps = pick(200, 1800, 3600, 3600)
+    teacher.update(steps=pick(300, 1600, 6500, 6500), eval_steps=pick((4,), *[(1, 4, 16)] * 3))
+    student.update(steps=pick(20, 300, 1000, 1000), eval_steps=(1, 2, 4))
+    teacher.network.reads_tokens, teacher.flow.time_loc = True, -1.5
+    teacher.loss.update(plain=False, start_share=0.25)
+    # BLEU rewards the likeliest translation, so every model samples with almost no noise.
+    yardstick.sample.temperature = teacher.sample.noise_factor = student.sample.noise_factor = 0.01
+    student.sample.renoise, config.eval.timed = 1.0, pick(2, 32, 32, 32)
+    if preset != "smoke":
+        for stage in (yardstick, teacher):
+            stage.network.update(depth=4, width=128, heads=4, shortlist=512)
+        teacher.network.mlp_width = 256
+        yardstick.update(batch_size=32, muon_rate=0.01, adam_rate=0.005)
+        teacher.update(batch_size=32, muon_rate=0.02, adam_rate=0.01)
+        student.batch_size = 32
     return config

@@ -13,9 +13,6 @@ import jax.numpy as jnp
 from fixedpoint_flow.core.types import Array, Cond
 
 KNOWN, PROMPT, PROMPT_GUIDANCE = "known", "prompt", "prompt_guidance"
-PROMPT_MASK = "prompt_mask"
-"""A copy of `known` that `pinned` passes on, for a network that must know where the prompt is."""
-
 END = "end"
 """The entry of `cond` with the id that ends an example, where a sampler may stop at that id."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fixedpoint_flow.core.flow import per_row, row_times
 from fixedpoint_flow.core.gradients import straight_through
-from fixedpoint_flow.core.pinning import PROMPT_MASK, pin, pinned, scored
+from fixedpoint_flow.core.pinning import pin, pinned, scored
 from fixedpoint_flow.core.readout import Readout, argmax, mean_row, penalised_mean_row
 from fixedpoint_flow.core.shortlist import Columns, Shortlist, draw_shortlist
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
@@ -54,10 +54,8 @@ def _logits_and_gain(
     table, `[B, L, width / 2]` for the learned embedding, and `[B, L, 1]` for the log frequencies.
     The head is steered by its temperature, so the trunk is always given a guidance of 1.
     """
-    told = {"phase": read_cond(cond, "phase", FIRST_PHASE, x)}
-    if cond and PROMPT_MASK in cond:
-        told[PROMPT_MASK] = cond[PROMPT_MASK]
-    for_table, own = model.trunk(x, z, s, t, told)
+    phase = {"phase": read_cond(cond, "phase", FIRST_PHASE, x)}
+    for_table, own = model.trunk(x, z, s, t, phase)
     x = (cond or {}).get(_STATE, x)
     pull, sharpness, for_embedding = jnp.split(own, [1, 2], axis=-1)
     temperature = per_row(read_cond(cond, "temperature", 1.0, x), x)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from fixedpoint_flow.core.flow import row_times
-from fixedpoint_flow.core.pinning import KNOWN, PROMPT_MASK
 from fixedpoint_flow.core.readout import leading_token
 from fixedpoint_flow.core.types import Array, Cond, Time, Tree
 from fixedpoint_flow.heads import base as heads
@@ -41,33 +40,24 @@ class ElfModel(Model):
         s, t = self.flow.warped(jnp.stack([row_times(s, x), row_times(t, x)]))
         head = functools.partial(self.head.layers, x=x, table=self.table)
         inputs = x, z, s, t, guidance, phase
-        extras: dict[str, Tree] = {}
+        tokens = None
         if self.network.reads_tokens:
             both = x, jnp.zeros_like(x) if z is None else z
-            extras["tokens"] = jnp.concatenate(list(map(self._embedded_token, both)), axis=-1)
-        if self.network.aligns_prompt:
-            extras["known"] = (cond or {}).get(PROMPT_MASK, jnp.zeros(x.shape[:2], bool))
+            tokens = jnp.concatenate(list(map(self._embedded_token, both)), axis=-1)
         variables = {"params": self.params}
-        return self.network.apply(variables, *inputs, head=head, decoding=decoding, **extras)
+        return self.network.apply(variables, *inputs, head=head, decoding=decoding, tokens=tokens)
 
     def _embedded_token(self, latents: Array) -> Array:
         ids, share = leading_token(latents.astype(self.dtype), self.table)
         return share * jnp.asarray(self.embedding)[ids] / EMBEDDING_STD
 
-    def conditioned(self, cond: Cond) -> Cond:
-        if self.network.aligns_prompt and cond and KNOWN in cond:
-            cond = {**cond, PROMPT_MASK: cond[KNOWN]}
-        return super().conditioned(cond)
-
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
         x, t = jnp.zeros((1, self.network.mixing or length, self.latent_dim)), jnp.zeros(1)
         head = functools.partial(self.head.layers, x=x, table=self.table)
-        network, extras = self.network, dict[str, Tree]()
-        if network.reads_tokens:
-            extras["tokens"] = jnp.zeros((*x.shape[:2], network.width))
-        if network.aligns_prompt:
-            extras["known"] = jnp.zeros(x.shape[:2], bool)
-        return network.init(key, x, x, t, t, t, t, head=head, **extras)["params"]
+        tokens = (
+            jnp.zeros((*x.shape[:2], self.network.width)) if self.network.reads_tokens else None
+        )
+        return self.network.init(key, x, x, t, t, t, t, head=head, tokens=tokens)["params"]
 
     def params_from_counts(self, counts: np.ndarray) -> Tree:
         return {"unembed_bias": log_frequency(counts)} if self.head.has_prior else {}

@@ -36,7 +36,7 @@ class Block(nn.Module):
     prefix: int
     mixes: bool = False
 
-    def _attend(self, normed: Array, rows: int, length: int, places: Array | None) -> Array:
+    def _attend(self, normed: Array, rows: int, length: int) -> Array:
         """Attention with normalised, rotated queries and keys."""
         positions, width = np.maximum(np.arange(length) - self.prefix, 0), normed.shape[-1]
 
@@ -46,8 +46,7 @@ class Block(nn.Module):
         def rotated(project: layers.Affine, name: str) -> Array:
             x = heads(project.outputs(lambda a: layers.in_halves(a, self.heads)))
             gain = layers.in_halves(Gain(name=name)(x.shape[-1]), 1)
-            turned = layers.rotate(x, positions, gain, at=places)
-            return (turned * layers.inverse_rms(x)).astype(normed.dtype)
+            return (layers.rotate(x, positions, gain) * layers.inverse_rms(x)).astype(normed.dtype)
 
         qkv = Linear(3 * width, name="qkv").map(width).after(Gain(name="norm1")(width))
         to_q, to_k, to_v = qkv.split(3)
@@ -60,13 +59,11 @@ class Block(nn.Module):
         return layers.PositionMixer(name="mixer")(values)
 
     @nn.compact
-    def __call__(self, h: Array, places: Array | None = None) -> Array:
-        """`places` `[B, S]` gives each token the rotation of another token's position."""
+    def __call__(self, h: Array) -> Array:
         rows, length, width = h.shape
         # Flattened to a matrix, the residual stream keeps the memory layout of the matrix products.
         h = h.reshape(-1, width)
-        inputs = layers.rms_norm(h), rows, length
-        mixed = self._mix(*inputs) if self.mixes else self._attend(*inputs, places)
+        mixed = (self._mix if self.mixes else self._attend)(layers.rms_norm(h), rows, length)
         h += Linear(width, name="attention_out")(mixed.reshape(h.shape))
 
         mlp_in = Linear(2 * self.mlp_width, name="mlp_in").map(width)
@@ -128,8 +125,6 @@ class ELF(nn.Module):
         state and the tokens' frequencies suggest, and not the state.
       reads_tokens: whether each position also reads the head's learned embeddings of the tokens
         that lead in its two inputs. A narrow table of latents cannot say what a word means.
-      aligns_prompt: whether the positions of the prompt and of the rest are each counted from zero,
-        so that the n-th token of a target lies next to the n-th token of its source.
       decoder: the name of its output head, one of those in `heads/`.
       prior_weight: the weight of the tokens' log frequencies in the logits of the head "nearest".
       shortlist: the head "posterior" trains its softmax on this many sampled tokens and those of
@@ -158,7 +153,6 @@ class ELF(nn.Module):
     tied: bool = False
     reads_evidence: bool = False
     reads_tokens: bool = False
-    aligns_prompt: bool = False
     decoder: str = "head"
     prior_weight: NonNegative = 0.0
     shortlist: Whole = 0
@@ -200,7 +194,6 @@ class ELF(nn.Module):
         head: Callable[[nn.Module, Array, Array], Tree],
         decoding: bool = False,
         tokens: Array | None = None,
-        known: Array | None = None,
     ) -> tuple[Array, Tree]:
         """Applies the network once.
 
@@ -214,7 +207,6 @@ class ELF(nn.Module):
           head: `head(network, hidden, bias)` applies the output head's own layers.
           decoding: whether this is the pass that decodes a finished text.
           tokens: for `reads_tokens`, the embeddings of the tokens in x and z, `[B, L, n]`.
-          known: for `aligns_prompt`, the boolean mask of the prompt, `[B, L]`.
 
         Returns:
           The regression of the clean latents `[B, L, d]`, and the result of `head`.
@@ -227,21 +219,14 @@ class ELF(nn.Module):
             text += Neighbours(self.window, self.width, name="neighbours")(x.astype(self.dtype), z)
         if tokens is not None:
             text += Linear(self.width, False, name="tokens")(tokens.astype(self.dtype))
-        places = None
-        if known is not None:
-            places = jnp.where(known, known.cumsum(axis=1), (~known).cumsum(axis=1)) - 1
-            mark = self.param("prompt_mark", normal(0.5), (self.width,))
-            text += (known[..., None] * mark).astype(self.dtype)
         if self.positions:
-            vectors = layers.Positions(name="positions")(*text.shape[1:]).astype(self.dtype)
-            text += vectors if places is None else jnp.asarray(vectors)[places]
+            text += layers.Positions(name="positions")(*text.shape[1:]).astype(self.dtype)
         h = text + prefix if self.broadcast else jnp.concatenate([prefix, text], axis=1)
         leading = h.shape[1] - x.shape[1]
-        extras = [] if places is None else [jnp.pad(leading + places, [(0, 0), (leading, 0)])]
         mlp_width = self.mlp_width or 8 * self.width // 3
         block = functools.partial(Block, self.heads, mlp_width, leading, self.mixing > 0)
         blocks = stacks.stack(block, self.depth, tied=self.tied)
-        h = stacks.run_blocks(blocks, h, *extras, remat=self.remat)[:, leading:]
+        h = stacks.run_blocks(blocks, h, remat=self.remat)[:, leading:]
         out = Linear(self.latent_dim, kernel_init=layers.ZEROS, name="denoiser").map(self.width)
         estimate = out.after(Gain(name="final_norm")(self.width))(layers.rms_norm(h))
         bias = self.param("unembed_bias", layers.ZEROS, (self.vocab_size,))

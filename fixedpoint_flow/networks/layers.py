@@ -296,8 +296,7 @@ def rotate(
       x: queries or keys, `[B, S, heads, n]`.
       positions: the position of each token of the sequence, `[S]`.
       gain: the factor of each channel, `[n]`, or None.
-      at: each token's index into `positions`, `[B, S]`, if they do not simply follow each other.
-        With a scalar, x is that one token, `[B, 1, heads, n]`.
+      at: a scalar index into `positions`. If it is given, x is that one token, `[B, 1, heads, n]`.
 
     Returns:
       The rotated array in float32, with the shape of `x`.
@@ -305,7 +304,7 @@ def rotate(
     half = x.shape[-1] // 2
     angles = positions[:, None, None] * 10000.0 ** (-np.arange(half) / half)
     turns: Tree = np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-    cos, sin = turns if at is None else jnp.asarray(turns)[:, at]
+    cos, sin = turns if at is None else jnp.asarray(turns)[:, at, None]
     gain = jnp.ones(2 * half) if gain is None else gain
     if chips.on_cpu():
         a, b = jnp.split(x * gain, 2, axis=-1)

@@ -268,6 +268,5 @@ def elf_network(preset: str) -> Json:
         tied=False,
         reads_evidence=False,
         reads_tokens=False,
-        aligns_prompt=False,
         shortlist=0,
     )

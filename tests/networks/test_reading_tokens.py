@@ -1,4 +1,4 @@
-"""A trunk that reads tokens through their embeddings, and counts a prompt's positions apart."""
+"""A trunk that reads tokens through their embeddings."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,6 @@ import numpy as np
 import optax
 import pytest
 
-from fixedpoint_flow.core import pinning
 from fixedpoint_flow.core.readout import leading_token
 from fixedpoint_flow.models.elf import ELF
 from fixedpoint_flow.spaces.table import random_table
@@ -23,29 +22,12 @@ def model_with(**fields):
     return model.replace(params=optax.tree.add_scale(fresh, 0.2, noise))
 
 
-@jax.jit
-def denoised(model, x, known):
-    return model.denoise(x, 0.3, 0.5 * x, pinning.prompt_of(x, known))
-
-
 def test_the_leading_token_of_a_mixture_comes_with_its_share():
     table = 2 * np.eye(4, dtype="f")
     mixtures = np.array([[[0.1, 0.7, 0.2, 0], [0, 0, 0, 1], [0, 0, 0, 0]]], "f") @ table
     ids, shares = leading_token(mixtures, table)
     assert ids[0, :2].tolist() == [1, 3]
     np.testing.assert_allclose(shares[0, :, 0], [0.7, 1, 0], atol=1e-6)
-
-
-@pytest.mark.parametrize("broadcast", [True, False])
-def test_an_aligned_prompt_may_stand_before_or_after_the_rest(broadcast):
-    x, known = jax.random.normal(jax.random.key(2), (1, 7, 16)), jnp.arange(7)[None] < 3
-
-    def change_by_swapping(model):
-        swapped = denoised(model, jnp.roll(x, -3, axis=1), jnp.roll(known, -3, axis=1))
-        return np.abs(jnp.roll(swapped, 3, axis=1) - denoised(model, x, known)).max()
-
-    assert change_by_swapping(model_with(broadcast=broadcast, aligns_prompt=True)) < 1e-4
-    assert change_by_swapping(model_with(broadcast=broadcast)) > 1e-2
 
 
 @pytest.mark.parametrize("reads_tokens", [True, False])
