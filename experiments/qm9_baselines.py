@@ -28,7 +28,7 @@ def get_config(preset: str = "quick") -> ConfigDict:
     config.teacher, config.online, config.eval = ours.teacher, ours.online, ours.eval
     for name, ratio in TEACHERS.items():
         stage = config[name]
-        stage.update(steps=int(ratio * ours.teacher.steps), eval_steps=ours.teacher.eval_steps)
+        stage.steps = int(ratio * ours.teacher.steps)
         stage.update({key: ours.teacher[key] for key in ("batch_size", "muon_rate", "adam_rate")})
         stage.network.update(
             {key: ours.teacher.network[key] for key in ("depth", "width", "heads")}
@@ -38,5 +38,6 @@ def get_config(preset: str = "quick") -> ConfigDict:
         steps = int(ratio * ours.token_matching.steps)
         config[name].update(steps=steps, eval_steps=ours.token_matching.eval_steps)
     for name in ("sdtt", "dcd"):
+        config[config[name].parent].eval_steps = ours.teacher.eval_steps
         config[name].update(muon_rate=1e-3, adam_rate=5e-4)
     return config

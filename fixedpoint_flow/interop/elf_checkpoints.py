@@ -8,7 +8,7 @@ from fixedpoint_flow.interop import layouts
 from fixedpoint_flow.interop.importer import Imported, Importer, Tensors
 from fixedpoint_flow.models.base import Model
 from fixedpoint_flow.models.elf import ELF
-from fixedpoint_flow.spaces.contextual import PAPER_ENCODER, PAPER_MEAN, PAPER_STD
+from fixedpoint_flow.spaces.base import PAPER_ENCODER, PAPER_MEAN, PAPER_STD
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 

@@ -9,7 +9,7 @@ from ml_collections.config_dict import placeholder
 
 from fixedpoint_flow.core.types import Tree
 from fixedpoint_flow.data.tokenizer import DISTILGPT2, GPT2
-from fixedpoint_flow.spaces.contextual import PAPER_ENCODER, PAPER_MEAN, PAPER_STD
+from fixedpoint_flow.spaces.base import PAPER_ENCODER, PAPER_MEAN, PAPER_STD
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.base import BLANKS

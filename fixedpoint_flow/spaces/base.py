@@ -13,6 +13,9 @@ from fixedpoint_flow.support import kinds, options
 from fixedpoint_flow.support.options import Json
 from fixedpoint_flow.tasks.corpus import Corpus
 
+PAPER_ENCODER, PAPER_MEAN, PAPER_STD = "openai-community/gpt2-large", -0.00913376, 0.92501096
+"""The model whose states are the paper's latents, with their mean and standard deviation."""
+
 Constants = dict[str, np.ndarray]
 """The arrays that a run stores beside its parameters. `table`, `[V, d]`, goes to the model."""
 

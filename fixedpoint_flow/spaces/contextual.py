@@ -11,13 +11,12 @@ from fixedpoint_flow.data.tokenizer import FILENAME, Tokenizer
 from fixedpoint_flow.hardware import devices
 from fixedpoint_flow.networks import pretrained
 from fixedpoint_flow.networks.gpt2 import GPT2
-from fixedpoint_flow.spaces.base import Constants, Encoder, Space
+from fixedpoint_flow.spaces.base import PAPER_ENCODER, PAPER_STD, Constants, Encoder, Space
 from fixedpoint_flow.support import hub
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Positive
 from fixedpoint_flow.tasks.corpus import Corpus
 
-PAPER_ENCODER, PAPER_MEAN, PAPER_STD = "openai-community/gpt2-large", -0.00913376, 0.92501096
 _STATISTICS_TOKENS = 2**14
 
 

@@ -13,7 +13,7 @@ from fixedpoint_flow.reports import published, sentences
 from fixedpoint_flow.reports.findings import Findings, Plot, Result, describe, score_table
 from fixedpoint_flow.runs import manifest, storage
 from fixedpoint_flow.runs.run import Run
-from fixedpoint_flow.spaces.contextual import PAPER_ENCODER
+from fixedpoint_flow.spaces.base import PAPER_ENCODER
 from fixedpoint_flow.studies.study import Goal, OfModels
 from fixedpoint_flow.support.errors import UserError
 from fixedpoint_flow.support.options import Count, Json

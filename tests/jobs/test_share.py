@@ -14,7 +14,7 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow.reports import published, sharing
 from fixedpoint_flow.runs import workdir
 from fixedpoint_flow.scores.judge import DEFAULT
-from fixedpoint_flow.spaces.contextual import PAPER_ENCODER
+from fixedpoint_flow.spaces.base import PAPER_ENCODER
 from fixedpoint_flow.studies import reproduce
 
 REFERENCE = ROOT / "tests/reference"

@@ -11,13 +11,8 @@ import fixedpoint_flow as fpf
 from fixedpoint_flow.data import markov
 from fixedpoint_flow.data.tokenizer import Tokenizer
 from fixedpoint_flow.networks import pretrained, t5
-from fixedpoint_flow.spaces.contextual import (
-    PAPER_MEAN,
-    PAPER_STD,
-    Contextual,
-    HiddenStates,
-    require_same_tokens,
-)
+from fixedpoint_flow.spaces.base import PAPER_MEAN, PAPER_STD
+from fixedpoint_flow.spaces.contextual import Contextual, HiddenStates, require_same_tokens
 from fixedpoint_flow.spaces.table import EmbeddingTable
 from fixedpoint_flow.tasks.masks import Prompter, gap
 from fixedpoint_flow.training import losses

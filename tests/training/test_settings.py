@@ -49,7 +49,7 @@ def test_matchings_student_warms_up_after_the_head_start(preset):
 @pytest.mark.slow
 def test_the_held_out_text_shapes_neither_the_prior_nor_the_table(tmp_path, monkeypatch):
     embeddings = np.random.RandomState(0).normal(size=(len(markov.WORDS) + 1, 8))
-    monkeypatch.setattr(gpt2, "input_embeddings", lambda name: embeddings)
+    monkeypatch.setattr(pretrained, "input_embeddings", lambda name: embeddings)
     monkeypatch.setattr(EmbeddingTable, "check", lambda *_: None)
     settings = {"data.tokenizer": "markov", "compute.watch.times": 0, "teacher.steps": 1}
     settings |= {"teacher.latents.kind": "table", "teacher.network.decoder": "nearest"}
