@@ -71,10 +71,8 @@ def _sample(key: Array, model: DiTModel, length: int, cond: Cond, *, num_steps: 
 
     tokens = pin(jnp.zeros((1, length), jnp.int32), cond)
     if (known := known_in(cond)) is None:
-        first, row = (
-            jnp.int32(0),
-            step(_Writing(tokens, jnp.int32(0), model.empty_cache(1, length))),
-        )
+        first, cache = jnp.int32(0), model.empty_cache(1, length)
+        row = step(_Writing(tokens, first, cache))
     else:
         first, (logits, cache) = jnp.argmin(known[0]), model.read_prompt(_shifted(model, tokens))
         row = write(tokens, first, logits._replace(features=logits.features[:, first, None]), cache)

@@ -54,10 +54,9 @@ class ElfModel(Model):
     def fresh_params(self, key: Array, length: int = 1) -> Tree:
         x, t = jnp.zeros((1, self.network.mixing or length, self.latent_dim)), jnp.zeros(1)
         head = functools.partial(self.head.layers, x=x, table=self.table)
-        tokens = (
-            jnp.zeros((*x.shape[:2], self.network.width)) if self.network.reads_tokens else None
-        )
-        return self.network.init(key, x, x, t, t, t, t, head=head, tokens=tokens)["params"]
+        network = self.network
+        tokens = jnp.zeros((*x.shape[:2], network.width)) if network.reads_tokens else None
+        return network.init(key, x, x, t, t, t, t, head=head, tokens=tokens)["params"]
 
     def params_from_counts(self, counts: np.ndarray) -> Tree:
         return {"unembed_bias": log_frequency(counts)} if self.head.has_prior else {}

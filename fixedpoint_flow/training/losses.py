@@ -74,9 +74,8 @@ def _batch(key: Array, networks: Networks, marked: Array, reuse: int) -> tuple[A
         key, prompt_key = jax.random.split(key)
         batch = {"x1": encoder(ids, prompter.known(prompt_key, marked)), "tokens": ids}
         return key, repeated(batch | prompter.draw(prompt_key, batch, marked))
-    batch = repeated(
-        {"x1": encoder(ids), "tokens": ids} if encoder else networks.student.batch(ids)
-    )
+    batch = {"x1": encoder(ids), "tokens": ids} if encoder else networks.student.batch(ids)
+    batch = repeated(batch)
     if prompter:
         key, prompt_key = jax.random.split(key)
         marked = repeated(marked) if prompter.has_marks else batch["tokens"]
