@@ -20,6 +20,18 @@ _LONG, _TILE, _WIDEST_FUSED_HEAD, _MOST_SCORES = 256, 128, 128, 2**24
 Kernel = Callable[[Array, Array, Array, bool], Array]
 
 
+def _by_xla(q: Array, k: Array, v: Array, **options: Tree) -> Array:
+    """Calls XLA's attention in bfloat16 where the chip has that, and otherwise in true float32."""
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="xla", **options)
+    dtype = q.dtype
+    if dtype == jnp.bfloat16 and chips.current().has_bfloat16:
+        return attend(q, k, v)
+    q, k, v = (a.astype(jnp.float32) for a in (q, k, v))
+    with jax.default_matmul_precision("highest"):
+        mixed = attend(q, k, v)
+    return mixed.astype(dtype)
+
+
 def reference(q: Array, k: Array, v: Array, causal: bool) -> Array:
     """Computes attention with XLA's own implementation, which runs on every platform.
 
@@ -32,13 +44,7 @@ def reference(q: Array, k: Array, v: Array, causal: bool) -> Array:
     Returns:
       The attended values, `[B, S, heads, n]`.
     """
-    dtype = q.dtype
-    if dtype == jnp.bfloat16 and chips.current().has_bfloat16:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="xla")
-    q, k, v = (a.astype(jnp.float32) for a in (q, k, v))
-    with jax.default_matmul_precision("highest"):
-        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="xla")
-    return mixed.astype(dtype)
+    return _by_xla(q, k, v, is_causal=causal)
 
 
 def _weigh(q: Array, k: Array, v: Array, causal: bool) -> Array:
@@ -131,12 +137,8 @@ def masked(
     Returns:
       The attended values with the heads joined, `[B, S, heads * n]`.
     """
-    dtype, mask = q.dtype, None if visible is None else visible[:, None]
-    is_narrow = dtype == jnp.bfloat16 and chips.current().has_bfloat16
-    q, k, v = (a.astype(dtype if is_narrow else jnp.float32) for a in (q, k, v))
-    with jax.default_matmul_precision("default" if is_narrow else "highest"):
-        mixed = jax.nn.dot_product_attention(q, k, v, biases, mask, scale=scale)
-    return mixed.astype(dtype).reshape(*q.shape[:2], -1)
+    mask = None if visible is None else visible[:, None]
+    return _by_xla(q, k, v, bias=biases, mask=mask, scale=scale).reshape(*q.shape[:2], -1)
 
 
 def to_cache(q: Array, keys: Array, values: Array, is_filled: Array) -> Array:

@@ -41,9 +41,8 @@ class _Block(nn.Module):
         h += dense(_ATTENTION_OUT, width, mixed)
         h = layer_norm("attention.output.LayerNorm", h, self.epsilon)
         hidden = ACTIVATIONS[self.activation](dense(_MLP_IN, self.mlp_width, h))
-        return layer_norm(
-            "output.LayerNorm", h + dense(_MLP_OUT, width, hidden), self.epsilon
-        ), None
+        h += dense(_MLP_OUT, width, hidden)
+        return layer_norm("output.LayerNorm", h, self.epsilon), None
 
 
 class Bert(Architecture):

@@ -128,8 +128,6 @@ class Contextual(Space):
         return HiddenStates(model, constants["mean"], constants["std"], constants["vocabulary"])
 
     def abstract_encoder(self, vocab_size: int, dtype: DTypeLike) -> Encoder:
-        shapes, zero = (
-            pretrained.abstract(pretrained.architecture(self.encoder, dtype)),
-            jnp.zeros(()),
-        )
+        shapes = pretrained.abstract(pretrained.architecture(self.encoder, dtype))
+        zero = jnp.zeros(())
         return HiddenStates(shapes, zero, zero, jnp.arange(vocab_size))
